@@ -1,0 +1,31 @@
+"""Durable, audited agent jobs. The names in `__all__` are the public API; all else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from twogear.agent import Agent
+    from twogear.client import Client
+    from twogear.engine.contracts import AgentState, DecisionOutput
+    from twogear.engine.errors import ToolError, TwogearError
+    from twogear.tools.python import Context, tool
+
+__all__ = ["Agent", "AgentState", "Client", "Context", "DecisionOutput", "ToolError", "TwogearError", "tool"]
+
+# Loaded on first use: the command line and the workflow sandbox both import this package.
+_HOMES = {
+    "Agent": "twogear.agent",
+    "AgentState": "twogear.engine.contracts",
+    "Client": "twogear.client",
+    "Context": "twogear.tools.python",
+    "DecisionOutput": "twogear.engine.contracts",
+    "ToolError": "twogear.engine.errors",
+    "TwogearError": "twogear.engine.errors",
+    "tool": "twogear.tools.python",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'twogear' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

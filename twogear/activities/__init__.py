@@ -1,0 +1,1 @@
+"""The work of a job: decide, plan, gate, execute, record."""

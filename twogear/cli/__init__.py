@@ -1,0 +1,1 @@
+"""The command line. Modules import what they need late, so that --help stays quick."""

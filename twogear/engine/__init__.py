@@ -1,0 +1,1 @@
+"""The rules of a job, as pure code: no I/O, and time is passed in."""

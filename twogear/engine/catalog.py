@@ -1,0 +1,60 @@
+"""The tools that an agent may call, and the part of its definition that a job pins."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from twogear.engine.canonical import version_of
+from twogear.engine.spec import Budget, Spec, ToolRules
+
+
+class Descriptor(Spec):
+    """What a tool says about itself."""
+
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] = {"type": "object"}
+
+
+class Tool(Spec):
+    """A descriptor, with what the agent file says about it. The file has the authority."""
+
+    descriptor: Descriptor
+    rules: ToolRules = ToolRules()
+    server: str | None = None
+    """The MCP server's name; None for a Python function."""
+
+    @property
+    def name(self) -> str:
+        return self.descriptor.name
+
+    @property
+    def timeout(self) -> float:
+        return self.rules.timeout or 30.0
+
+    @cached_property
+    def version(self) -> str:
+        # Defaults are left out so that a release that adds a key voids no waiting approval.
+        return version_of(self.model_dump(mode="json", exclude_defaults=True))
+
+
+def catalog_version(tools: Iterable[Tool]) -> str:
+    return version_of(sorted(tool.version for tool in tools))
+
+
+class Definition(Spec):
+    """What a job pins. It is stored, so it holds no address or credential."""
+
+    name: str
+    instructions: str = ""
+    tools: dict[str, Tool] = {}
+    budget: Budget = Budget()
+    has_planner: bool = False
+
+    @cached_property
+    def catalog_version(self) -> str:
+        return catalog_version(self.tools.values())
+
+    @cached_property
+    def version(self) -> str:
+        return version_of(self.model_dump(mode="json", exclude_defaults=True))

@@ -1,0 +1,184 @@
+"""The agent file, as types. Unknown keys are errors."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Risk = Literal["low", "medium", "high", "critical"]
+Effect = Literal["read", "idempotent", "once"]
+
+RISKS: tuple[Risk, ...] = ("low", "medium", "high", "critical")
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *"
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or re.fullmatch(r"\d+(\.\d+)?", value.strip()):
+        return value
+    text = value.strip().lower()
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        raise ValueError(f"{value!r} is not a duration. Write one like 500ms, 30s, 10m, 48h or 7d")
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
+
+
+def _regex(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"{value!r} is not a regular expression ({error}). Correct the pattern") from None
+    return value
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=3650 * 86400)]
+Regex = Annotated[str, AfterValidator(_regex)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Usd = Annotated[float, Field(ge=0, le=1e9)]
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, populate_by_name=True)
+
+
+class Pattern(Spec):
+    """Extracts an argument from the user's text: the first group if there is one, else the match."""
+
+    pattern: Regex
+
+
+Binding = Pattern | str | bool | int | float
+"""Where System 1 gets an argument: a pattern, a `{{template}}` or a constant."""
+
+
+class Approval(Spec):
+    role: Name | None = None
+    expires: Seconds | None = None
+    four_eyes: bool = False
+
+
+class Check(Spec):
+    """A read that finds out whether a call with an unknown outcome took effect."""
+
+    tool: str
+    args: dict[str, Any] = {}
+    done_if: str
+
+
+class ToolRules(Spec):
+    """One entry of the allowlist."""
+
+    risk: Risk = "medium"
+    effect: Effect = "once"
+    args: dict[str, Binding] = {}
+    trusted: list[str] = []
+    reply: str | None = None
+    approval: Approval | Literal["none"] | None = None
+    harmless_errors: list[Regex] = []
+    check: Check | None = None
+    scope: str = "default"
+    owner: str | None = None
+    cost_usd: Usd = 0.0
+    timeout: Seconds | None = None
+    """Unset: the MCP server's `timeout`, or 30 s."""
+    retries: int = Field(default=2, ge=0, le=100)
+
+    @model_validator(mode="after")
+    def _critical_needs_approval(self) -> Self:
+        if self.risk == "critical" and self.approval == "none":
+            raise ValueError(
+                "a critical tool always needs approval. Remove `approval: none`, or lower the risk"
+            )
+        return self
+
+    @property
+    def needs_approval(self) -> bool:
+        if self.approval is None:
+            return self.risk in ("high", "critical")
+        return self.approval != "none"
+
+
+class System1Spec(Spec):
+    examples: str | None = None
+    max_error: float = Field(default=0.05, gt=0, lt=1)
+    mode: Literal["active", "shadow", "off"] | None = None
+    """Unset: active with examples, shadow without."""
+    encoder: str | None = None
+
+
+class Price(Spec):
+    """USD per million tokens."""
+
+    input: Usd = 0.0
+    output: Usd = 0.0
+
+
+class System2Spec(Spec):
+    model: str
+    base_url: str | None = None
+    api_key: str | None = Field(default=None, repr=False)
+    api: Literal["chat", "responses"] = "chat"
+    price: Price = Price()
+    timeout: Seconds = 120.0
+    max_output_tokens: int = Field(default=4096, ge=16)
+    context_tokens: int = Field(default=64_000, ge=1000)
+    """How much of a job the planner is shown; older turns are left out."""
+    params: dict[str, Any] = {}
+    """Added to each request. `null` removes a parameter that the provider refuses."""
+
+
+class McpSpec(Spec):
+    command: list[str] | None = Field(default=None, min_length=1)
+    env: dict[str, str] = Field(default={}, repr=False)
+    url: str | None = None
+    headers: dict[str, str] = Field(default={}, repr=False)
+    timeout: Seconds = 30.0
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("an MCP server needs exactly one of `command` and `url`")
+        return self
+
+
+class Rule(Spec):
+    condition: str = Field(alias="if")
+    then: Literal["block", "escalate_human", "escalate_system2"]
+
+
+class Floors(Spec):
+    low: Share = 0.82
+    medium: Share = 0.95
+
+    def for_risk(self, risk: Risk) -> float:
+        return self.low if risk == "low" else self.medium
+
+
+class PolicySpec(Spec):
+    policy_id: str | None = None
+    confidence_floor: Floors = Floors()
+    rules: list[Rule] = []
+
+
+class Budget(Spec):
+    steps: int = Field(default=20, ge=1)
+    cost_usd: Usd = 0.5
+    tokens: int = Field(default=100_000, ge=0)
+    time: Seconds = 600.0
+
+
+class AgentSpec(Spec):
+    name: Name
+    instructions: str = ""
+    system1: System1Spec = System1Spec()
+    system2: System2Spec | None = None
+    mcp: dict[str, McpSpec] = {}
+    python: list[str] = []
+    tools: dict[str, ToolRules] = {}
+    policy: PolicySpec = PolicySpec()
+    """The loader reads a policy that is given as a path."""
+    budget: Budget = Budget()

@@ -1,0 +1,31 @@
+"""A job as the planner sees it, and what the planner may answer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Exchange:
+    """A call, and what its proposer is told of it."""
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    outcome: str | None = None
+    """A marked excerpt of the result, or why the call did not run. None until it is settled."""
+
+
+@dataclass
+class Turn:
+    """One decision: calls, a question, or a reply that could not be used."""
+
+    source: str
+    exchanges: list[Exchange] = field(default_factory=list)
+    native: Any = None
+    """The planner's reply as its provider needs it back, reasoning fields included."""
+    feedback: str | None = None
+    """What was wrong with a malformed reply."""
+
+
+ASK_USER = "ask_user"
+"""The planner's tool for questions. The exchange has `args["question"]`, and the answer as its outcome."""

@@ -1,0 +1,40 @@
+"""Settings from the environment, read once at start-up."""
+
+import os
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from twogear.engine.errors import ConfigError
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twogear"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TWOGEAR_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Path(".twogear")
+    cache: Path = Field(default_factory=_default_cache)
+    url: str | None = None
+    api_key: str | None = Field(default=None, repr=False)
+    database_url: str | None = Field(default=None, repr=False)
+    temporal_address: str | None = None
+    temporal_namespace: str = "default"
+    temporal_api_key: str | None = Field(default=None, repr=False)
+    temporal_tls: bool | None = None
+    """Unset: on when an API key or any TLS file is given."""
+    temporal_tls_ca: Path | None = None
+    temporal_tls_cert: Path | None = None
+    temporal_tls_key: Path | None = None
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = f"TWOGEAR_{first['loc'][0]}".upper()
+        raise ConfigError(f"{name} is wrong: {first['msg']}. Correct it, or unset it.") from None

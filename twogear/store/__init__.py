@@ -1,0 +1,1 @@
+"""Postgres: plain SQL through asyncpg."""

@@ -1,0 +1,1 @@
+"""The small local model that makes routine decisions."""

@@ -1,0 +1,1 @@
+"""Calling tools: Python functions and MCP servers."""

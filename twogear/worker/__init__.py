@@ -1,0 +1,1 @@
+"""The job worker, the reconciler and the local stack."""

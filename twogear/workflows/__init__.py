@@ -1,0 +1,1 @@
+"""The Temporal workflows. Their history holds references and counters, never content."""
