@@ -1,0 +1,81 @@
+"""Recording decisions. Whoever makes one, its record has the same fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.job import Job
+from twogear.engine.records import Source
+from twogear.engine.state import JobState
+from twogear.engine.transcript import Exchange
+
+
+def agent_state(state: JobState) -> AgentState:
+    """System 1's input."""
+    return AgentState(
+        objective=state.goal,
+        session_id=state.uid,
+        step_id=str(state.usage.steps + 1),
+        recent_events=list(state.events),
+        context=state.context,
+    )
+
+
+def add_decision(job: Job, source: Source, data: dict[str, Any], content: dict[str, Any]) -> None:
+    state = job.state
+    common = {
+        "id": state.next_id("dec"),
+        "source": source,
+        "model_version": None,
+        "catalog_version": state.catalog_version,
+        "confidence": 1.0,
+        "latency_ms": 0.0,
+        "cost_usd": 0.0,
+        "escalation_reason": state.escalation.reason if state.escalation else None,
+    }
+    job.add("decision", common | data, content)
+
+
+def as_calls(exchanges: Sequence[Exchange]) -> list[dict[str, Any]]:
+    return [{"id": call.id, "tool": call.tool, "args": call.args} for call in exchanges]
+
+
+def add_system1_decision(job: Job, decision: Decision, facts: dict[str, Any], *, shadow: bool) -> None:
+    output = decision.output
+    data = facts | {
+        "model_version": output.model_version,
+        "policy_version": output.policy_version,
+        "confidence": output.confidence,
+        "certified": decision.certified,
+        "tool": output.tool,
+        "candidates": [candidate.model_dump() for candidate in output.candidates or ()],
+    }
+    content: dict[str, Any] = {"decision_output": output.model_dump(mode="json", exclude_none=True)}
+    if output.decision == "route" and not shadow:
+        call = {"id": job.state.next_id("call"), "tool": output.tool, "args": decision.args}
+        content["calls"] = [call | {"origin": decision.origin}]
+        add_decision(job, "system1", data | {"output": "calls"}, content)
+        return
+    to = "human" if output.fallback == "human" else "system2"
+    if output.decision == "block" and output.fallback == "human":
+        to = "quarantine"
+    reason = output.reason_code
+    if shadow:
+        to, reason = "system2", "shadow_mode"
+    add_decision(
+        job, "system1", data | {"output": "escalate", "to": to, "escalation_reason": reason}, content
+    )
+
+
+def add_escalation(
+    job: Job,
+    source: Source,
+    reason: str,
+    facts: dict[str, Any],
+    *,
+    to: str = "system2",
+    detail: str | None = None,
+) -> None:
+    """A decision that was passed on without a model's answer."""
+    data = facts | {"output": "escalate", "to": to, "escalation_reason": reason, "confidence": 0.0}
+    add_decision(job, source, data, {"detail": detail} if detail else {})

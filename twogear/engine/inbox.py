@@ -1,0 +1,50 @@
+"""Asking people."""
+
+from typing import Any
+
+from twogear.engine.job import Job
+from twogear.engine.records import ItemKind
+from twogear.engine.spec import Approval
+from twogear.engine.state import Call, Escalation
+
+
+def _ask(job: Job, kind: ItemKind, data: dict[str, Any], content: dict[str, Any]) -> None:
+    terms = {"role": None, "not_by": [], "expires_at": None}
+    job.add("asked", {"item": job.state.next_id("item"), "kind": kind, **terms, **data}, content)
+
+
+def ask_for_approval(
+    job: Job, call: Call, terms: Approval, verdict: dict[str, Any], why: dict[str, Any]
+) -> None:
+    data = {key: verdict[key] for key in ("step", "tool", "digest", "reason")}
+    data["role"] = terms.role
+    data["not_by"] = sorted({job.state.started_by, *call.authors}) if terms.four_eyes else []
+    data["expires_at"] = job.now + terms.expires if terms.expires else None
+    _ask(job, "approval", data, why)
+
+
+def ask_question(job: Job, call: Call) -> None:
+    data = {"step": job.state.usage.steps + 1, "reason": "planner_asked"}
+    _ask(job, "question", data, {"message": str(call.exchange.args.get("question", ""))})
+
+
+def ask_for_outcome(job: Job, call: Call) -> None:
+    _ask(
+        job,
+        "unknown_outcome",
+        {"step": call.step, "tool": call.exchange.tool, "reason": call.doubt, "role": call.role},
+        {
+            "args": call.exchange.args,
+            "message": f"This call may or may not have taken effect: {call.error}",
+            "idempotency_key": job.state.idempotency_key(call.step),
+        },
+    )
+
+
+def ask_to_take_over(job: Job, escalation: Escalation) -> None:
+    _ask(
+        job,
+        "quarantine" if escalation.to == "quarantine" else "escalation",
+        {"reason": escalation.reason, "candidates": list(escalation.candidates)},
+        {"message": escalation.detail, "goal": job.state.goal},
+    )

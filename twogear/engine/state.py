@@ -1,0 +1,162 @@
+"""A job's state. Only `transitions.apply` changes it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from twogear.engine.budget import Usage
+from twogear.engine.canonical import digest
+from twogear.engine.catalog import Tool
+from twogear.engine.contracts import Event, Origin
+from twogear.engine.provenance import Provenance
+from twogear.engine.records import ItemKind, Source, Status
+from twogear.engine.spec import Budget, Effect
+from twogear.engine.transcript import Exchange, Turn
+
+# Bounded, so that a job's five-thousandth step costs what its two-hundredth did.
+REMEMBERED_TURNS = 200
+REMEMBERED_EVENTS = 12
+
+Phase = Literal["proposed", "allowed", "claimed", "unknown", "undecidable"]
+"""`unknown`: the call may have taken effect, and its check will tell. `undecidable`: a person must."""
+
+
+@dataclass
+class Call:
+    exchange: Exchange
+    source: Source
+    """Whose arguments these are: after an edit, the editor's."""
+    routed_by_system1: bool = False
+    confidence: float = 1.0
+    certified: bool = False
+    origin: dict[str, Origin] = field(default_factory=dict)
+    authors: tuple[str, ...] = ()
+    """The people who wrote or edited it. Under four-eyes they cannot approve it."""
+    phase: Phase = "proposed"
+    step: int = 0
+    """0 until the gate takes it up."""
+    policy_version: str = ""
+    """The policy that allowed it."""
+    sent_for_approval: bool = False
+    approved_digest: str | None = None
+    approved_by: str | None = None
+    edited_by: str | None = None
+    effect: Effect = "once"
+    role: str | None = None
+    """Who may resolve an unknown outcome."""
+    attempts: int = 0
+    claimed_at: float = 0.0
+    doubt: str | None = None
+    """Why an attempt may have taken effect unseen: `error`, `timeout` or `interrupted`."""
+    doubted_at: float = 0.0
+    error: str = ""
+    checks: int = 0
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.exchange.tool, self.exchange.args])
+
+
+@dataclass(frozen=True)
+class Item:
+    """What a job is waiting for a person to decide."""
+
+    id: str
+    kind: ItemKind
+    role: str | None
+    not_by: tuple[str, ...]
+    expires_at: float | None
+
+
+@dataclass(frozen=True)
+class Escalation:
+    reason: str
+    to: Literal["system2", "human", "quarantine"] = "system2"
+    detail: str | None = None
+    candidates: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Status
+    stop_reason: str | None = None
+    output: str | None = None
+    completed_by: Source | None = None
+    error: str | None = None
+
+
+@dataclass
+class JobState:
+    tenant: str
+    uid: str
+    records: int = 0
+    last_at: float = 0.0
+    idle: bool = True
+    """Whether the time since the last record was spent waiting for a person."""
+
+    id: str = ""
+    agent: str = ""
+    started_by: str = ""
+    goal: str = ""
+    context: dict[str, Any] = field(default_factory=dict)
+    salt: str = ""
+    """Erased with the content. Without it, no digest on the chain can be matched to a guess."""
+
+    agent_version: str = ""
+    catalog_version: str = ""
+    budget: Budget = field(default_factory=Budget)
+    has_planner: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+    turns: deque[Turn] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TURNS))
+    turn_count: int = 0
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=REMEMBERED_EVENTS))
+    provenance: Provenance = field(default_factory=lambda: Provenance(REMEMBERED_TURNS))
+
+    calls: deque[Call] = field(default_factory=deque)
+    """The current turn's unsettled calls. They run one at a time, in order."""
+    escalation: Escalation | None = None
+    item: Item | None = None
+    held: str | None = None
+    not_before: float = 0.0
+    reservation: dict[str, Any] | None = None
+    """The tokens and cost set aside for the LLM request in flight."""
+
+    llm_failures: int = 0
+    malformed_replies: int = 0
+    refused_turns: int = 0
+    turn_had_result: bool = False
+    last_refusal: Escalation | None = None
+    rejected: set[str] = field(default_factory=set)
+    asked_after_rejection: int = 0
+    last_run: str = ""
+    repeats: int = 0
+    last_write: str = ""
+    writes: set[str] = field(default_factory=set)
+
+    ending: Ending | None = None
+    ended: bool = False
+
+    @property
+    def status(self) -> Status:
+        if self.ended and self.ending:
+            return self.ending.status
+        return "waiting" if self.item or self.held else "running"
+
+    @property
+    def call(self) -> Call | None:
+        return self.calls[0] if self.calls else None
+
+    def next_id(self, prefix: str) -> str:
+        """An id for the next record's subject, the same whenever that record is written."""
+        return f"{prefix}_{digest([self.uid, self.records])[:16]}"
+
+    def salted(self, value: Any) -> str:
+        return digest([self.salt, value])
+
+    def call_digest(self, step: int, tool: Tool, args: dict[str, Any]) -> str:
+        """What an approval is bound to."""
+        return self.salted([self.tenant, self.uid, step, tool.version, args])
+
+    def idempotency_key(self, step: int) -> str:
+        return f"{self.uid}-{step}"

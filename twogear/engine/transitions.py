@@ -1,0 +1,302 @@
+"""How each record changes a job's state. Every transition is here.
+
+The state is never stored: it is `apply` folded over the job's audit chain. So what is not on record
+did not happen, an activity that is run twice finds its own earlier answer, and any past state can be
+rebuilt from Postgres alone. A transition reads only the record and the state, never today's agent file.
+
+A call goes  proposed -> allowed -> claimed -> settled.  It leaves `proposed` only by a verdict, and
+returns there whenever what was judged has changed. From `claimed`, a write with no clear answer goes
+to `unknown` or `undecidable`, and is sent again only after its check or a person says so.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from twogear.engine.budget import nano_usd
+from twogear.engine.contracts import Event
+from twogear.engine.records import Kind, Record
+from twogear.engine.spec import Budget
+from twogear.engine.state import Call, Ending, Escalation, Item, JobState
+from twogear.engine.templates import as_text
+from twogear.engine.transcript import Exchange, Turn
+
+# Of a gap between two records, this much counts beyond the work that the later one reports.
+# The rest was an outage, which should not spend a job's time.
+_OVERHEAD_SECONDS = 5.0
+_EVENT_CHARACTERS = 2000
+
+
+def apply(state: JobState, record: Record, at: float) -> None:
+    data = record.data
+    if not state.idle:
+        backoff = max(0.0, state.not_before - state.last_at)
+        worked = data.get("latency_ms", 0) / 1000 + backoff + _OVERHEAD_SECONDS
+        state.usage.seconds += max(0.0, min(at - state.last_at, worked))
+    state.usage.tokens += data.get("tokens", 0)
+    state.usage.nano_usd += nano_usd(data.get("cost_usd", 0))
+    state.records += 1
+    state.last_at = at
+    state.not_before = at + data.get("retry_in", 0)
+    state.held = None
+    _TRANSITIONS[record.kind](state, record)
+    state.idle = state.item is not None or record.kind in ("started", "answered", "expired", "held")
+
+
+def _started(state: JobState, record: Record) -> None:
+    state.id, state.agent, state.started_by = record.data["job"], record.data["agent"], record.data["by"]
+    state.goal, state.context = record.content["goal"], record.content["context"]
+    state.salt = record.content["salt"]
+    state.provenance.add_context(state.context)
+    state.provenance.add_user_text(state.goal)
+
+
+def _pinned(state: JobState, record: Record) -> None:
+    state.agent_version, state.catalog_version = record.data["agent_version"], record.data["catalog_version"]
+    state.budget = Budget.model_validate(record.data["budget"])
+    state.has_planner = record.data["has_planner"]
+    if state.call and state.call.phase == "allowed":
+        state.call.phase = "proposed"
+
+
+def _decision(state: JobState, record: Record) -> None:
+    data, content = record.data, record.content
+    source = data["source"]
+    if source == "system2":
+        state.reservation, state.llm_failures = None, 0
+    match data["output"]:
+        case "calls":
+            _begin_turn(state, record)
+        case "answer":
+            state.usage.decided_by[source] += 1
+            state.ending = state.ending or Ending("completed", output=content["answer"], completed_by=source)
+        case "malformed":
+            state.malformed_replies += 1
+            _remember(state, Turn(source, native=content["native"], feedback=content["problem"]))
+        case "escalate":
+            candidates = tuple(data.get("candidates", ()))
+            state.escalation = Escalation(
+                data["escalation_reason"], data["to"], content.get("detail"), candidates
+            )
+
+
+def _remember(state: JobState, turn: Turn) -> None:
+    state.turns.append(turn)
+    state.turn_count += 1
+
+
+def _begin_turn(state: JobState, record: Record) -> None:
+    data, source = record.data, record.data["source"]
+    for proposed in record.content["calls"]:
+        state.calls.append(
+            Call(
+                Exchange(proposed["id"], proposed["tool"], proposed["args"]),
+                source,
+                routed_by_system1=source == "system1",
+                confidence=data["confidence"],
+                certified=data.get("certified", False),
+                origin=proposed.get("origin", {}),
+                authors=(data["by"],) if source == "human" else (),
+            )
+        )
+    _remember(state, Turn(source, [call.exchange for call in state.calls], record.content.get("native")))
+    state.turn_had_result, state.last_refusal = False, None
+    state.escalation = Escalation("", candidates=tuple(data.get("candidates", ())))
+
+
+def _llm_reserved(state: JobState, record: Record) -> None:
+    state.reservation = record.data["reserved"]
+
+
+def _llm_failed(state: JobState, record: Record) -> None:
+    state.reservation = None
+    state.llm_failures += 1
+
+
+def _take_up(state: JobState, call: Call) -> None:
+    if not call.step:
+        state.usage.decided_by[call.source] += 1
+        call.step = state.usage.steps
+
+
+def _verdict(state: JobState, record: Record) -> None:
+    call, data = state.calls[0], record.data
+    if data["outcome"] == "escalate" and not call.step:
+        # System 1's guess is withdrawn. It was no step, and the planner sees it only as a candidate.
+        state.calls.clear()
+        state.turns.pop()
+        state.turn_count -= 1
+        state.escalation = Escalation(data["reason"], candidates=_candidates(state))
+        return
+    _take_up(state, call)
+    call.exchange.args = record.content["args"]
+    if data["outcome"] == "allow":
+        call.phase, call.policy_version = "allowed", data["policy_version"]
+    elif data["outcome"] == "approval":
+        call.phase, call.sent_for_approval = "proposed", True
+    else:
+        state.asked_after_rejection += data["reason"] == "already_rejected"
+        _refuse(state, "blocked", f"Blocked ({data['reason']}): {record.content['message']}")
+
+
+def _candidates(state: JobState) -> tuple[dict[str, object], ...]:
+    return state.escalation.candidates if state.escalation else ()
+
+
+def _refuse(state: JobState, reason: str, told: str) -> None:
+    if state.calls[0].doubt:
+        told += " An earlier attempt at this call may have taken effect."
+    state.last_refusal = Escalation(reason, detail=told, candidates=_candidates(state))
+    _settle(state, told)
+
+
+def _settle(state: JobState, told: str) -> None:
+    call = state.calls.popleft()
+    if call.edited_by:
+        told = f"An approver changed the arguments to {as_text(call.exchange.args)}. {told}"
+    call.exchange.outcome = told
+    if state.calls:
+        return
+    if state.turn_had_result:
+        state.refused_turns = state.malformed_replies = 0
+    elif state.last_refusal:
+        state.refused_turns += 1
+    # System 1 decides after results. A refusal or an answer goes back to whoever can read it.
+    heard_only_results = state.turn_had_result and not state.last_refusal
+    state.escalation = None if heard_only_results else state.last_refusal or Escalation("user_answered")
+
+
+def _asked(state: JobState, record: Record) -> None:
+    data = record.data
+    if data["kind"] == "question":
+        _take_up(state, state.calls[0])
+    state.item = Item(data["item"], data["kind"], data["role"], tuple(data["not_by"]), data["expires_at"])
+
+
+def _answered(state: JobState, record: Record) -> None:
+    data, content = record.data, record.content
+    state.item = None
+    match data["kind"], data["action"]:
+        case "approval", "approve":
+            call = state.calls[0]
+            call.approved_digest, call.approved_by = data["digest"], data["by"]
+            if data["edited"]:
+                call.source, call.confidence, call.origin = "human", 1.0, content["origin"]
+                call.edited_by, call.authors = data["by"], (*call.authors, data["by"])
+                call.exchange.args = content["args"]
+        case "approval", "reject":
+            state.rejected.add(state.calls[0].fingerprint)
+            why = f": {content['reason']}" if content.get("reason") else "."
+            _turn_down(state, "rejected", f"Rejected by {data['by']}{why} Do not ask for this call again.")
+        case "question", "answer":
+            state.provenance.add_user_text(content["text"])
+            state.events.append(Event(type="user_message", text=content["text"]))
+            _settle(state, content["text"])
+        case "quarantine", "approve":
+            state.escalation = Escalation("released_from_quarantine", candidates=_candidates(state))
+        case "unknown_outcome", "retry":
+            state.calls[0].phase, state.calls[0].doubt = "proposed", None
+        case "quarantine", "reject":
+            state.ending = Ending("stopped", "quarantined")
+        case _, "reject":
+            state.ending = Ending("stopped", "rejected")
+        # Any other answer comes with a `decision` or a `result` record, which does the rest.
+
+
+def _turn_down(state: JobState, reason: str, told: str) -> None:
+    # With no planner to tell, handing a person's "no" to a person again would help nobody.
+    if state.calls[0].routed_by_system1 and not state.has_planner:
+        state.ending = Ending("stopped", reason)
+    _refuse(state, reason, told)
+
+
+def _expired(state: JobState, record: Record) -> None:
+    state.item = None
+    _turn_down(state, "approval_expired", "Not run: nobody approved this call before the request expired.")
+
+
+def _held(state: JobState, record: Record) -> None:
+    state.held = record.data["reason"]
+
+
+def _claimed(state: JobState, record: Record) -> None:
+    call = state.calls[0]
+    call.phase, call.effect, call.role = "claimed", record.data["effect"], record.data["role"]
+    call.attempts, call.claimed_at, call.checks = record.data["attempt"], state.last_at, 0
+
+
+def _result(state: JobState, record: Record) -> None:
+    call, data, content = state.calls[0], record.data, record.content
+    state.item = None  # A late answer from the tool settles an unknown outcome.
+    if data["outcome"] in ("ok", "failed"):
+        _hear(state, call, record)
+        return
+    call.error = content["error"]
+    if data.get("doubt"):
+        call.doubt, call.doubted_at = data["doubt"], state.last_at
+    call.phase = (
+        "allowed" if data["outcome"] == "retry" else "unknown" if data["checkable"] else "undecidable"
+    )
+
+
+def _hear(state: JobState, call: Call, record: Record) -> None:
+    content, succeeded = record.content, record.data["outcome"] == "ok"
+    told = content["excerpt"] if succeeded else f"The call failed: {content['error']}"
+    tool, fingerprint, trusted = call.exchange.tool, call.fingerprint, content.get("trusted", {})
+    state.repeats = state.repeats + 1 if fingerprint == state.last_run else 1
+    state.last_run, state.turn_had_result = fingerprint, True
+    if succeeded and call.effect != "read":
+        state.last_write = fingerprint
+        state.writes.add(fingerprint)
+    state.provenance.add_trusted(trusted)
+    state.provenance.add_tool_text(told)
+    status = "ok" if succeeded else "error"
+    state.events.append(Event(type="tool_call", name=tool, status=status, args=call.exchange.args))
+    state.events.append(
+        Event(type="tool_result", name=tool, status=status, text=told[:_EVENT_CHARACTERS], trusted=trusted)
+    )
+    if "reply" in content:
+        state.ending = state.ending or Ending("completed", output=content["reply"], completed_by="code")
+    _settle(state, told)
+
+
+def _checking(state: JobState, record: Record) -> None:
+    state.calls[0].checks += 1
+
+
+def _checked(state: JobState, record: Record) -> None:
+    call = state.calls[0]
+    if record.data["finding"] == "not_done":
+        call.phase, call.doubt = "allowed", None
+    elif record.data["finding"] == "cannot_tell":
+        call.phase = "undecidable"
+
+
+def _stop_requested(state: JobState, record: Record) -> None:
+    stop = Ending(record.data["status"], record.data["reason"], error=record.content.get("error"))
+    state.ending = state.ending or stop
+
+
+def _ended(state: JobState, record: Record) -> None:
+    stop = Ending(record.data["status"], record.data["stop_reason"])
+    state.ending = replace(state.ending, status=stop.status) if state.ending else stop
+    state.ended, state.item = True, None
+
+
+_TRANSITIONS: dict[Kind, Callable[[JobState, Record], None]] = {
+    "started": _started,
+    "pinned": _pinned,
+    "decision": _decision,
+    "llm_reserved": _llm_reserved,
+    "llm_failed": _llm_failed,
+    "verdict": _verdict,
+    "asked": _asked,
+    "answered": _answered,
+    "expired": _expired,
+    "held": _held,
+    "claimed": _claimed,
+    "result": _result,
+    "checking": _checking,
+    "checked": _checked,
+    "stop_requested": _stop_requested,
+    "ended": _ended,
+}
