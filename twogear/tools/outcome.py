@@ -1,0 +1,42 @@
+"""How one attempt at a call ended, told apart by what may have happened."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from twogear.engine.catalog import Tool
+
+Status = Literal["ok", "refused", "unsent", "error", "timeout"]
+
+MAX_ERROR_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    """
+    ok: `value` is the result.
+    refused: the tool said no, and nothing happened. Repeating the call would not help.
+    unsent: the call never reached the tool, so it is safe to send again whatever its effect.
+    error: the call may have taken effect.
+    timeout: the call may have taken effect, and may still be running.
+    """
+    value: Any = None
+    """Plain JSON."""
+    error: str | None = None
+    """May hold secrets, like the arguments and the value: store it as content, and never log it."""
+
+
+def failed(status: Status, text: str) -> Outcome:
+    if len(text) > MAX_ERROR_CHARACTERS:
+        text = f"{text[:MAX_ERROR_CHARACTERS]} [cut: {len(text)} characters in all]"
+    return Outcome(status, error=text)
+
+
+def timed_out(tool: Tool) -> Outcome:
+    return Outcome("timeout", error=f"{tool.name} gave no answer within {tool.timeout:g} s")
+
+
+def is_harmless(tool: Tool, own_text: str) -> bool:
+    """Only for the tool's own words: a proxy's "404 not found" says nothing about what the tool did."""
+    return any(re.search(pattern, own_text) for pattern in tool.rules.harmless_errors)

@@ -1,0 +1,132 @@
+"""A function's parameters: the schema that a planner sees, and the values that the function gets."""
+
+import inspect
+import json
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from twogear.engine.errors import ConfigError, ToolError
+
+IDEMPOTENCY_KEY = "idempotency_key"
+"""A parameter of this name is filled in by Twogear, and hidden so that no planner can choose it."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a tool is told about the job. Ask for it with a parameter of this type."""
+
+    job_id: str
+    tenant: str
+    idempotency_key: str
+    """The same for every attempt at one call, and different for every other call."""
+    context: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The values that the authenticated caller gave the job."""
+
+
+class _UntitledSchema(GenerateJsonSchema):
+    """Titles that repeat a parameter's name cost the planner tokens and tell it nothing."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any], tool_name: str) -> None:
+        self._all = list(inspect.signature(function).parameters.values())
+        self._for_context: set[str] = set()
+        fields: dict[str, Any] = {}
+        for parameter in self._all:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ConfigError(f"tool {tool_name}: `{parameter}` has no schema. Name each parameter")
+            hint = _hint(function, parameter, tool_name)
+            if hint in (Context, Context | None):
+                self._for_context.add(parameter.name)
+            elif parameter.name != IDEMPOTENCY_KEY:
+                default = ... if parameter.default is parameter.empty else parameter.default
+                fields[_field_name(parameter)] = (Annotated[hint, Field(alias=parameter.name)], default)
+        try:
+            config = ConfigDict(extra="forbid", allow_inf_nan=False)
+            self._model: type[BaseModel] = create_model(tool_name, __config__=config, **fields)
+            self.schema = self._model.model_json_schema(schema_generator=_UntitledSchema)
+        except PydanticUserError as error:
+            cause = error.message.split(". ")[0].splitlines()[0]
+            raise ConfigError(
+                f"tool {tool_name}: a parameter's type has no JSON form ({cause}). "
+                "Use JSON types, dates, enums, dataclasses or pydantic models"
+            ) from None
+        self.schema.pop("title", None)
+        # Pydantic would drop a nested key that it does not know, and run less than was approved.
+        nested = [part for part in self.schema.get("$defs", {}).values() if "properties" in part]
+        for part in nested:
+            part.setdefault("additionalProperties", False)
+        some_are_open = any(part["additionalProperties"] for part in nested)
+        self._extra: Literal["forbid"] | None = None if some_are_open else "forbid"
+
+    def bind(self, args: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments. Raises ToolError if the function's types refuse `args`."""
+        checked = self._validate(args)
+        positional, keywords = [], {}
+        for parameter in self._all:
+            value: Any
+            if parameter.name in self._for_context:
+                value = context
+            elif parameter.name == IDEMPOTENCY_KEY:
+                value = context.idempotency_key
+            elif parameter.name in args or parameter.default is parameter.empty:
+                value = getattr(checked, _field_name(parameter))
+            else:
+                declared = isinstance(parameter.default, FieldInfo)
+                value = getattr(checked, _field_name(parameter)) if declared else parameter.default
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                keywords[parameter.name] = value
+        return positional, keywords
+
+    def _validate(self, args: dict[str, Any]) -> BaseModel:
+        # Strict: a rule that judged the text "900" or the flag `true` has not judged a number.
+        try:
+            return self._model.model_validate_json(json.dumps(args), strict=True, extra=self._extra)
+        except ValidationError:
+            # To JSON Schema 5.0 is an integer, and it is the same number.
+            whole = json.dumps(json.loads(json.dumps(args), parse_float=_whole_if_equal))
+        try:
+            return self._model.model_validate_json(whole, strict=True, extra=self._extra)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, part['loc']))}: {part['msg']}" for part in error.errors())
+            raise ToolError(f"Invalid arguments. {'; '.join(problems)}") from None
+
+
+def _whole_if_equal(text: str) -> float | int:
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) <= 2**53 else number
+
+
+def _field_name(parameter: inspect.Parameter) -> str:
+    # The real name is the alias, so that `json`, `model_config` and `_private` are all allowed.
+    return f"argument_{parameter.name}"
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter, tool_name: str) -> Any:
+    """Resolved one by one, so that a return type imported only for type checkers does no harm."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    written = inspect.unwrap(getattr(function, "func", function))
+    namespace = getattr(written, "__globals__", None) or vars(inspect.getmodule(written))
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+    except Exception as error:
+        raise ConfigError(
+            f"tool {tool_name}: the type of `{parameter.name}` cannot be resolved ({error}). "
+            "Import or define it at the top level of the module"
+        ) from None
