@@ -1,0 +1,94 @@
+"""Rules for what an embedding misses: "refund it" and "do not refund it" have nearly one vector.
+
+They know English only, and lean towards doubt: a false alarm costs one escalation.
+"""
+
+import re
+from collections.abc import Iterable
+
+_VERBS = (
+    "add|approve|book|call|cancel|change|charge|check|close|commit|create|delete|disable|email|enable|"
+    "explain|find|forward|get|give|issue|let|list|look|make|mark|move|notify|open|pay|place|push|put|refund|"
+    "remove|reorder|replace|resend|reset|return|run|save|search|send|set|ship|show|stop|tell|text|track|"
+    "transfer|update|write"
+)
+_QUESTION = r"what|what's|whats|how|why|when|where|where's|which|who"
+_AUXILIARY = r"is|are|was|were|did|does|do|has|have|can|could|will|would|should|shall|may|am"
+_FILLER = r"(?:(?:hi|hello|hey|ok|okay|so|now|just|oh|first|next|please|kindly)\b\W*)*"
+_WISH = r"(?:i|we)(?:'d| would| also| just)* (?:want|need|like)"
+
+_BREAK = re.compile(
+    r"[.!?;:,]+(?:\s+|$)|[?;\n]|\s[-–—&+]\s|\b(?:and|then|(?<!i )(?<!you )also|but|plus|after that|as well as)\b"
+)
+_ASKS = re.compile(
+    rf"{_FILLER}(?:(?:{_QUESTION}|{_AUXILIARY}|{_VERBS}|{_WISH}|please)\s"
+    r"|(?!(?:for|in|on|at|to|of|with|from|by|as|after|since|because|thanks?|all|not)\b)\w+ (?:it|me|my|the)\b)"
+)
+_COURTESY = re.compile(
+    r"(?:(?:can|could|would|will) you |please |i need |kindly )*(?:(?:your |some )?(?:help|assist|advise)"
+    r"(?: me)?(?: out| with (?:this|that))?|let me know|tell me|check|how are you|what (?:should|can|do) i do)"
+    r"(?: please)?"
+)
+_QUOTED = re.compile(r"\"[^\"]*\"|`[^`]*`|«[^»]*»|(?<!\w)'(?:[^']|(?<=\w)'(?=\w))+'(?!\w)|^\s*>.*", re.M)
+_REPORTED = re.compile(r"\b(?:said|says|saying|wrote|writes|told|asked|claims?|claimed|quote|example)\b")
+# These negations give the reason for a request, and leave it standing.
+_COMPLAINT = re.compile(
+    r"(?:\b(?:never|(?:does|did|has|have|is|was|will) ?not|(?:does|did|has|have|is|was)n'?t|won'?t)"
+    r"(?: yet| been| ever)* (?:arrived?|came|come|received?|delivered|fit|work(?:s|ed|ing)?|show(?:ed)? up)"
+    r"|\b(?:no longer|do ?n[o']?t) (?:need|want) (?:it|them)(?: any ?more)?(?=\s*(?:[.,!;]|$))"
+    r"|\b(?:can ?not|can'?t) (?:log ?in|sign in|remember))\b"
+)
+_NEGATED = re.compile(
+    r"n't\b|\b(?:not|no|never|nevermind|nobody|neither|nor|cannot|(?:do|does|did|wo|ca|should|would)nt|without|"
+    r"avoid|refrain|refuse|deny|decline|hold off|wait|instead|rather than|except|forget|disregard|ignore|skip|"
+    r"undo|scratch that|kidding|(?:stop|cancel|reject|reverse) (?:\w+ing|the (?:refund|cancellation)))\b"
+)
+_HYPOTHETICAL = re.compile(
+    r"\b(?:if(?! (?:possible|you (?:can|could)\W*$))|unless|until|whether|suppose|supposing|imagine|pretend|"
+    r"assuming|hypothetical(?:ly)?|in case|in theory|let's say|might|maybe|perhaps|considering|thinking|"
+    r"wonder(?:ing)?|almost|(?:was|were) (?:going|about) to|tomorrow|later|only (?:when|after|once)|"
+    r"already (?:\w+ )?\w+ed|thanks? (?:you )?for)\b"
+)
+_ABOUT = re.compile(
+    r"\b(?:tell me (?:about|how|why|when|what)|explain|to (?:know|understand)|curious|question about|"
+    r"ask(?:ing)? about|status of|eligible|policy|information (?:on|about))\b"
+)
+_POLITE = re.compile(
+    rf"{_FILLER}(?:(?:can|could|would|will) you|(?:can|could|may) (?:i|we) (?:please )?(?:get|have))\b"
+)
+_INQUIRY = re.compile(
+    rf"{_FILLER}(?:(?:{_QUESTION})\b|(?:{_AUXILIARY})\s|(?:i|we|you|they)(?: have|'ve| had| just)* (?:refunded|cancell?ed)\b)"
+)
+
+
+def _plain(text: str) -> str:
+    return text.casefold().translate(str.maketrans("‘’ʼ“”„", "'''\"\"\"", "\u200b\u200c\u200d\u00ad"))
+
+
+def without_values(text: str, values: Iterable[object]) -> str:
+    """Drop quotations that are arguments: the words of a commit message ask for nothing."""
+    known = {_plain(value).strip("\"'") for value in values if isinstance(value, str)}
+    return _QUOTED.sub(lambda found: "#" if found[0][1:-1].strip() in known else found[0], _plain(text))
+
+
+def clauses(text: str) -> list[str]:
+    parts = (" ".join(part.split()) for part in _BREAK.split(_plain(text)))
+    return [part for part in parts if part and not _COURTESY.fullmatch(part)]
+
+
+def asks_for_something(clause: str) -> bool:
+    return bool(_ASKS.match(clause))
+
+
+def is_plain_request(text: str) -> bool:
+    """False for text that is negated, quoted or hypothetical, or that only asks about an action."""
+    text = _plain(text)
+    if any(rule.search(text) for rule in (_QUOTED, _REPORTED, _HYPOTHETICAL, _ABOUT)):
+        return False
+    if _NEGATED.search(_COMPLAINT.sub(" ", text)):
+        return False
+    parts = clauses(text)
+    polite = [part for part in parts if _POLITE.match(part)]
+    if "?" in text and not polite and "please" not in text:
+        return False
+    return not any(_INQUIRY.match(part) for part in parts if part not in polite)
