@@ -1,0 +1,103 @@
+"""Reads a provider's reply. Nothing in it is taken on trust, not even its types."""
+
+import json
+import re
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from twogear.engine.limits import MAX_DEPTH, too_deep
+from twogear.engine.transcript import ASK_USER, Exchange
+from twogear.system2.brief import Reply, Request
+from twogear.system2.dialect import CallFields, Dialect, Malformed
+
+_USABLE_ID = re.compile(r"[!-~]+")
+_MAX_BELIEVABLE_TOKENS = 10**9
+
+
+def read_reply(content: bytes, request: Request, dialect: Dialect) -> Reply:
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        return Reply(malformed="The server's answer was not a JSON object.")
+    try:
+        reply = _read_body(body, request, dialect)
+    except Malformed as problem:
+        reply = Reply(malformed=str(problem))
+    input_tokens, output_tokens = (_count(body.get("usage"), key) for key in dialect.usage_keys)
+    return replace(reply, input_tokens=input_tokens, output_tokens=output_tokens)
+
+
+def _read_body(body: dict[str, Any], request: Request, dialect: Dialect) -> Reply:
+    items, text = dialect.read(body)
+    exchanges: list[Exchange] = []
+    problems: list[str] = []
+    used_ids = set(request.used_ids)
+    # Each call is repaired in place as it is read, so that `items` can be sent back to a strict provider.
+    for call in dialect.calls_in(items):
+        name = call.function.get("name")
+        if not isinstance(name, str) or not name.strip():
+            raise Malformed("A tool call had no name.")
+        tool = request.names.real(name)
+        call.function["name"] = request.names.on_wire(tool)
+        if not isinstance(call.id, str) or not _USABLE_ID.fullmatch(call.id) or call.id in used_ids:
+            call.holder[call.id_key] = f"call_{uuid.uuid4().hex[:24]}"
+        used_ids.add(call.id)
+        try:
+            exchanges.append(Exchange(call.id, tool, _arguments(call, tool)))
+        except Malformed as problem:
+            problems.append(f"The arguments of {call.function['name']} {problem}.")
+            call.function["arguments"] = "{}"
+    if too_deep(items) or not _is_finite(items):
+        raise Malformed("It was nested too deeply, or held a number that JSON does not allow.")
+    native = {"api": dialect.name, "items": items}
+    if problems:
+        return Reply(malformed=" ".join(problems), native=native)
+    if exchanges:
+        return Reply(exchanges=exchanges, native=native)
+    if not text.strip():
+        raise Malformed("It was empty.")
+    return Reply(answer=text.strip(), native=native)
+
+
+def _arguments(call: CallFields, tool: str) -> dict[str, Any]:
+    # Some servers write nothing at all for a tool without parameters.
+    if call.function.get("arguments", "") == "":
+        call.function["arguments"] = "{}"
+    text = call.function["arguments"]
+    if not isinstance(text, str):
+        raise Malformed("were not a string of JSON")
+    nested_too_deeply = Malformed(f"were nested more than {MAX_DEPTH} levels deep")
+    try:
+        args = json.loads(text)
+    except RecursionError:
+        raise nested_too_deeply from None
+    except ValueError as error:
+        raise Malformed(f"were not valid JSON ({error})") from None
+    if not isinstance(args, dict):
+        raise Malformed("were not a JSON object")
+    if too_deep(args):
+        raise nested_too_deeply
+    if not _is_finite(args):
+        raise Malformed("held NaN or an infinite number")
+    if tool != ASK_USER:
+        return args
+    question = args.get("question")
+    if not isinstance(question, str) or not question.strip():
+        raise Malformed("had no text in `question`")
+    return {"question": question}
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _count(usage: Any, key: str) -> int | None:
+    count = usage.get(key) if isinstance(usage, dict) else None
+    return count if type(count) is int and 0 <= count <= _MAX_BELIEVABLE_TOKENS else None
