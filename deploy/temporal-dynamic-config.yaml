@@ -1,0 +1,6 @@
+# Lets the worker that schedules an activity run it, with no trip through the task queue.
+system.enableActivityEagerExecution:
+  - value: true
+# By default tasks are handed on in 50 ms ticks.
+history.transferProcessorMaxPollRPS:
+  - value: 1000
