@@ -1,0 +1,1 @@
+"""From an agent file to checked types, with each mistake reported at its line."""

@@ -1,0 +1,149 @@
+"""Cross-checks of the allowlist: within itself, and against what the tools say about themselves."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from twogear.agentfile.document import KeyPath, suggestion
+from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.errors import ConfigError, SpecError
+from twogear.engine.policy import Condition
+from twogear.engine.schemas import schema_fault
+from twogear.engine.spec import AgentSpec, Check, Pattern, ToolRules
+from twogear.engine.templates import references
+from twogear.engine.transcript import ASK_USER
+
+_KEYWORDS_THAT_ADD_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties")
+
+Offered = Sequence[tuple[Descriptor, str | None]]
+"""Each descriptor with its MCP server's name, or with None for a Python function."""
+
+
+def _templates(name: str, rules: ToolRules) -> Iterator[tuple[KeyPath, Any, tuple[str, ...]]]:
+    """Each template of a tool: where it is, its text, and the roots that it may use."""
+    for parameter, binding in rules.args.items():
+        yield ("tools", name, "args", parameter), binding, ("context",)
+    yield ("tools", name, "reply"), rules.reply, ("result", "args", "context")
+    for parameter, part in rules.check.args.items() if rules.check else ():
+        yield ("tools", name, "check", "args", parameter), part, ("args", "context", "idempotency_key")
+
+
+def check_rules(allowed: Mapping[str, ToolRules]) -> None:
+    """Raise a `SpecError` for a mistake that shows without the tools' schemas."""
+    for name, rules in allowed.items():
+        if name == ASK_USER:
+            raise SpecError(
+                ("tools", name), "the planner asks its questions under this name. Rename the tool"
+            )
+        for path, template, roots in _templates(name, rules):
+            _check_template(path, template, roots)
+        for parameter, binding in rules.args.items():
+            if isinstance(binding, Pattern) and "\b" in binding.pattern:
+                raise SpecError(
+                    ("tools", name, "args", parameter, "pattern"),
+                    r"\b in double quotes is a backspace, not a word's edge. Put the pattern in single quotes",
+                )
+        if rules.check:
+            _check_the_check(("tools", name, "check"), rules.check, allowed)
+
+
+def _check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None:
+    for reference in references(template):
+        root = reference.partition(".")[0]
+        if "[" in reference or "|" in reference or "" in reference.split("."):
+            raise SpecError(
+                path, f"{{{{{reference}}}}} is not a dotted path. Write one like {roots[0]}.a.0.b"
+            )
+        if root not in roots:
+            raise SpecError(
+                path,
+                f"{{{{{reference}}}}} names nothing that is known here. Begin it with {' or '.join(roots)}",
+            )
+    if isinstance(template, str) and len(re.findall(r"\{\{(?!\{)", template)) > len(references(template)):
+        raise SpecError(
+            path,
+            f"a template is not closed, or holds more than a path. Write one like {{{{{roots[0]}.id}}}}",
+        )
+
+
+def _check_the_check(path: KeyPath, check: Check, allowed: Mapping[str, ToolRules]) -> None:
+    if check.tool not in allowed:
+        reads = [name for name, rules in allowed.items() if rules.effect == "read"]
+        remedy = suggestion(check.tool, reads, otherwise="List it under `tools`")
+        raise SpecError((*path, "tool"), f"{check.tool!r} is not an allowed tool. {remedy}")
+    if allowed[check.tool].effect != "read":
+        raise SpecError(
+            (*path, "tool"),
+            f"a check must change nothing. Use a tool with `effect: read`, not {check.tool!r}",
+        )
+    if allowed[check.tool].needs_approval:
+        raise SpecError(
+            (*path, "tool"),
+            f"a check runs unattended, but {check.tool!r} needs approval. Use one that does not",
+        )
+    try:
+        Condition(check.done_if, ("result", "args"))
+    except ConfigError as error:
+        raise SpecError((*path, "done_if"), str(error)) from None
+
+
+def join(spec: AgentSpec, offered: Offered, *, unlisted: Collection[str], partial: bool) -> dict[str, Tool]:
+    """The allowed tools. With `partial`, a name that nothing offers is left for a server to offer."""
+    sources: dict[str, list[tuple[Descriptor, str | None]]] = {}
+    for descriptor, server in offered:
+        sources.setdefault(descriptor.name, []).append((descriptor, server))
+    tools = {}
+    for name, rules in spec.tools.items():
+        if name in sources:
+            tools[name] = _tool(spec, rules, sources[name])
+        elif not partial:
+            spare = [other for other in (*sources, *unlisted) if other not in spec.tools]
+            remedy = suggestion(name, spare, otherwise="Add what offers it to `python` or `mcp`")
+            raise SpecError(("tools", name), f"no Python function or MCP server offers this tool. {remedy}")
+    for tool in tools.values():
+        _check_parameters(tool, tools)
+    return tools
+
+
+def _tool(spec: AgentSpec, rules: ToolRules, sources: Offered) -> Tool:
+    descriptor, server = sources[0]
+    path = ("tools", descriptor.name)
+    if len(sources) > 1:
+        owners = [f"the MCP server {owner!r}" if owner else "a Python function" for _, owner in sources]
+        raise SpecError(path, f"this name is offered twice, by {' and by '.join(owners)}. Rename or drop one")
+    if fault := schema_fault(descriptor.input_schema):
+        raise SpecError(
+            path, f"its input schema is unusable: {fault}. Correct the tool, or take it off the list"
+        )
+    if server is not None and rules.timeout is None:
+        rules = rules.model_copy(update={"timeout": spec.mcp[server].timeout})
+    return Tool(descriptor=descriptor, rules=rules, server=server)
+
+
+def _check_parameters(tool: Tool, tools: Mapping[str, Tool]) -> None:
+    for parameter in tool.rules.args:
+        _require_parameter(("tools", tool.name, "args", parameter), tool, parameter)
+    for path, template, _ in _templates(tool.name, tool.rules):
+        for reference in references(template):
+            if reference.startswith("args."):
+                _require_parameter(path, tool, reference.split(".")[1])
+    check = tool.rules.check
+    if check is None or check.tool not in tools:
+        return
+    path = ("tools", tool.name, "check", "args")
+    for parameter in check.args:
+        _require_parameter((*path, parameter), tools[check.tool], parameter)
+    for parameter in tools[check.tool].descriptor.input_schema.get("required", ()):
+        if parameter not in check.args:
+            raise SpecError(path, f"{check.tool} requires the argument {parameter!r}. Add it to the check")
+
+
+def _require_parameter(path: KeyPath, tool: Tool, parameter: str) -> None:
+    schema = tool.descriptor.input_schema
+    takes_others = schema.get("additionalProperties", "properties" not in schema) is not False
+    if takes_others or any(keyword in schema for keyword in _KEYWORDS_THAT_ADD_PARAMETERS):
+        return
+    if parameter not in (parameters := schema.get("properties", {})):
+        raise SpecError(
+            path, f"{tool.name} has no parameter {parameter!r}. {suggestion(parameter, parameters)}"
+        )

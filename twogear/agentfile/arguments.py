@@ -1,0 +1,83 @@
+"""The arguments of `Agent(...)`, as the document that a file would have given."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from twogear.agentfile.document import Document, suggestion
+from twogear.engine.errors import ConfigError
+from twogear.system1.examples import Example
+from twogear.tools.python import PythonTool, as_python_tool
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def document_of(arguments: Mapping[str, Any]) -> Document:
+    given = {key: plain(value) for key, value in arguments.items() if value is not None}
+    return Document(f"Agent({arguments['name']!r})", given)
+
+
+def take_functions(document: Document) -> list[PythonTool]:
+    """Turn a list of functions and mappings into the file's `tools` mapping, and return the functions."""
+    if not isinstance(document.data.get("tools"), list):
+        return []
+    functions: list[PythonTool] = []
+    entries: dict[str, Any] = {}
+    for index, entry in enumerate(document.data["tools"]):
+        if isinstance(entry, dict):
+            for name in entry.keys() & entries.keys():
+                raise document.error(("tools", name), "two mappings give this tool's rules. Keep one")
+            entries |= entry
+        elif callable(entry) or isinstance(entry, PythonTool):
+            try:
+                functions.append(entry if isinstance(entry, PythonTool) else as_python_tool(entry))
+            except ConfigError as error:
+                raise document.error(("tools", index), str(error)) from None
+        else:
+            raise document.error(
+                ("tools", index), "this is not a tool. Give a function, or a mapping like {'name': {...}}"
+            )
+    document.data["tools"] = dict.fromkeys(function.descriptor.name for function in functions) | entries
+    return functions
+
+
+def take_example_rows(document: Document) -> list[Any] | None:
+    system1 = document.data.get("system1")
+    if not isinstance(system1, dict) or not isinstance(system1.get("examples"), list):
+        return None
+    rows: list[Any] = system1.pop("examples")
+    # The spec has no place for rows, so it could not otherwise tell that there are examples.
+    if rows and system1.get("mode") is None:
+        system1["mode"] = "active"
+    return rows
+
+
+def examples_from(document: Document, rows: list[Any], tools: Collection[str]) -> list[Example]:
+    examples = []
+    for index, given in enumerate(rows):
+        row, path = vars(given) if isinstance(given, Example) else given, ("system1", "examples", index)
+        if not _is_example(row):
+            raise document.error(
+                path, "this is not an example. Write it like {'text': 'Hello', 'tool': None}, or name a tool"
+            )
+        if row["tool"] is not None and row["tool"] not in tools:
+            remedy = suggestion(row["tool"], tools, otherwise="Add it to `tools`")
+            raise document.error(path, f"there is no tool named {row['tool']!r}. {remedy}")
+        examples.append(Example(row["text"].strip(), row["tool"], row.get("args")))
+    return examples
+
+
+def _is_example(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and isinstance(row.get("text"), str)
+        and bool(row["text"].strip())
+        and isinstance(row.get("tool", ...), str | None)
+        and isinstance(row.get("args"), dict | None)
+    )

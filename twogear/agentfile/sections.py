@@ -1,0 +1,153 @@
+"""From an agent's document to its `AgentSpec`, following the paths in it."""
+
+from pathlib import Path
+from typing import Any
+
+from twogear.agentfile.document import Document, KeyPath, suggestion
+from twogear.agentfile.environment import expand
+from twogear.agentfile.validation import conform, validate
+from twogear.agentfile.yamlfile import read_yaml
+from twogear.engine.errors import ConfigError
+from twogear.engine.policy import Policy
+from twogear.engine.spec import AgentSpec, PolicySpec, System1Spec
+
+_FILE_NAMES = ("agent.yaml", "agent.yml")
+
+
+def find_agent_file(path: Path) -> Path:
+    path = path.expanduser()
+    if not path.is_dir():
+        return path
+    found = [path / name for name in _FILE_NAMES if (path / name).exists()]
+    if len(found) > 1:
+        raise ConfigError(f"{found[0]}: there is also an {found[1].name} beside it. Keep one, or name one.")
+    if not found:
+        raise ConfigError(
+            f"{path.absolute() / _FILE_NAMES[0]}: there is no such file. "
+            "Name the agent with --agent PATH, or write one with `twogear init DIR`."
+        )
+    return found[0]
+
+
+def read_mapping(path: Path, example: str = "name: my-agent") -> Document:
+    document = read_yaml(path)
+    if not isinstance(document.data, dict):
+        found = "is empty" if document.data is None else "does not hold keys and values"
+        raise document.error((), f"the file {found}. Begin it with a line like `{example}`")
+    return document
+
+
+def _expanded(document: Document, value: Any, path: KeyPath) -> Any:
+    # Only files read the environment. Python code has `os.environ`, and its strings stay as they are.
+    return expand(document, value, path) if document.lines else value
+
+
+def _section(document: Document, key: str) -> dict[str, Any]:
+    """The document cut down to one key, so that the rest may need what this process lacks."""
+    kept = {key: document.data[key]} if key in document.data else {}
+    section: dict[str, Any] = _expanded(document, conform(document, AgentSpec, kept, ()), ())
+    return section
+
+
+def name_in(document: Document) -> str:
+    return validate(document, AgentSpec, _section(document, "name"), ()).name
+
+
+def policy_in(document: Document, folder: Path) -> PolicySpec:
+    """An agent's policy, whether it is written inline or in a file of its own."""
+    # A misspelt `policy` key must not pass for having no rules.
+    conform(document, AgentSpec, {key: None for key in document.data if _is_unknown(key)}, ())
+    value = document.data.get("policy")
+    if not isinstance(value, str):
+        return policy_from(document, value, ("policy",))
+    file = existing_file(document, ("policy",), folder, _expanded(document, value, ("policy",)))
+    own = read_mapping(file, "rules: []")
+    return policy_from(own, own.data, ())
+
+
+def _is_unknown(key: str) -> bool:
+    return key not in AgentSpec.model_fields and key != "workspace"
+
+
+def policy_from(document: Document, value: Any, path: KeyPath) -> PolicySpec:
+    shaped = conform(document, PolicySpec, value, path)
+    policy = validate(document, PolicySpec, _expanded(document, shaped, path), path)
+    with document.locating(*path):
+        Policy(policy)
+    return policy
+
+
+def spec_in(document: Document, folder: Path) -> AgentSpec:
+    data = {key: value for key, value in document.data.items() if key != "policy"}
+    if data.get("workspace") is False:
+        del data["workspace"]
+    if isinstance(data.get("tools"), list):
+        raise document.error(
+            ("tools",), "a list does not fit here. Write `name:` for each tool, with no dash"
+        )
+    data = conform(document, AgentSpec, data, ())
+    planner = data.pop("system2", None)
+    data = _expanded(document, data, ()) | {"system2": _planner(document, planner)}
+    spec = validate(document, AgentSpec, data, ())
+    modules = [
+        str(existing_file(document, ("python", index), folder, module))
+        for index, module in enumerate(spec.python)
+    ]
+    return spec.model_copy(
+        update={
+            "system1": _with_absolute_paths(document, spec.system1, folder),
+            "python": list(dict.fromkeys(modules)),
+            "policy": policy_in(document, folder),
+        }
+    )
+
+
+def _planner(document: Document, section: dict[str, Any] | None) -> dict[str, Any] | None:
+    if section is None:
+        return None
+    # The model comes first: with no LLM, the section's other variables need not be set.
+    if "model" in section and not _expanded(document, section["model"], ("system2", "model")).strip():
+        return None
+    expanded: dict[str, Any] = _expanded(document, section, ("system2",))
+    given = {
+        key: value for key, value in expanded.items() if value != "" or key not in ("base_url", "api_key")
+    }
+    if given.get("base_url") and not given["base_url"].lower().startswith(("http://", "https://")):
+        raise document.error(("system2", "base_url"), "this is not a URL. Begin it with https:// or http://")
+    return given
+
+
+def _with_absolute_paths(document: Document, system1: System1Spec, folder: Path) -> System1Spec:
+    paths = {}
+    if system1.examples is not None:
+        paths["examples"] = str(existing_file(document, ("system1", "examples"), folder, system1.examples))
+    if encoder := system1.encoder:
+        if (local := _beside(folder, encoder)).is_dir():
+            paths["encoder"] = str(local.resolve())
+        elif encoder.startswith((".", "/", "~")) or encoder.count("/") > 1:
+            raise document.error(
+                ("system1", "encoder"),
+                f"there is no folder {local}. Correct the path, or give a model's name, like owner/model",
+            )
+    return system1.model_copy(update=paths)
+
+
+def _beside(folder: Path, name: str) -> Path:
+    # A file written on Windows is often run elsewhere.
+    return folder / Path(name.replace("\\", "/")).expanduser()
+
+
+def existing_file(document: Document, path: KeyPath, folder: Path, name: str) -> Path:
+    if not name.strip():
+        raise document.error(path, "the path is empty. Name a file, or remove the key")
+    try:
+        file = _beside(folder, name)
+        if file.is_file():
+            return file.resolve()
+        siblings = sorted(other.name for other in file.parent.glob(f"*{file.suffix}") if other.is_file())
+    except (OSError, RuntimeError, ValueError):
+        raise document.error(path, f"{name!r} cannot be opened. Check the path and its permissions") from None
+    if file.is_dir():
+        raise document.error(path, f"{file} is a folder. Name a file in it")
+    remedy = suggestion(file.name, siblings, otherwise="Create it (paths are relative to the agent file)")
+    raise document.error(path, f"there is no file {file}. {remedy}")
