@@ -18,7 +18,7 @@ _GOODBYE_SECONDS = 3.0
 
 
 class Connection:
-    """A task of its own holds the client open, because the client must be left by the task that entered it."""
+    """A task of its own holds the client open, since only the task that entered a client may leave it."""
 
     client: Client
     """Set once `opened` has returned no error."""

@@ -78,7 +78,7 @@ def _value(listed: mcp_types.Tool, result: mcp_types.CallToolResult) -> Any:
     if structured is not None:
         wrapped = isinstance(structured, dict) and list(structured) == ["result"]
         return structured["result"] if wrapped and _is_wrapper(listed.output_schema) else structured
-    parts = [
+    parts: list[Any] = [
         _parsed(block.text)
         if isinstance(block, mcp_types.TextContent)
         else block.model_dump(mode="json", by_alias=True, exclude_none=True)

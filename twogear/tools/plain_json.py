@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, MappingView, Set
+from collections.abc import Iterator, Mapping, Set, ValuesView
 from enum import Enum
 from typing import Any
 
@@ -72,7 +72,7 @@ def _simplify(value: Any) -> Any:
         return dict(value)
     if isinstance(value, Set):
         return sorted(value, key=repr)
-    if isinstance(value, tuple | deque | range | MappingView | Iterator):
+    if isinstance(value, tuple | deque | range | ValuesView | Iterator):
         return list(value)
     if hasattr(value, "tolist"):  # Arrays and their scalars.
         return value.tolist()

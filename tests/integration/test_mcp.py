@@ -1,0 +1,302 @@
+import asyncio
+import logging
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.errors import Unavailable
+from twogear.engine.spec import McpSpec, ToolRules
+from twogear.tools import mcp_server
+from twogear.tools.outcome import Outcome
+from twogear.tools.python import Context
+from twogear.tools.toolbox import Toolbox
+
+SUPPORT = Path(__file__).parents[1] / "support"
+DESK = McpSpec(command=["python", str(SUPPORT / "mcp_desk.py")])
+HANDSHAKE = McpSpec(command=["python", str(SUPPORT / "mcp_handshake.py")])
+CONTEXT = Context("job-1", "acme", "key-1", {"private": "value"})
+SECRET = "planted-secret-4711"
+
+
+def named(name, server="desk", **rules):
+    return Tool(descriptor=Descriptor(name=name), server=server, rules=ToolRules(**rules))
+
+
+async def call(box, name, args=None, **rules):
+    return await box.call(named(name, **rules), args or {}, CONTEXT)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def noted(folder):
+    log = folder / "calls.log"
+    return log.read_text().splitlines() if log.exists() else []
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@asynccontextmanager
+async def http_desk(folder, port):
+    process = subprocess.Popen([sys.executable, SUPPORT / "mcp_desk.py", str(port)], cwd=folder)
+    try:
+        await until(lambda: accepts(port))
+        yield McpSpec(url=f"http://127.0.0.1:{port}/mcp")
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def gateway(port, status):
+    """Stands where a server was, and answers everything with one status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(status)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", port), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("desk")
+
+
+@pytest.fixture(scope="module", params=["stdio", "http"])
+async def desk(request, folder):
+    if request.param == "stdio":
+        async with Toolbox([], {"desk": DESK}, folder) as box:
+            yield box
+    else:
+        async with http_desk(folder, free_port()) as spec, Toolbox([], {"desk": spec}, folder) as box:
+            yield box
+
+
+async def test_public_servers_work_from_a_virtual_environment_that_is_not_activated(tmp_path, monkeypatch):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    subprocess.run(["git", *identity, "commit", "-qm", "First", "--allow-empty"], cwd=tmp_path, check=True)
+    monkeypatch.setenv("PATH", "/usr/local/bin:/usr/bin:/bin")
+    servers = {"git": McpSpec(command=["mcp-server-git"]), "time": McpSpec(command=["mcp-server-time"])}
+    async with Toolbox([], servers, tmp_path) as box:
+        offers = {offer.descriptor.name: offer for offer in box.offered()}
+        log = await call(box, "git_log", {"repo_path": "."}, server="git")
+        now = await call(box, "get_current_time", {"timezone": "UTC"}, server="time")
+        lost = await call(box, "get_current_time", {"timezone": "Mars"}, server="time", effect="read")
+    assert (offers["git_log"].server, offers["git_log"].hints["readOnlyHint"]) == ("git", True)
+    assert "First" in str(log.value)
+    assert now.value["timezone"] == "UTC"
+    assert lost.status == "refused" and "Mars" in lost.error
+
+
+async def test_results_arrive_as_the_tool_meant_them(desk):
+    unusual = {"none": None, "text": "\x00\u2028 é 🙂\n", "big": 2**63, "": [[], {}]}
+    assert await call(desk, "echo", {"value": unusual}) == Outcome("ok", {"value": unusual})
+    assert await call(desk, "echo", {"value": None}) == Outcome("ok", {"value": None})
+    assert isinstance((await call(desk, "pid")).value, int)
+    assert (await call(desk, "verdict")).value == {"result": "fine"}
+    assert (await call(desk, "say", {"text": '{"a": [1, NaN]}'})).value == {"a": [1, "NaN"]}
+    assert (await call(desk, "say", {"text": "007"})).value == "007"
+    assert (await call(desk, "say", {"text": "[not json"})).value == "[not json"
+
+
+async def test_a_20_mb_result_arrives_whole(desk):
+    outcome = await call(desk, "say", {"text": "0123456789", "times": 2_000_000}, timeout=120)
+    assert (outcome.status, len(outcome.value)) == ("ok", 20_000_000)
+
+
+async def test_the_idempotency_key_reaches_the_tool_and_no_planner_can_choose_it(desk):
+    schema = (await desk.current(named("pay"))).input_schema
+    paid = (await call(desk, "pay", {"cents": 5, "idempotency_key": "chosen"})).value
+    assert (list(schema["properties"]), schema["required"]) == (["cents"], ["cents"])
+    assert paid["key"] == "key-1"
+    assert paid["meta"].items() >= {"idempotency_key": "key-1", "job_id": "job-1", "tenant": "acme"}.items()
+    assert "private" not in str(paid)
+
+
+async def test_an_error_is_a_refusal_only_when_nothing_can_have_happened(desk):
+    async def status(message, **rules):
+        return (await call(desk, "fail", {"message": message}, **rules)).status
+
+    assert await status("not found") == "error"
+    assert await status("not found", effect="idempotent") == "error"
+    assert await status("not found", effect="read") == "refused"
+    assert await status("not found", harmless_errors=["^not found"]) == "refused"
+    assert await status("504 from the bank", harmless_errors=["not found"]) == "error"
+
+
+async def test_arguments_that_cannot_be_encoded_do_not_end_the_connection(desk):
+    before = await call(desk, "pid")
+    assert (await call(desk, "echo", {"value": "\ud800"})).status == "refused"
+    assert await call(desk, "pid") == before
+
+
+async def test_a_slow_or_cancelled_call_harms_no_other(desk, folder):
+    before = (await call(desk, "pid")).value
+    others = [asyncio.create_task(call(desk, "wait_for", {"name": f"go-{before}"})) for _ in range(20)]
+    await until(lambda: noted(folder).count(f"waiting for go-{before}") == 20)
+    assert (await call(desk, "wait_for", {"name": "never"}, timeout=0.2)).status == "timeout"
+    cancelled = others.pop()
+    cancelled.cancel()
+    assert (await call(desk, "pid")).value == before
+    (folder / f"go-{before}").touch()
+    assert await asyncio.gather(*others) == [Outcome("ok", before)] * 19
+    assert cancelled.cancelled()
+
+
+async def test_a_call_is_not_sent_again_when_the_server_asks_for_that(desk, folder):
+    before = noted(folder).count("paid")
+    outcome = await call(desk, "pay_and_ask")
+    assert outcome.status == "error" and "more input" in outcome.error
+    assert noted(folder).count("paid") == before + 1
+
+
+async def test_a_withdrawn_tool_is_noticed(desk, monkeypatch):
+    monkeypatch.setattr(mcp_server, "LISTING_LIFE_SECONDS", 3600)
+    await desk.current(named("freeze"), fresh=True)
+    await call(desk, "withdraw", {"name": "freeze"})
+    assert await desk.current(named("freeze")) is not None
+    assert await desk.current(named("freeze"), fresh=True) is None
+    assert (await call(desk, "freeze")).status == "unsent"
+
+    await call(desk, "withdraw", {"name": "pay_and_die", "announce": True})
+    async with asyncio.timeout(30):
+        while await desk.current(named("pay_and_die")):
+            await asyncio.sleep(0.02)
+
+    await call(desk, "withdraw", {"name": "withdraw"})
+    monkeypatch.setattr(mcp_server, "LISTING_LIFE_SECONDS", 0)
+    assert await desk.current(named("withdraw")) is None
+
+
+async def test_a_server_that_dies_after_a_write_is_restarted_and_the_write_is_not_repeated(tmp_path):
+    async with Toolbox([], {"desk": DESK}, tmp_path) as box:
+        first = (await call(box, "pid")).value
+        outcome = await call(box, "pay_and_die", harmless_errors=[".*"])
+        restarted = {outcome.value for outcome in await asyncio.gather(*(call(box, "pid") for _ in range(5)))}
+    assert outcome.status == "error"
+    assert noted(tmp_path) == ["paid"]
+    (second,) = restarted
+    assert second != first and not psutil.pid_exists(second)
+
+
+async def test_a_server_that_dies_while_idle_costs_no_call_its_certainty(tmp_path):
+    before = set(psutil.Process().children())
+    async with Toolbox([], {"desk": HANDSHAKE}, tmp_path) as box:
+        (child,) = set(psutil.Process().children()) - before
+        child.kill()
+        await until(lambda: not child.is_running())
+        await asyncio.sleep(0.05)
+        assert (await call(box, "first")).status == "ok"
+
+
+async def test_a_hung_server_is_replaced_and_not_left_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp_server, "PROBE_SECONDS", 0.3)
+    async with Toolbox([], {"desk": DESK}, tmp_path) as box:
+        hung = (await call(box, "pid")).value
+        assert (await call(box, "freeze", timeout=0.3)).status == "timeout"
+        replacement = await call(box, "pid")
+    assert replacement.status == "ok" and replacement.value != hung
+    assert not psutil.pid_exists(hung) and not psutil.pid_exists(replacement.value)
+
+
+async def test_http_faults_say_whether_the_call_was_sent(tmp_path):
+    port = free_port()
+    async with http_desk(tmp_path, port) as spec, Toolbox([], {"desk": spec}, tmp_path) as box:
+        assert (await call(box, "pay_and_die", harmless_errors=[".*"])).status == "error"
+        await until(lambda: not accepts(port))
+        assert (await call(box, "pid")).status == "unsent"
+        with pytest.raises(Unavailable, match=r"desk.*Start the server"):
+            await box.current(named("pid"))
+        async with http_desk(tmp_path, port):
+            assert (await call(box, "pid")).status == "ok"
+        with gateway(port, 404):
+            not_found = await call(box, "pid", harmless_errors=["(?i)not found"])
+    assert not_found.status in ("error", "unsent")
+    assert noted(tmp_path) == ["paid"]
+
+
+async def test_an_older_server_is_paged_heard_and_forgiven_its_output_schema(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp_server, "LISTING_LIFE_SECONDS", 3600)
+    async with Toolbox([], {"desk": HANDSHAKE}, tmp_path) as box:
+        assert [offer.descriptor.name for offer in box.offered()] == ["first", "second", "third"]
+        assert await call(box, "first") == Outcome("ok", {"paid": True})
+        assert (await box.current(named("third"))).description == "After"
+        assert (await call(box, "second")).status == "error"
+        assert (await call(box, "second", harmless_errors=["not found"])).status == "refused"
+
+
+async def test_nothing_that_a_server_writes_reaches_our_logs(tmp_path, caplog, capfd):
+    caplog.set_level(logging.INFO)
+    async with Toolbox([], {"desk": HANDSHAKE}, tmp_path) as box:
+        assert (await call(box, "first", {"card": SECRET})).status == "ok"
+    assert SECRET not in caplog.text + "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["no-such-mcp-server"], "cannot be started.*Install it"),
+        (["python", "missing.py"], "No such file"),
+        (["python", "-c", "import os; raise ValueError('bad ' + os.environ['TOKEN'])"], "ValueError: bad"),
+        (["python", "-c", "import sys; sys.exit(str(sys.argv))", f"--api-key={SECRET}x"], "api-key"),
+        (["python", "-c", "import sys; sys.stdin.read()"], "did not answer"),
+    ],
+)
+async def test_a_server_that_cannot_start_is_explained_and_none_is_left_running(
+    tmp_path, monkeypatch, command, cause
+):
+    if cause == "did not answer":
+        monkeypatch.setattr(mcp_server, "MIN_START_SECONDS", 0)
+    before = set(psutil.Process().children())
+    servers = {"good": HANDSHAKE, "bank": McpSpec(command=command, env={"TOKEN": SECRET}, timeout=0.5)}
+    with pytest.raises(Unavailable, match=f"MCP server bank .*{cause}") as raised:
+        await Toolbox([], servers, tmp_path).__aenter__()
+    assert SECRET not in str(raised.value) and "Traceback" not in str(raised.value)
+    assert set(psutil.Process().children()) <= before
+
+
+async def test_an_unreachable_url_is_explained_without_its_credentials(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    port = free_port()
+
+    async def explanation(url):
+        with pytest.raises(Unavailable) as raised:
+            await Toolbox([], {"bank": McpSpec(url=url, headers={"X-Key": SECRET})}, tmp_path).__aenter__()
+        assert SECRET not in str(raised.value) + caplog.text
+        return str(raised.value)
+
+    url = f"http://user:{SECRET}@127.0.0.1:{port}/{SECRET}/mcp?key={SECRET}"
+    assert f"no connection to 127.0.0.1:{port}" in await explanation(url)
+    with gateway(port, 401):
+        assert "HTTP 401. Check the credentials" in await explanation(url)
+    assert "not an HTTP address" in await explanation("just words")
