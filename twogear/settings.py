@@ -21,6 +21,10 @@ class Settings(BaseSettings):
     url: str | None = None
     api_key: str | None = Field(default=None, repr=False)
     database_url: str | None = Field(default=None, repr=False)
+    signing_key: Path | None = None
+    """Signs audit exports. Unset: a key that is made in the home on first use."""
+    rate_limit: float = Field(default=1000, gt=0)
+    """Requests a second, for each key and API process."""
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_api_key: str | None = Field(default=None, repr=False)

@@ -58,7 +58,7 @@ def answer(job: Job, definition: Definition, policy_version: str, who: Principal
     elif given.action == "answer":
         job.add("answered", data, content | {"text": _text(given, "Give the answer as text.")})
     else:
-        job.add("answered", data, content)
+        job.add("answered", data | {"step": job.state.call.step if job.state.call else None}, content)
         if given.action == "done":
             tool = definition.tools[job.state.calls[0].exchange.tool]
             effects.succeed(job, tool, given.result, {"settled_by": "human"})

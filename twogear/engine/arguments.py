@@ -82,22 +82,26 @@ def _fill(template: Any, context: Mapping[str, Any]) -> Any:
 def _extract(pattern: str, text: str, forms: list[dict[str, Any]]) -> Any:
     tokens = list(_TOKEN.finditer(text))
     values: list[Any] = []
+    listed = False
     for match in re.finditer(pattern, text):
-        found = (
-            next((group for group in match.groups() if group is not None), "") if match.groups() else match[0]
-        )
-        if not found.strip():
+        groups = [group for group in match.groups() if group is not None] if match.groups() else [match[0]]
+        if not groups or not groups[0].strip():
             continue
-        cut = [
-            token[0] for token in tokens if any(token.start() < edge < token.end() for edge in match.span())
-        ]
+        # A look-behind says that the value is meant to start inside a token.
+        edges = [match.end()] if pattern.startswith("(?<=") else match.span()
+        cut = [token[0] for token in tokens if any(token.start() < edge < token.end() for edge in edges)]
         if any(not re.search(r"[^\W\d]", token) for token in cut):
-            # The user gave a number that the pattern cannot read. Going on without it would change the request.
+            # The pattern cannot read the number that was given. Leaving it out would change the request.
             raise _Unfit("invalid_argument")
-        if not cut and (value := _convert(found.strip(), forms)) not in values:
+        listed |= any(
+            "/" in token and all(re.fullmatch(pattern, p) for p in token.split("/")) for token in cut
+        )
+        if not cut and (value := _convert(groups[0].strip(), forms)) not in values:
             values.append(value)
-    if len(values) != 1:
-        raise _Unfit("ambiguous_argument" if values else "missing_argument")
+    if listed or len(values) > 1:
+        raise _Unfit("ambiguous_argument")
+    if not values:
+        raise _Unfit("missing_argument")
     return values[0]
 
 

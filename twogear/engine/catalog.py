@@ -15,6 +15,10 @@ class Descriptor(Spec):
     description: str = ""
     input_schema: dict[str, Any] = {"type": "object"}
 
+    @property
+    def version(self) -> str:
+        return version_of(self.model_dump(mode="json"))
+
 
 class Tool(Spec):
     """A descriptor, with what the agent file says about it. The file has the authority."""
@@ -50,6 +54,15 @@ class Definition(Spec):
     tools: dict[str, Tool] = {}
     budget: Budget = Budget()
     has_planner: bool = False
+
+    def describing(self, descriptor: Descriptor) -> "Definition":
+        """The same rules, for a tool that now describes itself differently."""
+        old = self.tools[descriptor.name]
+        tools = self.tools | {old.name: Tool(descriptor=descriptor, rules=old.rules, server=old.server)}
+        # Not `model_copy`, which would carry the cached versions over.
+        return Definition(
+            **{name: getattr(self, name) for name in Definition.model_fields} | {"tools": tools}
+        )
 
     @cached_property
     def catalog_version(self) -> str:

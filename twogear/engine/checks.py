@@ -9,9 +9,11 @@ from typing import Any
 
 from twogear.engine import effects
 from twogear.engine.catalog import Definition, Tool
+from twogear.engine.contracts import Origin
 from twogear.engine.gate import Proposal, Tenant, judge, origins
 from twogear.engine.job import Job
 from twogear.engine.policy import Condition, ConditionError, Policy
+from twogear.engine.provenance import least_trusted
 from twogear.engine.schemas import normalize
 from twogear.engine.spec import Check
 from twogear.engine.state import Call
@@ -32,6 +34,13 @@ def _add_finding(job: Job, finding: str, data: dict[str, Any], content: dict[str
     job.add("checked", {"step": job.state.calls[0].step, "finding": finding, **data}, content)
 
 
+def _origin(template: Any, of_call: dict[str, Origin]) -> Origin:
+    """An argument that is copied from the call keeps the trust that it had there."""
+    paths = [path.split(".") for path in references(template)]
+    copied = [of_call.get("".join(path[1:2]), "generated") for path in paths if path[0] == "args"]
+    return least_trusted(["context", *copied])
+
+
 def begin(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> Probe | None:
     """Pass the check through the gate and put it on record, or leave the outcome to a person."""
     state, call = job.state, job.state.calls[0]
@@ -45,14 +54,7 @@ def begin(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> P
     except MissingValue as missing:
         _add_finding(job, "cannot_tell", {}, {"error": f"the check needs {missing}, which has no value"})
         return None
-    # An argument that is copied from the call keeps the trust that it had there.
-    inherited = {f"args.{name}": origin for name, origin in origins(state, call).items()}
-    origin = {
-        name: next(
-            (inherited.get(path, "generated") for path in references(part) if path[:4] == "args"), "context"
-        )
-        for name, part in check.args.items()
-    }
+    origin = {name: _origin(part, origins(state, call)) for name, part in check.args.items()}
     verdict = judge(Proposal(tool, args, origin, "code"), policy, tenant, state.context)
     spent = call.checks >= _MOST_CHECKS or state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd)
     if verdict.outcome != "allow" or spent:

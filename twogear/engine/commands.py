@@ -1,5 +1,6 @@
 """What passes between the workflow and its activities, and so all that Temporal stores."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,11 @@ class JobRef:
     @property
     def workflow_id(self) -> str:
         return f"twogear/{self.tenant}/{self.uid}"
+
+    @staticmethod
+    def of_workflow(workflow_id: str) -> "JobRef | None":
+        found = re.fullmatch(r"twogear/([\w.-]+)/([0-9a-f-]{36})", workflow_id)
+        return JobRef(found[1], found[2]) if found else None
 
 
 @dataclass(frozen=True)

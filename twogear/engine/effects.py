@@ -59,9 +59,8 @@ def claim(job: Job, tool: Tool) -> bool:
 
 def _add_result(job: Job, data: dict[str, Any], content: dict[str, Any]) -> None:
     call = job.state.calls[0]
-    job.add(
-        "result", {"step": call.step, "tool": call.exchange.tool, "attempt": call.attempts, **data}, content
-    )
+    attempt = {"step": call.step, "tool": call.exchange.tool, "effect": call.effect, "attempt": call.attempts}
+    job.add("result", attempt | data, content)
 
 
 def _add_unknown(job: Job, facts: dict[str, Any], doubt: str, error: str, *, checkable: bool) -> None:

@@ -150,10 +150,10 @@ def gate(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> No
     verdict = (None if call.sent_for_approval else unsure(proposal, policy)) or _in_light_of_job(
         state, call, tool, judge(proposal, policy, tenant, state.context), digest
     )
-    if verdict.outcome in ("allow", "approval") and not call.doubt:
-        if reason := state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd):
-            machine.end(job, Ending("stopped", reason))
-            return
+    over_budget = state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd)
+    if over_budget and verdict.outcome in ("allow", "approval") and not call.doubt:
+        machine.end(job, Ending("stopped", over_budget))
+        return
     data |= {"tool": tool.name, "tool_version": tool.version, "digest": digest, "tenant_scope": tenant.scope}
     data |= {"outcome": verdict.outcome, "reason": verdict.reason, "rule": verdict.rule}
     if verdict.reason == "approved":

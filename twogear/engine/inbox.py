@@ -9,7 +9,7 @@ from twogear.engine.state import Call, Escalation
 
 
 def _ask(job: Job, kind: ItemKind, data: dict[str, Any], content: dict[str, Any]) -> None:
-    terms = {"role": None, "not_by": [], "expires_at": None}
+    terms: dict[str, Any] = {"role": None, "not_by": [], "expires_at": None}
     job.add("asked", {"item": job.state.next_id("item"), "kind": kind, **terms, **data}, content)
 
 
@@ -45,6 +45,6 @@ def ask_to_take_over(job: Job, escalation: Escalation) -> None:
     _ask(
         job,
         "quarantine" if escalation.to == "quarantine" else "escalation",
-        {"reason": escalation.reason, "candidates": list(escalation.candidates)},
+        {"reason": escalation.reason, "candidates": job.state.candidates},
         {"message": escalation.detail, "goal": job.state.goal},
     )

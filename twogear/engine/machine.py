@@ -45,6 +45,7 @@ def pin(job: Job, definition: Definition) -> None:
             "catalog_version": definition.catalog_version,
             "budget": definition.budget.model_dump(),
             "has_planner": definition.has_planner,
+            "longest_call": max((tool.timeout for tool in definition.tools.values()), default=0.0),
         },
     )
 
@@ -52,6 +53,11 @@ def pin(job: Job, definition: Definition) -> None:
 def hold(job: Job, reason: str) -> None:
     if job.state.held != reason:
         job.add("held", {"reason": reason})
+
+
+def request_cancel(job: Job, reason: str, *, by: str | None) -> None:
+    if not job.state.ending:
+        job.add("cancel_requested", {"reason": reason, "by": by})
 
 
 def settle(job: Job) -> None:

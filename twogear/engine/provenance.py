@@ -3,14 +3,16 @@
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from twogear.engine.canonical import digest
 from twogear.engine.contracts import Origin
 from twogear.engine.templates import as_text
 
-_MOST_TRUSTED_FIRST: tuple[Origin, ...] = get_args(Origin)
+
+def least_trusted(origins: Iterable[Origin]) -> Origin:
+    return max(origins, key=get_args(Origin).index)
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -58,7 +60,7 @@ class Provenance:
         if key in self._trusted:
             return "trusted"
         if isinstance(value, list) and value:
-            return max(map(self.origin_of, value), key=_MOST_TRUSTED_FIRST.index)
+            return least_trusted(map(self.origin_of, value))
         if isinstance(value, dict):
             # Its keys are somebody's choice too, so trusted values alone do not make it trusted.
             return "untrusted" if "untrusted" in map(self.origin_of, value.values()) else "generated"

@@ -11,6 +11,7 @@ Kind = Literal[
     "llm_reserved",
     "llm_failed",
     "verdict",
+    "rejudged",
     "asked",
     "answered",
     "expired",
@@ -19,7 +20,7 @@ Kind = Literal[
     "result",
     "checking",
     "checked",
-    "stop_requested",
+    "cancel_requested",
     "ended",
     # On a tenant's register.
     "job_started",

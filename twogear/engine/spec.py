@@ -125,6 +125,8 @@ class System2Spec(Spec):
     max_output_tokens: int = Field(default=4096, ge=16)
     context_tokens: int = Field(default=64_000, ge=1000)
     """How much of a job the planner is shown; older turns are left out."""
+    outage_cap: int = Field(default=100, ge=0)
+    """How many decisions an hour go to the LLM only because System 1 is failing. The rest go to people."""
     params: dict[str, Any] = {}
     """Added to each request. `null` removes a parameter that the provider refuses."""
 
@@ -135,6 +137,8 @@ class McpSpec(Spec):
     url: str | None = None
     headers: dict[str, str] = Field(default={}, repr=False)
     timeout: Seconds = 30.0
+    signed_by: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    """An Ed25519 public key. This server's tools are held until their descriptors are signed with it."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -171,6 +175,11 @@ class Budget(Spec):
     time: Seconds = 600.0
 
 
+class Webhook(Spec):
+    url: str = Field(pattern="^https?://", repr=False)
+    secret: str = Field(min_length=16, repr=False)
+
+
 class AgentSpec(Spec):
     name: Name
     instructions: str = ""
@@ -182,3 +191,4 @@ class AgentSpec(Spec):
     policy: PolicySpec = PolicySpec()
     """The loader reads a policy that is given as a path."""
     budget: Budget = Budget()
+    webhook: Webhook | None = None

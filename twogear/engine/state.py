@@ -36,7 +36,8 @@ class Call:
     step: int = 0
     """0 until the gate takes it up."""
     policy_version: str = ""
-    """The policy that allowed it."""
+    tenant_scope: str = ""
+    """With `policy_version`, the live terms under which it was allowed."""
     sent_for_approval: bool = False
     approved_digest: str | None = None
     approved_by: str | None = None
@@ -73,7 +74,6 @@ class Escalation:
     reason: str
     to: Literal["system2", "human", "quarantine"] = "system2"
     detail: str | None = None
-    candidates: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,7 @@ class JobState:
     catalog_version: str = ""
     budget: Budget = field(default_factory=Budget)
     has_planner: bool = False
+    longest_call: float = 0.0
     usage: Usage = field(default_factory=Usage)
 
     turns: deque[Turn] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TURNS))
@@ -116,6 +117,8 @@ class JobState:
     calls: deque[Call] = field(default_factory=deque)
     """The current turn's unsettled calls. They run one at a time, in order."""
     escalation: Escalation | None = None
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+    """System 1's latest, for whoever takes over."""
     item: Item | None = None
     held: str | None = None
     not_before: float = 0.0

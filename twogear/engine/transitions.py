@@ -10,7 +10,6 @@ to `unknown` or `undecidable`, and is sent again only after its check or a perso
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from twogear.engine.budget import nano_usd
 from twogear.engine.contracts import Event
@@ -53,7 +52,11 @@ def _started(state: JobState, record: Record) -> None:
 def _pinned(state: JobState, record: Record) -> None:
     state.agent_version, state.catalog_version = record.data["agent_version"], record.data["catalog_version"]
     state.budget = Budget.model_validate(record.data["budget"])
-    state.has_planner = record.data["has_planner"]
+    state.has_planner, state.longest_call = record.data["has_planner"], record.data["longest_call"]
+    _rejudged(state, record)
+
+
+def _rejudged(state: JobState, record: Record) -> None:
     if state.call and state.call.phase == "allowed":
         state.call.phase = "proposed"
 
@@ -63,6 +66,8 @@ def _decision(state: JobState, record: Record) -> None:
     source = data["source"]
     if source == "system2":
         state.reservation, state.llm_failures = None, 0
+    elif source == "system1":
+        state.candidates = data.get("candidates", [])
     match data["output"]:
         case "calls":
             _begin_turn(state, record)
@@ -73,10 +78,7 @@ def _decision(state: JobState, record: Record) -> None:
             state.malformed_replies += 1
             _remember(state, Turn(source, native=content["native"], feedback=content["problem"]))
         case "escalate":
-            candidates = tuple(data.get("candidates", ()))
-            state.escalation = Escalation(
-                data["escalation_reason"], data["to"], content.get("detail"), candidates
-            )
+            state.escalation = Escalation(data["escalation_reason"], data["to"], content.get("detail"))
 
 
 def _remember(state: JobState, turn: Turn) -> None:
@@ -99,8 +101,7 @@ def _begin_turn(state: JobState, record: Record) -> None:
             )
         )
     _remember(state, Turn(source, [call.exchange for call in state.calls], record.content.get("native")))
-    state.turn_had_result, state.last_refusal = False, None
-    state.escalation = Escalation("", candidates=tuple(data.get("candidates", ())))
+    state.turn_had_result, state.last_refusal, state.escalation = False, None, None
 
 
 def _llm_reserved(state: JobState, record: Record) -> None:
@@ -125,12 +126,16 @@ def _verdict(state: JobState, record: Record) -> None:
         state.calls.clear()
         state.turns.pop()
         state.turn_count -= 1
-        state.escalation = Escalation(data["reason"], candidates=_candidates(state))
+        state.escalation = Escalation(data["reason"])
         return
     _take_up(state, call)
     call.exchange.args = record.content["args"]
     if data["outcome"] == "allow":
-        call.phase, call.policy_version = "allowed", data["policy_version"]
+        call.phase, call.policy_version, call.tenant_scope = (
+            "allowed",
+            data["policy_version"],
+            data["tenant_scope"],
+        )
     elif data["outcome"] == "approval":
         call.phase, call.sent_for_approval = "proposed", True
     else:
@@ -138,14 +143,10 @@ def _verdict(state: JobState, record: Record) -> None:
         _refuse(state, "blocked", f"Blocked ({data['reason']}): {record.content['message']}")
 
 
-def _candidates(state: JobState) -> tuple[dict[str, object], ...]:
-    return state.escalation.candidates if state.escalation else ()
-
-
 def _refuse(state: JobState, reason: str, told: str) -> None:
     if state.calls[0].doubt:
         told += " An earlier attempt at this call may have taken effect."
-    state.last_refusal = Escalation(reason, detail=told, candidates=_candidates(state))
+    state.last_refusal = Escalation(reason, detail=told)
     _settle(state, told)
 
 
@@ -192,7 +193,7 @@ def _answered(state: JobState, record: Record) -> None:
             state.events.append(Event(type="user_message", text=content["text"]))
             _settle(state, content["text"])
         case "quarantine", "approve":
-            state.escalation = Escalation("released_from_quarantine", candidates=_candidates(state))
+            state.escalation = Escalation("released_from_quarantine")
         case "unknown_outcome", "retry":
             state.calls[0].phase, state.calls[0].doubt = "proposed", None
         case "quarantine", "reject":
@@ -271,14 +272,15 @@ def _checked(state: JobState, record: Record) -> None:
         call.phase = "undecidable"
 
 
-def _stop_requested(state: JobState, record: Record) -> None:
-    stop = Ending(record.data["status"], record.data["reason"], error=record.content.get("error"))
-    state.ending = state.ending or stop
+def _cancel_requested(state: JobState, record: Record) -> None:
+    state.ending = Ending("cancelled", record.data["reason"])
 
 
 def _ended(state: JobState, record: Record) -> None:
-    stop = Ending(record.data["status"], record.data["stop_reason"])
-    state.ending = replace(state.ending, status=stop.status) if state.ending else stop
+    data, content = record.data, record.content
+    state.ending = Ending(
+        data["status"], data["stop_reason"], content["output"], data["completed_by"], content["error"]
+    )
     state.ended, state.item = True, None
 
 
@@ -289,6 +291,7 @@ _TRANSITIONS: dict[Kind, Callable[[JobState, Record], None]] = {
     "llm_reserved": _llm_reserved,
     "llm_failed": _llm_failed,
     "verdict": _verdict,
+    "rejudged": _rejudged,
     "asked": _asked,
     "answered": _answered,
     "expired": _expired,
@@ -297,6 +300,6 @@ _TRANSITIONS: dict[Kind, Callable[[JobState, Record], None]] = {
     "result": _result,
     "checking": _checking,
     "checked": _checked,
-    "stop_requested": _stop_requested,
+    "cancel_requested": _cancel_requested,
     "ended": _ended,
 }

@@ -25,8 +25,8 @@ class Heading:
 
 
 class Broken(Exception):
-    def __init__(self, job: str | None, seq: int | None, problem: str) -> None:
-        place = "the register" if job is None else f"job {job}"
+    def __init__(self, job: str | None, seq: int | None, problem: str, *, place: str | None = None) -> None:
+        place = place or ("the register" if job is None else f"job {job}")
         super().__init__(f"{place}{'' if seq is None else f', record {seq}'}: {problem}")
         self.job, self.seq = job, seq
 

@@ -1,0 +1,3 @@
+from twogear.cli.main import main
+
+main()

@@ -1,0 +1,100 @@
+"""The activities as Temporal sees them. Only commands and the names of faults cross this line."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from twogear.activities.decide import Decider
+from twogear.activities.execute import Executor
+from twogear.activities.gate import gate
+from twogear.activities.plan import plan
+from twogear.activities.record import abandon, record
+from twogear.activities.runtime import Runtime
+from twogear.engine import machine
+from twogear.engine.commands import FAULT, Abandon, Command, JobRef, Outcome
+from twogear.engine.errors import NotFound, Unavailable
+from twogear.engine.job import Job
+from twogear.faults import log, log_fault
+from twogear.store import jobs
+from twogear.store.journal import JobEnded
+from twogear.system2.planner import Planner
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class Activities:
+    """The names of these methods are in stored histories, and never change."""
+
+    def __init__(
+        self, runtime: Runtime, decider: Decider, planner: Planner | None, executor: Executor
+    ) -> None:
+        self._runtime, self._decider, self._planner, self._executor = runtime, decider, planner, executor
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.decide, self.plan, self.gate, self.execute, self.record, self.abandon]
+
+    @activity.defn
+    async def decide(self, ref: JobRef) -> Command:
+        return await self._run(ref, self._decider.decide(ref))
+
+    @activity.defn
+    async def plan(self, ref: JobRef) -> Command:
+        return await self._run(ref, _with_heartbeats(plan(self._runtime, self._planner, ref)))
+
+    @activity.defn
+    async def gate(self, ref: JobRef) -> Command:
+        return await self._run(ref, gate(self._runtime, ref))
+
+    @activity.defn
+    async def execute(self, ref: JobRef) -> Command:
+        return await self._run(ref, _with_heartbeats(self._executor.execute(ref)))
+
+    @activity.defn
+    async def record(self, ref: JobRef) -> Command:
+        return await self._run(ref, record(self._runtime, ref))
+
+    @activity.defn
+    async def abandon(self, request: Abandon) -> Command:
+        return await self._run(request.job, abandon(self._runtime, request))
+
+    async def _run(self, ref: JobRef, work: Awaitable[Job]) -> Command:
+        try:
+            return await self._next(ref, work)
+        except NotFound:
+            # Started by hand, or Postgres was restored to before this job. There is nothing to drive.
+            return Command("record", outcome=Outcome("failed", "unknown_job", 0, ""))
+        except Unavailable as error:
+            log.warning("Job %s waits: %s", ref.uid, error)
+            failure = ApplicationError("a service is unavailable", type="Unavailable")
+        except Exception as error:
+            log_fault(f"Job {ref.uid}: {activity.info().activity_type}", error)
+            failure = ApplicationError(type(error).__name__, type=FAULT)
+        # Raised out here, or Temporal would store the original's text as its cause.
+        raise failure
+
+    async def _next(self, ref: JobRef, work: Awaitable[Job]) -> Command:
+        with suppress(JobEnded):
+            job = await work
+            if not job.state.ended:
+                planner = self._runtime.spec.system2
+                longest = max(job.state.longest_call, planner.timeout if planner else 0)
+                # Calls have their own time-outs. This one is only a backstop, with room to start a
+                # server before the call and to wait for Postgres after it.
+                return replace(machine.next_command(job.state, job.now), timeout=3 * longest + 600)
+        async with self._runtime.journal.database.transaction(ref.tenant) as connection:
+            return Command("record", outcome=await jobs.outcome(connection, ref))
+
+
+async def _with_heartbeats(work: Awaitable[Job]) -> Job:
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
+            activity.heartbeat()
+        return task.result()
+    finally:
+        task.cancel()

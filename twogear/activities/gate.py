@@ -1,0 +1,24 @@
+"""gate: judge the job's next call under the live policy."""
+
+from twogear.activities.runtime import Runtime
+from twogear.engine import gate as engine
+from twogear.engine import machine
+from twogear.engine.commands import JobRef
+from twogear.engine.job import Job
+from twogear.store.journal import Edit
+
+
+async def judge_due_calls(runtime: Runtime, edit: Edit) -> None:
+    """Other activities end with this, so that a proposal and its verdict share one commit."""
+    job = edit.job
+    machine.settle(job)
+    while machine.due(job.state, job.now) == "gate":
+        policy = await runtime.versions.policy(edit.connection, edit.policy_version)
+        engine.gate(job, await runtime.pinned(edit), policy, edit.tenant)
+        machine.settle(job)
+
+
+async def gate(runtime: Runtime, ref: JobRef) -> Job:
+    async with runtime.edit(ref) as edit:
+        await judge_due_calls(runtime, edit)
+    return edit.job

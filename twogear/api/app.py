@@ -1,0 +1,117 @@
+"""The application, and serving it."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from twogear.api import audit, control, jobs
+from twogear.api.guards import RequestGuard, error_response, refusal
+from twogear.api.service import Service, reply
+from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
+from twogear.faults import log_fault
+from twogear.store.database import NO_TENANT
+
+
+def create_app(service: Service) -> FastAPI:
+    # The interactive docs pages are off: they load scripts from another site.
+    app = FastAPI(
+        title="Twogear",
+        version=version("twogear"),
+        docs_url=None,
+        redoc_url=None,
+        openapi_url="/api/openapi.json",
+    )
+    app.state.service = service
+    app.add_middleware(RequestGuard)
+    app.add_middleware(_QuietFaults)
+    for routes in (jobs, audit, control):
+        app.include_router(routes.router, prefix="/api")
+
+    @app.get("/healthz")
+    async def health() -> Response:
+        async with service.database.transaction(NO_TENANT):
+            return reply({"status": "ok"})
+
+    @app.exception_handler(TwogearError)
+    async def refused(request: Request, error: TwogearError) -> Response:
+        return refusal(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"][1:])) or "the body"
+        cause = first["msg"].removeprefix("Value error, ")
+        return refusal(InvalidRequest(f"{field} is wrong: {cause}. Correct it, and send the request again."))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        code = "not_found" if error.status_code == 404 else "invalid_request"
+        return error_response(error.status_code, code, f"{error.detail}. /api/openapi.json lists the routes.")
+
+    return app
+
+
+class _QuietFaults:
+    """Keeps an exception's text, which may quote a request, out of the server's log."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            log_fault("A request", error)
+            with suppress(RuntimeError):  # A streamed response has already begun.
+                await error_response(500, "internal_error", "The server failed. See its log.")(
+                    scope, receive, send
+                )
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Whoever runs the server decides when it stops.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --port, or 0 for any."
+        ) from None
+    # Connections inherit this. asyncio sets it only on sockets that it made, and without it each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@asynccontextmanager
+async def serving(service: Service, listener: socket.socket) -> AsyncIterator[str]:
+    """Serve until the block ends. Yields the URL."""
+    host, port = listener.getsockname()[:2]
+    config = uvicorn.Config(
+        create_app(service),
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=5,
+    )
+    server = _Server(config)
+    task = asyncio.ensure_future(server.serve([listener]))
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    finally:
+        server.should_exit = True
+        await task

@@ -1,0 +1,120 @@
+"""Routes for reading, verifying, exporting and erasing the audit."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+
+from twogear.api.service import Caller, Shared, reply
+from twogear.engine.access import ADMIN, OPERATOR
+from twogear.engine.chain import Link
+from twogear.engine.export import Exporter
+from twogear.engine.verification import Broken, Verifier
+from twogear.engine.views import AuditRecord, Job, RecordPage, Verification
+from twogear.store import audit, jobs, keys, links, register
+from twogear.store.signing import load_signer
+
+router = APIRouter()
+
+Start = Annotated[int, Query(ge=0, lt=2**31)]
+_BRIEF_CONTENT_BYTES = 256 * 2**10
+
+
+def _record(link: Link) -> AuditRecord:
+    try:
+        content = json.loads(link.content) if link.content else None
+    except ValueError:
+        content = None  # Damaged. Verification says so; the rest of the record is still worth showing.
+    fields = {key: getattr(link, key) for key in AuditRecord.model_fields}
+    return AuditRecord(**fields | {"content": content})
+
+
+@router.get("/jobs/{job_id}/records", response_model=RecordPage)
+async def job_records(
+    job_id: str,
+    who: Caller,
+    service: Shared,
+    start: Start = 0,
+    wait: Annotated[float, Query(ge=0, le=30)] = 0,
+    full: bool = False,
+) -> Response:
+    """A page of records. While the job runs, wait up to `wait` seconds for one. `full` adds large contents."""
+    ref, deadline, pause = await service.job(who, job_id), time.monotonic() + wait, 0.01
+    while True:
+        async with service.database.transaction(who.tenant, "snapshot") as connection:
+            status, count = await jobs.progress(connection, ref)
+            if count > start or status != "running" or time.monotonic() >= deadline:
+                page = await links.page(
+                    connection, ref.uid, start, largest_content=None if full else _BRIEF_CONTENT_BYTES
+                )
+                more = bool(page) and page[-1].seq + 1 < count
+                return reply({"records": [_record(link) for link in page], "status": status, "more": more})
+        await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+
+
+@router.delete("/jobs/{job_id}/content", response_model=Job)
+async def erase_job(job_id: str, who: Caller, service: Shared) -> Response:
+    """Erase an ended job's goal, arguments, results and answers. Its chain still verifies."""
+    ref = await service.job(who, job_id)
+    who.require(ADMIN, "erase content")
+    async with service.transaction(who) as connection:
+        await jobs.erase(connection, ref, who.name)
+    return reply(Job(**await service.view(ref)))
+
+
+@router.get("/audit/register", response_model=RecordPage)
+async def register_records(who: Caller, service: Shared, start: Start = 0) -> Response:
+    """The tenant's own chain: job starts and ends, keys, switches, policies."""
+    async with service.transaction(who) as connection:
+        page = await links.page(connection, await register.chain(connection), start)
+    return reply({"records": [_record(link) for link in page], "status": None, "more": bool(page)})
+
+
+@router.get("/audit/verify", response_model=Verification)
+async def verify(who: Caller, service: Shared, job: str | None = None) -> Response:
+    """Verify one job, or all of the tenant's. For an operator, all of every tenant's."""
+    tenants = [who.tenant]
+    if job is None and who.has(OPERATOR):
+        async with service.transaction(who) as connection:
+            tenants = await keys.tenants(connection)
+    verifier, problem = Verifier(only_job=job), None
+    try:
+        for tenant in tenants:
+            async with aclosing(audit.entries(service.database, tenant, job)) as entries:
+                async for entry in entries:
+                    verifier.feed(entry)
+            verifier.finish()
+    except Broken as broken:
+        problem = broken.summary()
+        if tenant != who.tenant:
+            problem["message"] = f"tenant {tenant}, {problem['message']}"
+    if job is not None and not problem:
+        await service.job(who, job)
+    return reply({"ok": not problem, "jobs": verifier.jobs, "records": verifier.records, "broken": problem})
+
+
+@router.get("/audit/export", response_class=StreamingResponse)
+async def export(who: Caller, service: Shared, job: str | None = None) -> Response:
+    """The tenant's audit, or one job's with the register, as signed JSON Lines."""
+    if job is not None:
+        await service.job(who, job)
+    named = service.settings.signing_key
+    exporter = Exporter(load_signer(named or service.settings.home / "signing.key", create=named is None))
+
+    async def lines() -> AsyncIterator[bytes]:
+        chunk = bytearray(exporter.header(who.tenant, job, who.name, datetime.now(UTC)))
+        async with aclosing(audit.entries(service.database, who.tenant, job)) as entries:
+            async for entry in entries:
+                chunk += exporter.entry(entry)
+                if len(chunk) > 2**16:
+                    yield bytes(chunk)
+                    chunk.clear()
+        yield bytes(chunk) + exporter.signature()
+
+    return StreamingResponse(lines(), media_type="application/jsonl")

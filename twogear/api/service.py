@@ -1,0 +1,124 @@
+"""What the routes share."""
+
+import hmac
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from temporalio.client import Client
+
+from twogear import temporal
+from twogear.api.guards import RateLimiter
+from twogear.engine.access import Principal
+from twogear.engine.commands import JobRef
+from twogear.engine.errors import InvalidRequest, NotFound, Unauthenticated, Unavailable
+from twogear.engine.views import to_json
+from twogear.settings import Settings
+from twogear.store import agents, jobs, keys
+from twogear.store.agents import Versions
+from twogear.store.database import NO_TENANT, Connection, Database
+from twogear.store.journal import Edit, Journal
+
+
+@dataclass
+class Service:
+    settings: Settings
+    database: Database
+    temporal: Client | None
+    """None when only Postgres is up. Changes then wait for a worker's reconciler."""
+    default_agent: str | None = None
+    local_key: tuple[str, Principal] | None = None
+    """The local stack's key. It lives in this process, not in the database."""
+    versions: Versions = field(default_factory=Versions)
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.database)
+        self.rate_limiter = RateLimiter(self.settings.rate_limit)
+        self._agents: list[str] = []
+
+    def transaction(self, who: Principal) -> AbstractAsyncContextManager[Connection]:
+        return self.database.transaction(who.tenant)
+
+    async def authenticate(self, key: str) -> Principal:
+        if self.local_key and hmac.compare_digest(key.encode(), self.local_key[0].encode()):
+            return self.local_key[1]
+        if who := await keys.holder(self.database, key):
+            return who
+        raise Unauthenticated("This key is unknown or revoked. `twogear keys create` makes a new one.")
+
+    async def agent(self, named: str | None) -> str:
+        name = named or self.default_agent
+        if name and name in (self.default_agent, *self._agents):
+            return name
+        async with self.database.transaction(NO_TENANT) as connection:
+            self._agents = await agents.names(connection)
+        if not self._agents:
+            raise NotFound("No worker has registered an agent yet. Start `twogear worker --agent PATH`.")
+        if name is None and len(self._agents) > 1:
+            raise InvalidRequest(
+                f"There are several agents. Name one with --agent: {', '.join(self._agents)}."
+            )
+        if name and name not in self._agents:
+            raise NotFound(
+                f"No worker has registered {name!r}. Start one, or use: {', '.join(self._agents)}."
+            )
+        return name or self._agents[0]
+
+    async def job(self, who: Principal, job_id: str) -> JobRef:
+        async with self.transaction(who) as connection:
+            return await jobs.find(connection, job_id)
+
+    async def view(self, ref: JobRef) -> dict[str, Any]:
+        async with self.database.transaction(ref.tenant, "snapshot") as connection:
+            return await jobs.view(connection, ref)
+
+    @asynccontextmanager
+    async def change(self, ref: JobRef, about: str) -> AsyncIterator[Edit]:
+        async with self.journal.edit(ref, by_workflow=False) as edit:
+            yield edit
+        await self.wake(edit.job.state.agent, ref, about, ended=edit.job.state.ended)
+
+    async def wake(self, agent: str, ref: JobRef, about: str, *, ended: bool = False) -> None:
+        # The change is already stored, with a note that has the reconciler resend a lost signal.
+        if self.temporal:
+            with suppress(Unavailable):
+                await temporal.wake(self.temporal, agent, ref, about, ended=ended)
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Shared = Annotated[Service, Depends(_service)]
+
+
+async def _caller(
+    service: Shared,
+    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
+) -> Principal:
+    if bearer is None:
+        raise Unauthenticated("No key was sent. Set TWOGEAR_API_KEY, or send `Authorization: Bearer KEY`.")
+    who = await service.authenticate(bearer.credentials)
+    service.rate_limiter.admit(who)
+    return who
+
+
+Caller = Annotated[Principal, Depends(_caller)]
+
+
+def reply(value: Any, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+def storable_name(text: str) -> str:
+    """For names that Postgres keeps as text, and that appear in paths and on terminals."""
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff/]", text) or text.strip(". ") == "":
+        raise ValueError(
+            "it needs a character other than dots and spaces, and may hold no '/' or control character"
+        )
+    return text

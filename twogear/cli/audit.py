@@ -1,0 +1,126 @@
+"""Commands for the audit."""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from twogear.cli.options import AgentPath, AsJson, JobId, client
+from twogear.cli.terminal import one_line, say, say_json, tell
+from twogear.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from twogear.engine.views import Verification
+
+app = typer.Typer(help="Show, verify, export and erase the audit.", no_args_is_help=True)
+
+OptionalJob = Annotated[str | None, typer.Argument(metavar="[JOB]")]
+
+
+@app.command()
+def show(job_id: OptionalJob = None, agent: AgentPath = None, as_json: AsJson = False) -> None:
+    """Show a job's records, or the tenant's register."""
+    with client(agent) as twogear:
+        records = twogear.audit_show(job_id, full=as_json)
+        if as_json:
+            say_json(list(records))
+            return
+        for record in records:
+            say(f"{record.seq:>4}  {record.at:%Y-%m-%d %H:%M:%S}Z  {record.hash[:12]}  {record.kind}")
+            say(
+                "      "
+                + " ".join(
+                    f"{key}={json.dumps(value)}" for key, value in record.data.items() if value is not None
+                )
+            )
+            if record.content:
+                say(f"      {one_line(json.dumps(record.content, ensure_ascii=False), 300)}")
+
+
+def _verify_file(file: Path, public_key: str | None) -> "Verification":
+    from twogear.engine.export import verify_export
+    from twogear.engine.views import Verification
+
+    try:
+        with file.open("rb") as lines:
+            return Verification(**verify_export(lines, public_key))
+    except OSError as error:
+        raise ConfigError(
+            f"{file} cannot be read: {error.strerror}. Name a file from `twogear audit export`."
+        ) from None
+
+
+@app.command()
+def verify(
+    job_id: OptionalJob = None,
+    file: Annotated[Path | None, typer.Option(help="Verify this export instead, with no services.")] = None,
+    public_key: Annotated[str | None, typer.Option(help="The key that must have signed the export.")] = None,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Verify every chain. Exit 1 names the first broken record."""
+    if (file and job_id) or (public_key and not file):
+        raise ConfigError("Give a JOB to verify in the database, or --file (and --public-key) for an export.")
+    if file:
+        result = _verify_file(file, public_key)
+    else:
+        with client(agent) as twogear:
+            result = twogear.audit_verify(job_id)
+    if as_json:
+        say_json(result)
+    elif result.broken:
+        say(f"BROKEN: {result.broken.message}.")
+    else:
+        say(f"Verified {result.records:,} records of {result.jobs:,} job{'' if result.jobs == 1 else 's'}.")
+    if result.ok and file and not public_key:
+        tell(
+            f"Signed by {result.signed_by}. Anyone can sign: pass --public-key to require yours.",
+            color="yellow",
+        )
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def export(
+    job_id: OptionalJob = None,
+    out: Annotated[Path | None, typer.Option(help="Write to this file, not to stdout.")] = None,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Export the audit as signed JSON Lines."""
+    stdout = sys.stdout.buffer
+    with client(agent) as twogear:
+        if out is None:
+            twogear.audit_export(stdout, job_id)
+            return
+        # An export that fails halfway must not replace a good one.
+        draft = out.with_name(f"{out.name}.part")
+        try:
+            with draft.open("w+b") as file:
+                twogear.audit_export(file, job_id)
+                file.seek(0)
+                public_key = json.loads(file.readline())["public_key"]
+            draft.replace(out)
+        except OSError as error:
+            raise ConfigError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+    if as_json:
+        say_json({"file": str(out), "public_key": public_key})
+    else:
+        say(f"Wrote {out}, signed by {public_key}.")
+
+
+@app.command()
+def erase(job_id: JobId, agent: AgentPath = None, as_json: AsJson = False) -> None:
+    """Erase an ended job's content for good. Its chain still verifies."""
+    with client(agent) as twogear:
+        job = twogear.audit_erase(job_id)
+    if as_json:
+        say_json(job)
+    else:
+        say(f"The content of job {job.id} is erased.")

@@ -1,0 +1,115 @@
+"""Commands that start and show jobs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from twogear.cli.options import AgentPath, AsJson, JobId, client
+from twogear.cli.prompts import ask
+from twogear.cli.terminal import one_line, say, say_json, say_table, tell
+from twogear.cli.timeline import record_lines, report, summary_lines
+from twogear.engine.errors import ConfigError
+
+app = typer.Typer()
+
+_EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
+
+
+def _context(pairs: list[str]) -> dict[str, str]:
+    if wrong := next((pair for pair in pairs if "=" not in pair[1:]), None):
+        raise ConfigError(f"--context {wrong} has no name or no value. Write it as NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@app.command()
+def run(
+    goal: Annotated[str, typer.Argument(metavar="GOAL")],
+    job_id: Annotated[str | None, typer.Option("--id", help="The same id is the same job.")] = None,
+    context: Annotated[
+        list[str] | None, typer.Option(metavar="K=V", help="A trusted value. Repeatable.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Do not wait for the job.")] = False,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a job and follow it.
+
+    Exit 0: completed. 1: ended otherwise. 2: bad usage or agent file. 3: waiting for a person.
+    """
+    values = _context(context or [])
+    if not goal.strip():
+        raise ConfigError("The goal is empty. Say what the job should do.")
+    with client(agent) as twogear:
+        job = twogear.run(goal, id=job_id, context=values, detach=True)
+        if job.goal not in (goal, None):
+            tell(f"Job {job.id} already exists, with another goal. Nothing new was started.", color="yellow")
+        if detach and not twogear._endpoint.is_served(job.agent):
+            tell("No stack is up to leave the job to, so it is followed here. `twogear dev` keeps one up.")
+            detach = False
+        try:
+            job = job if detach else twogear.wait(job.id)
+            while job.pending and not (detach or as_json) and sys.stdin.isatty() and sys.stderr.isatty():
+                if (answered := ask(twogear, job)) is None:
+                    break
+                job = answered
+        except (KeyboardInterrupt, typer.Abort):
+            tell(f"\nThe job is kept. The same command with --id {job.id} follows it again.")
+            raise typer.Exit(130) from None
+        if detach and not as_json:
+            say(job.id)
+        else:
+            report(job, as_json)
+    raise typer.Exit(0 if detach and job.status == "waiting" else _EXIT_CODES.get(job.status, 1))
+
+
+@app.command()
+def jobs(
+    status: Annotated[str | None, typer.Option(help="Only jobs with this status.")] = None,
+    before: Annotated[str | None, typer.Option(metavar="JOB", help="Only jobs older than this one.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000)] = 100,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    with client(agent) as twogear:
+        found = twogear.jobs(status=status, before=before, limit=limit)
+    if as_json:
+        say_json(found)
+        return
+    rows = (
+        (
+            job.id,
+            job.status,
+            f"{job.created_at.astimezone():%Y-%m-%d %H:%M}",
+            job.usage.steps,
+            one_line(job.goal or "(erased)", 60),
+        )
+        for job in found
+    )
+    say_table(("JOB", "STATUS", "STARTED", "STEPS", "GOAL"), rows, empty="No jobs.")
+    if len(found) == limit:
+        tell(f"There may be older jobs: --before {found[-1].id}")
+
+
+@app.command()
+def show(job_id: JobId, agent: AgentPath = None, as_json: AsJson = False) -> None:
+    """Show a job, step by step."""
+    with client(agent) as twogear:
+        job = twogear.show(job_id)
+        if as_json:
+            say_json(job)
+            return
+        say(job.goal or "(erased)")
+        for record in twogear.audit_show(job_id, full=False):
+            for line in record_lines(record):
+                say(line)
+    for line in (*summary_lines(job), *filter(None, [job.output])):
+        say(line)
+
+
+@app.command()
+def cancel(job_id: JobId, agent: AgentPath = None, as_json: AsJson = False) -> None:
+    """End a job. A write in flight is seen to its end first."""
+    with client(agent) as twogear:
+        report(twogear.cancel(job_id), as_json)

@@ -1,0 +1,44 @@
+"""Options that several commands take."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from twogear.cli.timeline import tell_record
+from twogear.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from twogear.client import Client
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print only the result, as JSON.")]
+AgentPath = Annotated[Path | None, typer.Option("--agent", help="The agent's file or folder. [default: .]")]
+JobId = Annotated[str, typer.Argument(metavar="JOB")]
+Tenant = Annotated[str | None, typer.Option(help="The tenant.")]
+
+
+@contextmanager
+def client(agent: Path | None) -> Iterator["Client"]:
+    from twogear.client import Client
+
+    # Tools may run in this process. What they print must not end up in the command's result.
+    with redirect_stdout(sys.stderr), Client(agent=agent, on_record=tell_record) as opened:
+        yield opened
+
+
+def parse_json(option: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"""{option} is not JSON: {error}. Write it like '{{"cents": 500}}'.""") from None
+
+
+def parse_arguments(text: str | None) -> dict[str, Any] | None:
+    args = parse_json("--args", text)
+    if text is not None and not isinstance(args, dict):
+        raise ConfigError("""--args is not a JSON object. Write it like '{"cents": 500}'.""")
+    return None if text is None else dict(args)

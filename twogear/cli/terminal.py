@@ -1,0 +1,48 @@
+"""Writing to the terminal. Results go to stdout, progress to stderr."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import typer
+
+# Users, tools and LLMs write this text. None of it may move the cursor or reorder what is shown.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def safe(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def say(text: str) -> None:
+    # Not sys.stdout, which points at stderr while a tool runs in this process.
+    typer.echo(safe(text), file=_RESULTS)
+
+
+def tell(text: str, *, color: str | None = None) -> None:
+    typer.secho(safe(text), fg=color, err=True)
+
+
+def say_json(value: Any) -> None:
+    from twogear.engine.views import to_json
+
+    say(to_json(value))
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
+    lines = [[safe("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    if not lines:
+        say(empty)
+        return
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    for line in (header, *lines):
+        say("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+_RESULTS = sys.stdout

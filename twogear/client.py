@@ -1,0 +1,253 @@
+"""The Python client. It does what the command line does, through the same API."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self
+from urllib.parse import quote
+
+from twogear.engine.errors import RateLimited, Unavailable
+from twogear.engine.views import (
+    AuditRecord,
+    CatalogTool,
+    Halt,
+    Item,
+    Job,
+    Key,
+    PolicyVersion,
+    RecordPage,
+    Verification,
+)
+from twogear.local.endpoint import Endpoint
+from twogear.local.transport import Transport
+from twogear.settings import read_settings
+
+if TYPE_CHECKING:
+    from twogear.agent import Agent
+
+_PAGE = 1000
+_OUTAGE_SECONDS = 30
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="", errors="replace")
+
+
+class Client:
+    """Talks to `url` (default TWOGEAR_URL), else to the local stack.
+
+    If `twogear dev` is not running, the local stack is started for `agent` when it is first needed, and
+    stopped by `close` or at the end of a `with` block. `on_record` sees each record of a job being followed.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        agent: "Agent | str | os.PathLike[str] | None" = None,
+        on_record: Callable[[AuditRecord], None] | None = None,
+    ) -> None:
+        given = {name: value for name, value in (("url", url), ("api_key", api_key)) if value}
+        self._endpoint = Endpoint(read_settings().model_copy(update=given), agent)
+        self._api = Transport(self._endpoint)
+        self._on_record = on_record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._api.close()
+        self._endpoint.close()
+
+    def run(
+        self,
+        goal: str,
+        *,
+        id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        detach: bool = False,
+    ) -> Job:
+        """Start a job, and return it once it has ended or waits for a person; with `detach`, at once."""
+        body = {
+            "goal": goal,
+            "id": id,
+            "context": dict(context or {}),
+            "agent": self._endpoint.prepare_to_run(),
+        }
+        job = Job(**self._api.send("POST", "/jobs", body))
+        return job if detach else self._follow(job, 0)
+
+    def wait(self, job_id: str) -> Job:
+        """Follow a job until it has ended or waits for a person."""
+        return self._follow(self.show(job_id), 0)
+
+    def show(self, job_id: str) -> Job:
+        return Job(**self._api.send("GET", f"/jobs/{_segment(job_id)}"))
+
+    def jobs(self, *, status: str | None = None, before: str | None = None, limit: int = 100) -> list[Job]:
+        """Newest first. For the next page, pass the last job's id as `before`."""
+        return [
+            Job(**job) for job in self._api.send("GET", "/jobs", status=status, before=before, limit=limit)
+        ]
+
+    def cancel(self, job_id: str) -> Job:
+        return self._see_through(self._api.send("POST", f"/jobs/{_segment(job_id)}/cancel"))
+
+    def inbox(self) -> list[Item]:
+        items: list[Item] = []
+        while True:
+            page = self._api.send("GET", "/inbox", after=items[-1].id if items else None, limit=_PAGE)
+            items += [Item(**item) for item in page]
+            if len(page) < _PAGE:
+                return items
+
+    def approve(self, item: str, *, args: Mapping[str, Any] | None = None, reason: str | None = None) -> Job:
+        """`args` changes the named arguments first, and `None` removes one."""
+        return self._decide(item, action="approve", args=args and dict(args), reason=reason)
+
+    def reject(self, item: str, *, reason: str | None = None) -> Job:
+        return self._decide(item, action="reject", reason=reason)
+
+    def answer(
+        self,
+        item: str,
+        text: str | None = None,
+        *,
+        tool: str | None = None,
+        args: Mapping[str, Any] | None = None,
+        reason: str | None = None,
+    ) -> Job:
+        """Answer a question with text, or an escalation with final text or a call."""
+        return self._decide(
+            item, action="answer", text=text, tool=tool, args=args and dict(args), reason=reason
+        )
+
+    def resolve(
+        self,
+        item: str,
+        outcome: Literal["done", "retry", "failed"],
+        *,
+        result: Any = None,
+        reason: str | None = None,
+    ) -> Job:
+        """Say what became of a call whose outcome is unknown."""
+        return self._decide(item, action=outcome, result=result, reason=reason)
+
+    def audit_show(self, job_id: str | None = None, *, full: bool = True) -> Iterator[AuditRecord]:
+        """A job's records, or the tenant's register. Without `full`, large contents are left out."""
+        path = "/audit/register" if job_id is None else f"/jobs/{_segment(job_id)}/records"
+        start = 0
+        while True:
+            page = RecordPage(**self._api.send("GET", path, start=start, full=full))
+            yield from page.records
+            if not page.more:
+                return
+            start = page.records[-1].seq + 1
+
+    def audit_verify(self, job_id: str | None = None) -> Verification:
+        return Verification(**self._api.send("GET", "/audit/verify", job=job_id, patient=True))
+
+    def audit_export(self, out: BinaryIO, job_id: str | None = None) -> None:
+        with self._api.stream("GET", "/audit/export", job=job_id) as response:
+            for chunk in response.iter_bytes():
+                out.write(chunk)
+
+    def audit_erase(self, job_id: str) -> Job:
+        return Job(**self._api.send("DELETE", f"/jobs/{_segment(job_id)}/content"))
+
+    def halt(
+        self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
+    ) -> list[Halt]:
+        """Returns the halts that stand."""
+        return self._switch("/halt", tenant, tool, system1)
+
+    def resume(
+        self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
+    ) -> list[Halt]:
+        """Lifts the halt that was set with the same arguments. Returns those that still stand."""
+        return self._switch("/resume", tenant, tool, system1)
+
+    def policy_apply(self, file: str | os.PathLike[str] | None = None) -> PolicyVersion:
+        """Publish the policy in a policy file, or by default the one in the agent's file."""
+        policy = self._endpoint.read_policy(None if file is None else Path(file))
+        body = {"policy": policy.model_dump(by_alias=True), "from_agent_file": file is None}
+        return PolicyVersion(
+            **self._api.send("POST", "/policy", body | {"agent": self._endpoint.agent_name()})
+        )
+
+    def policy_history(self) -> list[PolicyVersion]:
+        return [
+            PolicyVersion(**row)
+            for row in self._api.send("GET", "/policy", agent=self._endpoint.agent_name())
+        ]
+
+    def catalog_show(self) -> list[CatalogTool]:
+        return [
+            CatalogTool(**row) for row in self._api.send("GET", "/catalog", agent=self._endpoint.agent_name())
+        ]
+
+    def catalog_accept(
+        self, tool: CatalogTool, *, key: str | os.PathLike[str] | None = None
+    ) -> list[CatalogTool]:
+        """Pin a tool exactly as `catalog_show` showed it. The private `key` signs it, and is not sent."""
+        from twogear.engine.catalog import Descriptor
+        from twogear.engine.descriptors import signed_bytes
+        from twogear.store.signing import load_signer
+
+        descriptor = Descriptor.model_validate(tool.descriptor)
+        signature = None if key is None else load_signer(Path(key)).sign(signed_bytes(tool.agent, descriptor))
+        body = {"agent": tool.agent, "descriptor": descriptor, "signature": signature}
+        return [CatalogTool(**row) for row in self._api.send("POST", "/catalog", body)]
+
+    def keys_create(
+        self, name: str, *, tenant: str | None = None, roles: Sequence[str] = (), scope: str | None = None
+    ) -> str:
+        body = {"name": name, "tenant": tenant, "roles": list(roles), "scope": scope}
+        return str(self._api.send("POST", "/keys", body)["api_key"])
+
+    def keys_revoke(self, name: str, *, tenant: str | None = None) -> None:
+        self._api.send("DELETE", f"/keys/{_segment(name)}", tenant=tenant)
+
+    def keys_list(self, *, tenant: str | None = None) -> list[Key]:
+        return [Key(**row) for row in self._api.send("GET", "/keys", tenant=tenant)]
+
+    def _switch(self, path: str, tenant: str | None, tool: str | None, system1: bool) -> list[Halt]:
+        return [
+            Halt(**row)
+            for row in self._api.send("POST", path, {"tenant": tenant, "tool": tool, "system1": system1})
+        ]
+
+    def _decide(self, item: str, **answer: Any) -> Job:
+        return self._see_through(self._api.send("POST", f"/inbox/{_segment(item)}", answer))
+
+    def _see_through(self, changed: dict[str, Any]) -> Job:
+        """With no stack of its own to go on in, a job gets this client's until it ends or waits again."""
+        job = Job(**changed)
+        return job if self._endpoint.is_served(job.agent) else self._follow(job, job.records)
+
+    def _follow(self, job: Job, start: int) -> Job:
+        if job.status == "running" and not self._endpoint.prepare_to_continue(job.agent):
+            return job
+        path, heard_at = f"/jobs/{_segment(job.id)}/records", time.monotonic()
+        while True:
+            try:
+                page = RecordPage(**self._api.send("GET", path, start=start, wait=10))
+            except (Unavailable, RateLimited):
+                if time.monotonic() - heard_at > _OUTAGE_SECONDS:
+                    raise
+                time.sleep(1)
+                continue
+            heard_at = time.monotonic()
+            for record in page.records:
+                start = record.seq + 1
+                if self._on_record:
+                    self._on_record(record)
+            if page.status != "running" and not page.more:
+                job = self.show(job.id)
+                if job.status != "running" and job.records <= start:
+                    return job

@@ -1,0 +1,1 @@
+"""Running Twogear's parts in this process."""

@@ -1,0 +1,86 @@
+"""Agents' definitions and policies. A version never changes, so each is read once."""
+
+import json
+from typing import Any
+
+from twogear.engine.access import Principal
+from twogear.engine.catalog import Definition
+from twogear.engine.policy import Policy
+from twogear.engine.spec import PolicySpec
+from twogear.store import register
+from twogear.store.database import Connection, Database
+
+
+class Versions:
+    def __init__(self) -> None:
+        self._definitions: dict[str, Definition] = {}
+        self._policies: dict[str, Policy] = {}
+
+    async def definition(self, connection: Connection, version: str) -> Definition:
+        if version not in self._definitions:
+            body = await connection.fetchval("SELECT body FROM definitions WHERE version = $1", version)
+            self._definitions[version] = Definition.model_validate(json.loads(body))
+        return self._definitions[version]
+
+    async def policy(self, connection: Connection, version: str) -> Policy:
+        if version not in self._policies:
+            body = await connection.fetchval("SELECT body FROM policies WHERE version = $1 LIMIT 1", version)
+            self._policies[version] = Policy(PolicySpec.model_validate(json.loads(body)))
+        return self._policies[version]
+
+
+async def save(connection: Connection, definition: Definition) -> None:
+    await connection.execute(
+        "INSERT INTO definitions VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        *(
+            definition.version,
+            definition.name,
+            json.dumps(definition.model_dump(mode="json", exclude_defaults=True)),
+        ),
+    )
+
+
+async def names(connection: Connection) -> list[str]:
+    return [row[0] for row in await connection.fetch("SELECT DISTINCT agent FROM definitions ORDER BY 1")]
+
+
+async def has_tool(connection: Connection, tool: str) -> bool:
+    bodies = await connection.fetch(
+        "SELECT body FROM definitions WHERE strpos(body, $1) > 0", json.dumps(tool)
+    )
+    return any(tool in json.loads(row[0]).get("tools", {}) for row in bodies)
+
+
+async def publish(
+    database: Database,
+    who: Principal,
+    agent: str,
+    policy: Policy,
+    *,
+    from_agent_file: bool,
+    at_start_up: bool = False,
+) -> None:
+    """At start-up the file's policy is published only if the file changed, so a restart undoes nothing."""
+    async with database.transaction(who.tenant, "changing_controls") as connection:
+        newest = (
+            "SELECT version FROM policies WHERE agent = $1 AND from_agent_file ORDER BY number DESC LIMIT 1"
+        )
+        if at_start_up and await connection.fetchval(newest, agent) == policy.version:
+            return
+        body = json.dumps(policy.spec.model_dump(mode="json", by_alias=True))
+        await connection.execute(
+            "INSERT INTO policies (agent, version, body, from_agent_file, published_by) VALUES ($1, $2, $3, $4, $5)",
+            *(agent, policy.version, body, from_agent_file, who.name),
+        )
+        await register.enter(
+            connection, "policy_published", {"agent": agent, "version": policy.version, "by": who.name}
+        )
+
+
+async def policy_history(connection: Connection, agent: str) -> list[dict[str, Any]]:
+    rows = await connection.fetch(
+        """SELECT agent, version, published_by, published_at, body AS policy
+           FROM policies WHERE agent = $1 ORDER BY number DESC LIMIT 100""",
+        agent,
+    )
+    return [dict(row) | {"policy": json.loads(row["policy"])} for row in rows]

@@ -1,0 +1,99 @@
+"""The inbox: which `asked` records still wait."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from twogear.engine.chain import Link
+from twogear.engine.commands import JobRef
+from twogear.engine.errors import NotFound
+from twogear.store.database import Connection
+
+
+@dataclass(frozen=True)
+class Entry:
+    job: JobRef
+    outcome: str | None
+    decided_by: str | None
+
+
+async def project(connection: Connection, link: Link) -> None:
+    data = link.data
+    if link.kind == "asked":
+        insert = "INSERT INTO inbox (id, tenant, job, seq) VALUES ($1, $2, $3, $4)"
+        await connection.execute(insert, data["item"], link.tenant, link.chain, link.seq)
+    elif link.kind in ("answered", "expired", "ended") or data.get("late"):
+        await connection.execute(
+            "UPDATE inbox SET outcome = $2, decided_by = $3 WHERE job = $1 AND outcome IS NULL",
+            link.chain,
+            data.get("action", "expired" if link.kind == "expired" else "closed"),
+            data.get("by"),
+        )
+
+
+async def entry(connection: Connection, item: str) -> Entry:
+    row = await connection.fetchrow(
+        "SELECT tenant, job::text, outcome, decided_by FROM inbox WHERE id = $1", item
+    )
+    if row is None:
+        raise NotFound(f"There is no inbox item {item!r}. `twogear inbox` lists those that wait.")
+    return Entry(JobRef(row["tenant"], row["job"]), row["outcome"], row["decided_by"])
+
+
+async def pending(
+    connection: Connection,
+    *,
+    jobs: list[str] | None = None,
+    item: str | None = None,
+    after: str | None = None,
+    limit: int = 1000,
+) -> list[dict[str, Any]]:
+    """Waiting items, oldest first: those of some jobs, one item, or a page of all."""
+    if jobs is not None:
+        which, key = "job = ANY ($2::uuid[])", list[str](jobs)
+    elif item is not None:
+        which, key = "id = ANY ($2::text[])", [item]
+    else:
+        which = "number > coalesce((SELECT number FROM inbox WHERE id = ANY ($2::text[])), 0)"
+        key = [after] if after else []
+    rows = await connection.fetch(
+        f"""SELECT item.id, jobs.id AS job, agent, at, data, body
+            FROM (SELECT * FROM inbox WHERE outcome IS NULL AND {which} ORDER BY number LIMIT $1) item
+            JOIN jobs ON jobs.uid = item.job
+            JOIN audit ON (audit.chain, audit.seq) = (item.job, item.seq)
+            LEFT JOIN content ON (content.chain, content.seq) = (item.job, item.seq)
+            ORDER BY item.number""",
+        limit,
+        key,
+    )
+    return [_item(*row) for row in rows]
+
+
+def _item(
+    item: str, job: str, agent: str, at: datetime, data: dict[str, Any], body: bytes | None
+) -> dict[str, Any]:
+    expires_at = data["expires_at"]
+    return {
+        "id": item,
+        "job": job,
+        "agent": agent,
+        "created_at": at,
+        "expires_at": None if expires_at is None else datetime.fromtimestamp(expires_at, UTC),
+        **{key: data[key] for key in ("kind", "step", "tool", "reason", "role", "candidates") if key in data},
+        **json.loads(body or "{}"),
+    }
+
+
+async def take_announcements(connection: Connection, agent: str) -> list[tuple[str, str]]:
+    """Tenant and id of items whose webhook is due. Taking one schedules its retry."""
+    return [(row[0], row[1]) for row in await connection.fetch("SELECT * FROM take_announcements($1)", agent)]
+
+
+async def mark_announced(connection: Connection, item: str, *, delivered: bool) -> None:
+    await connection.execute(
+        """UPDATE inbox SET announce_at = CASE WHEN NOT $2
+               THEN now() + interval '1 second' * least(2 ^ least(announcements - 1, 12), 3600) END
+           WHERE id = $1""",
+        *(item, delivered),
+    )

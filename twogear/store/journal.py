@@ -1,0 +1,138 @@
+"""Changing a job: lock it, bring its state up to date, add records, commit."""
+
+import json
+import secrets
+import uuid
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, cast
+
+from twogear.engine import machine
+from twogear.engine.access import Principal
+from twogear.engine.commands import JobRef
+from twogear.engine.errors import Conflict, NotFound
+from twogear.engine.gate import Tenant
+from twogear.engine.job import Job
+from twogear.engine.records import Kind, Record
+from twogear.engine.state import JobState
+from twogear.engine.transitions import apply
+from twogear.store import effects, inbox, links, register
+from twogear.store.database import Connection, Database
+from twogear.store.switches import Switches
+
+_CACHED_STATES = 1000
+
+_LOCK = """
+    SELECT records, head, status, ended_at IS NOT NULL AS ended, wake_at IS NOT NULL AS waking,
+        clock_timestamp() AS now,
+        (SELECT scope FROM tenants) AS scope,
+        (SELECT version FROM policies WHERE agent = jobs.agent ORDER BY number DESC LIMIT 1) AS policy_version,
+        ARRAY(SELECT tool FROM halts WHERE NOT system1) AS halted_tools,
+        EXISTS (SELECT FROM halts WHERE system1) AS system1_halted
+    FROM jobs WHERE uid = $1 FOR NO KEY UPDATE
+"""
+
+
+class JobEnded(Conflict):
+    """Nothing follows a job's final record."""
+
+
+@dataclass
+class Edit:
+    """A locked job, and the live controls as they stand until this transaction ends."""
+
+    job: Job
+    connection: Connection
+    tenant: Tenant
+    policy_version: str
+    switches: Switches
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._states: OrderedDict[JobRef, JobState] = OrderedDict()
+
+    async def start(
+        self, who: Principal, job_id: str, agent: str, goal: str, context: dict[str, Any]
+    ) -> JobRef | None:
+        """Store a new job. None if this id is taken: the same id is the same job."""
+        ref = JobRef(who.tenant, str(uuid.uuid4()))
+        async with self.database.transaction(who.tenant) as connection:
+            row = await connection.fetchrow(
+                """INSERT INTO jobs (uid, tenant, id, agent) VALUES ($1, $2, $3, $4)
+                   ON CONFLICT (tenant, id) DO NOTHING RETURNING head, created_at""",
+                *(ref.uid, ref.tenant, job_id, agent),
+            )
+            if row is None:
+                return None
+            job = Job(JobState(ref.tenant, ref.uid), row["created_at"].timestamp())
+            content = {"goal": goal, "context": context, "salt": secrets.token_hex(16)}
+            job.add("started", {"job": job_id, "agent": agent, "by": who.name}, content)
+            await self.write(connection, job, row["head"], row["created_at"], wake=True)
+        return ref
+
+    def last_seen(self, ref: JobRef) -> JobState | None:
+        """This process's copy of a job's state. It may be behind, so it serves only as a hint."""
+        return self._states.get(ref)
+
+    @asynccontextmanager
+    async def edit(self, ref: JobRef, *, by_workflow: bool) -> AsyncIterator[Edit]:
+        """A change that the workflow did not make leaves a note to wake it."""
+        async with self.database.transaction(ref.tenant, "under_controls") as connection:
+            row = await connection.fetchrow(_LOCK, ref.uid)
+            if row is None:
+                raise NotFound("There is no such job.")
+            if row["ended"]:
+                raise JobEnded(f"The job is already {row['status']}.")
+            # Out of the cache while it changes: it goes back only once the change has committed.
+            state = self._states.pop(ref, None)
+            if state is None or state.records > row["records"]:
+                state = JobState(ref.tenant, ref.uid)
+            if state.records < row["records"]:
+                await _catch_up(connection, state)
+            job = Job(state, row["now"].timestamp())
+            switches = Switches(frozenset(row["halted_tools"]), row["system1_halted"])
+            machine.settle(job)
+            yield Edit(job, connection, Tenant(ref.tenant, row["scope"]), row["policy_version"], switches)
+            machine.settle(job)
+            if job.new_records or (by_workflow and row["waking"]):
+                await self.write(connection, job, row["head"], row["now"], wake=not by_workflow)
+        if not state.ended and not state.item:
+            self._states[ref] = state
+            if len(self._states) > _CACHED_STATES:
+                self._states.popitem(last=False)
+
+    async def write(self, connection: Connection, job: Job, head: str, now: datetime, *, wake: bool) -> None:
+        state = job.state
+        first = state.records - len(job.new_records)
+        if new := links.seal(state.tenant, state.uid, first, head, now, job.new_records):
+            await links.insert(connection, new)
+            head = new[-1].hash
+        await connection.execute(
+            """UPDATE jobs SET records = $2, head = $3, status = $4, held = $5, usage = $6, ended_at = $7,
+                   wake_at = CASE WHEN $8 THEN clock_timestamp() + interval '2 seconds' END
+               WHERE uid = $1""",
+            *(state.uid, state.records, head, state.status, state.held, state.usage.summary()),
+            now if state.ended else None,
+            wake,
+        )
+        for added in new:
+            await inbox.project(connection, added)
+            await effects.project(connection, added, state)
+        listing = {"uid": state.uid, "job": state.id, "head": head}
+        if first == 0:
+            await register.enter(connection, "job_started", listing)
+        elif state.ended:
+            await register.enter(
+                connection, "job_ended", listing | {"records": state.records, "status": state.status}
+            )
+
+
+async def _catch_up(connection: Connection, state: JobState) -> None:
+    async for link in links.read(connection, state.uid, state.records):
+        record = Record(cast(Kind, link.kind), link.data, json.loads(link.content) if link.content else {})
+        apply(state, record, link.at.timestamp())

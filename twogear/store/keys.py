@@ -1,0 +1,70 @@
+"""API keys. Only their hashes are stored."""
+
+import hashlib
+import secrets
+from typing import Any
+
+from twogear.engine.access import EVERY_ROLE, OPERATOR, Principal
+from twogear.engine.errors import Conflict, NotFound
+from twogear.store import register
+from twogear.store.database import NO_TENANT, Connection, Database
+
+
+def new_key() -> str:
+    return f"tg_{secrets.token_urlsafe(32)}"
+
+
+def _hash(key: str) -> bytes:
+    # A key is 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(key.encode()).digest()
+
+
+async def holder(database: Database, key: str) -> Principal | None:
+    async with database.transaction(NO_TENANT) as connection:
+        row = await connection.fetchrow("SELECT * FROM key_holder($1)", _hash(key))
+    return Principal(row["tenant"], row["name"], frozenset(row["roles"])) if row else None
+
+
+def _require_operator_for(who: Principal, roles: list[str]) -> None:
+    if {OPERATOR, EVERY_ROLE} & set(roles):
+        who.require(OPERATOR, "manage an operator's key")
+
+
+async def create(
+    database: Database, who: Principal, tenant: str, name: str, roles: list[str], scope: str | None
+) -> str:
+    _require_operator_for(who, roles)
+    key, by = new_key(), {"by": who.name, "by_tenant": who.tenant}
+    async with database.transaction(tenant, "changing_controls" if scope else "plain") as connection:
+        await connection.execute("INSERT INTO tenants (id) VALUES ($1) ON CONFLICT DO NOTHING", tenant)
+        insert = "INSERT INTO keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING true"
+        if not await connection.fetchval(insert, _hash(key), tenant, name, roles):
+            raise Conflict(
+                f"The tenant {tenant!r} has a key named {name!r}. Revoke it, or choose another name."
+            )
+        if scope:
+            await connection.execute("UPDATE tenants SET scope = $1", scope)
+            await register.enter(connection, "scope_set", {"scope": scope, **by})
+        await register.enter(connection, "key_created", {"name": name, "roles": roles, **by})
+    return key
+
+
+async def revoke(connection: Connection, who: Principal, name: str) -> None:
+    roles = await connection.fetchval(
+        "UPDATE keys SET revoked_at = now() WHERE name = $1 AND revoked_at IS NULL RETURNING roles", name
+    )
+    if roles is None:
+        raise NotFound(f"This tenant has no live key named {name!r}. `twogear keys list` shows its keys.")
+    _require_operator_for(who, roles)
+    await register.enter(connection, "key_revoked", {"name": name, "by": who.name, "by_tenant": who.tenant})
+
+
+async def listing(connection: Connection) -> list[dict[str, Any]]:
+    rows = await connection.fetch(
+        "SELECT tenant, name, roles, created_at, revoked_at FROM keys ORDER BY created_at"
+    )
+    return [dict(row) for row in rows]
+
+
+async def tenants(connection: Connection) -> list[str]:
+    return [row[0] for row in await connection.fetch("SELECT tenant_ids()")]

@@ -1,0 +1,98 @@
+"""The connection to Temporal, and waking a job's workflow."""
+
+import asyncio
+from datetime import timedelta
+from pathlib import Path
+
+from temporalio.client import Client
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
+
+from twogear.engine.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
+from twogear.engine.errors import ConfigError, Unavailable
+from twogear.settings import Settings
+
+_ANSWER_WITHIN = timedelta(seconds=5)
+# A killed worker's local activities are noticed only when their workflow task times out.
+_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=8)
+
+
+def _read(path: Path | None) -> bytes | None:
+    try:
+        return path.read_bytes() if path else None
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be read: {error.strerror}. Correct TWOGEAR_TEMPORAL_TLS_*."
+        ) from None
+
+
+def _tls(settings: Settings) -> TLSConfig | bool:
+    ca, cert, key = map(
+        _read, (settings.temporal_tls_ca, settings.temporal_tls_cert, settings.temporal_tls_key)
+    )
+    if (cert is None) != (key is None):
+        raise ConfigError("Set both TWOGEAR_TEMPORAL_TLS_CERT and TWOGEAR_TEMPORAL_TLS_KEY, or neither.")
+    implied = bool(ca or cert or settings.temporal_api_key)
+    wanted = implied if settings.temporal_tls is None else settings.temporal_tls
+    return wanted and TLSConfig(server_root_ca_cert=ca, client_cert=cert, client_private_key=key)
+
+
+async def connect(settings: Settings, address: str) -> Client:
+    namespace = settings.temporal_namespace
+    try:
+        async with asyncio.timeout(15):
+            client = await Client.connect(
+                address, namespace=namespace, api_key=settings.temporal_api_key, tls=_tls(settings)
+            )
+            # Any question about the namespace shows whether it exists and the credentials are good.
+            await client.count_workflows("WorkflowId = 'twogear'")
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise Unavailable(
+                f"Temporal at {address} has no namespace {namespace!r}. Create it, or set TWOGEAR_TEMPORAL_NAMESPACE."
+            ) from None
+        cause = error.message
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        cause = (
+            "connection refused"
+            if "onnection refused" in str(error)
+            else str(error)[:300] or "no answer in time"
+        )
+    else:
+        return client
+    raise Unavailable(
+        f"Temporal at {address} cannot be used: {cause}. Check that it is running, "
+        "and that TWOGEAR_TEMPORAL_ADDRESS and its TLS and API key settings are right."
+    )
+
+
+async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bool) -> bool:
+    """Signal the job's workflow, starting it if Temporal does not know it. False if it has closed.
+
+    The signal carries an id and no authority: the workflow's activities read what happened from Postgres.
+    """
+    try:
+        if ended:
+            await client.get_workflow_handle(job.workflow_id).signal(
+                WAKE_SIGNAL, about, rpc_timeout=_ANSWER_WITHIN
+            )
+        else:
+            await client.start_workflow(
+                WORKFLOW,
+                job,
+                id=job.workflow_id,
+                task_queue=task_queue(agent),
+                task_timeout=_WORKFLOW_TASK_TIMEOUT,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                start_signal=WAKE_SIGNAL,
+                start_signal_args=[about],
+                rpc_timeout=_ANSWER_WITHIN,
+            )
+    except WorkflowAlreadyStartedError:
+        return False
+    except RPCError as error:
+        if ended and error.status == RPCStatusCode.NOT_FOUND:
+            return False
+        raise Unavailable(f"Temporal did not take a signal: {error.message}") from None
+    return True

@@ -1,0 +1,111 @@
+"""The job worker for one agent."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from twogear.activities.boundary import HEARTBEAT_SECONDS, Activities
+from twogear.activities.decide import Decider
+from twogear.activities.execute import Executor
+from twogear.activities.runtime import Runtime
+from twogear.agent import Agent
+from twogear.engine.access import DEFAULT_TENANT, Principal
+from twogear.engine.catalog import Definition, Descriptor
+from twogear.engine.commands import task_queue
+from twogear.engine.policy import Policy
+from twogear.settings import Settings
+from twogear.store import agents, catalog
+from twogear.store.database import NO_TENANT, Database
+from twogear.store.journal import Journal
+from twogear.system1.encoder import load_encoder
+from twogear.system1.router import Router
+from twogear.system2.planner import Planner
+from twogear.tools.toolbox import Toolbox
+from twogear.worker.reconciler import Reconciler
+from twogear.workflows.job import JobWorkflow
+
+_AGENT_FILE = Principal(DEFAULT_TENANT, "agent file")
+
+
+@dataclass(frozen=True)
+class Running:
+    system1: str
+    """What System 1 will act on, in a sentence."""
+    failed: asyncio.Future[None]
+    """Done only if the worker has died."""
+
+
+async def _register(database: Database, agent: Agent, definition: Definition) -> Definition:
+    """Store the definition, with each MCP tool as it was pinned: no model reads an unreviewed change."""
+    await agents.publish(
+        database, _AGENT_FILE, agent.name, Policy(agent.spec.policy), from_agent_file=True, at_start_up=True
+    )
+    async with database.transaction(NO_TENANT) as connection:
+        for name, tool in sorted(definition.tools.items()):
+            if tool.server:
+                signed_by = agent.spec.mcp[tool.server].signed_by
+                pinned = await catalog.pinned(connection, agent.name, tool.descriptor, signed_by)
+                if pinned != tool.descriptor:
+                    definition = definition.describing(pinned or Descriptor(name=name))
+        await agents.save(connection, definition)
+    return definition
+
+
+def _fit(agent: Agent, definition: Definition, settings: Settings) -> tuple[Router | None, bool, str]:
+    """The router, whether it only shadows, and a sentence on what it will do."""
+    spec = agent.spec.system1
+    if spec.mode == "off":
+        return None, False, "System 1 is off (`system1.mode`)."
+    examples, tools = agent.examples(), list(definition.tools.values())
+    encoder = load_encoder(spec.encoder, settings.cache)
+    router = Router.fit(encoder, tools, examples, max_error=spec.max_error, cache=settings.cache)
+    if spec.mode == "shadow" or (spec.mode is None and not examples):
+        why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
+        return router, True, f"System 1 only shadows, and takes no call: {why}."
+    return router, False, router.explain()
+
+
+@asynccontextmanager
+async def job_worker(
+    agent: Agent, settings: Settings, database: Database, temporal: Client
+) -> AsyncIterator[Running]:
+    async with AsyncExitStack() as stack:
+        toolbox = await stack.enter_async_context(Toolbox(agent.functions, agent.spec.mcp, agent.folder))
+        definition = await _register(database, agent, agent.define(toolbox.offered()))
+        router, shadow, explanation = await asyncio.to_thread(_fit, agent, definition, settings)
+        planner = Planner(agent.spec.system2) if agent.spec.system2 else None
+        if planner:
+            stack.push_async_callback(planner.close)
+        runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
+        activities = Activities(
+            runtime, Decider(runtime, router, shadow=shadow), planner, Executor(runtime, toolbox)
+        )
+        longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
+        worker = Worker(
+            temporal,
+            task_queue=task_queue(agent.name),
+            workflows=[JobWorkflow],
+            activities=activities.all(),
+            max_cached_workflows=300,
+            # Enough to keep a worker busy, and few enough that none times out while it queues.
+            max_concurrent_workflow_tasks=32,
+            max_concurrent_activities=200,
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
+            graceful_shutdown_timeout=timedelta(seconds=longest_call + 5),
+        )
+        working = asyncio.ensure_future(worker.run())
+        reconciling = asyncio.ensure_future(Reconciler(runtime, temporal).run())
+        try:
+            yield Running(explanation, working)
+        finally:
+            reconciling.cancel()
+            if not working.done():
+                await worker.shutdown()
+            await asyncio.gather(working, reconciling, return_exceptions=True)

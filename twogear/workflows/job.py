@@ -1,0 +1,90 @@
+"""The workflow that drives a job: wait if told to, run the next activity, repeat.
+
+Each activity answers with the state machine's next command, and checks against Postgres that its own
+is still due. So a signal only ever says "look now", and one that is forged, doubled or early does nothing.
+Histories outlive releases: a change to the order of commands here needs `workflow.patched`.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
+
+with workflow.unsafe.imports_passed_through():
+    from twogear.engine.commands import FAULT, WORKFLOW, Abandon, Command, JobRef, Outcome
+
+_RETRIES = RetryPolicy(
+    initial_interval=timedelta(milliseconds=250), maximum_interval=timedelta(seconds=2), maximum_attempts=5
+)
+_LOCAL_TIMEOUT = timedelta(minutes=2)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_LONGEST_OUTAGE_PAUSE = 30
+# Short histories keep replay on a cold worker quick.
+_HISTORY_EVENTS = 1000
+
+
+@workflow.defn(name=WORKFLOW)
+class JobWorkflow:
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.signal(dynamic=True)
+    def wake(self, name: str, args: Sequence[RawValue]) -> None:
+        """Takes any name and payload undecoded, so that no signal can fail the workflow."""
+        self._woken = True
+
+    @workflow.run
+    async def run(self, job: JobRef) -> Outcome:
+        # A run always begins by looking at Postgres, so nothing needs carrying over from the last one.
+        command = Command("decide")
+        abandon: Abandon | None = None
+        outages = 0
+        while command.outcome is None:
+            if workflow.info().get_current_history_length() > _HISTORY_EVENTS and abandon is None:
+                workflow.continue_as_new(job)
+            try:
+                if command.after != 0:
+                    with suppress(TimeoutError):
+                        await workflow.wait_condition(lambda: self._woken, timeout=command.after)
+                # Cleared before the activity reads Postgres, so a change after that read still wakes us.
+                self._woken = False
+                command = await (_local("abandon", abandon) if abandon else _perform(command, job))
+                abandon, outages = None, 0
+            except (ActivityError, ApplicationError, asyncio.CancelledError) as error:
+                cause = error.cause if isinstance(error, ActivityError) else error
+                if is_cancelled_exception(error):
+                    abandon, pause = Abandon(job, "cancelled", "workflow_cancelled"), 0
+                elif isinstance(cause, ApplicationError) and cause.type == FAULT and abandon is None:
+                    abandon, pause = Abandon(job, "failed", "internal_error"), 0
+                else:
+                    # Postgres or the workers are down. The job outlasts that, however long it takes.
+                    outages += 1
+                    pause = min(outages, _LONGEST_OUTAGE_PAUSE)
+                command = Command(command.do, after=pause, timeout=command.timeout)
+        return command.outcome
+
+
+async def _local(activity: str, argument: JobRef | Abandon) -> Command:
+    command: Command = await workflow.execute_local_activity(
+        activity, argument, result_type=Command, start_to_close_timeout=_LOCAL_TIMEOUT, retry_policy=_RETRIES
+    )
+    return command
+
+
+async def _perform(command: Command, job: JobRef) -> Command:
+    # Local activities are cheap but have no heartbeat, so only those that touch nothing outside are local.
+    if command.do not in ("plan", "execute"):
+        return await _local(command.do, job)
+    following: Command = await workflow.execute_activity(
+        command.do,
+        job,
+        result_type=Command,
+        start_to_close_timeout=timedelta(seconds=command.timeout),
+        heartbeat_timeout=_HEARTBEAT_TIMEOUT,
+        retry_policy=_RETRIES,
+    )
+    return following
