@@ -43,8 +43,9 @@ class Calibration:
 
 
 def scores_of(choices: Choices) -> Doubles:
-    return np.column_stack([choices.margin, choices.similarity, choices.lead]) @ _PRIOR[:3] + float(_PRIOR[3])
+    evidence = np.column_stack([choices.margin, choices.similarity, choices.lead])
+    return np.asarray(evidence @ _PRIOR[:3] + _PRIOR[3])
 
 
 def _sigmoid(values: Doubles) -> Doubles:
-    return 1 / (1 + np.exp(-np.clip(values, -30, 12)))
+    return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 12))))

@@ -49,7 +49,7 @@ def _minimize(loss: Callable[[Floats], tuple[float, Floats]], point: Floats) -> 
             new_value, new_gradient = loss(point - step)
             if new_value <= value - 1e-4 * _dot(gradient, step):
                 break
-            step = step / 2
+            step /= 2
         else:
             break
         change = gradient - new_gradient

@@ -22,6 +22,7 @@ _CANDIDATES = 5
 _CLOSE_RUNNER_UP = 0.5
 """The share of the best tool's probability from which the second is a rival."""
 _MAX_CLAUSES = 12
+_SURE_OF_CLAUSE = 0.8
 
 log = logging.getLogger(__name__)
 
@@ -180,15 +181,16 @@ class Router:
         asked = [
             reading for part, reading in zip(parts, readings, strict=True) if wording.asks_for_something(part)
         ]
-        if len(asked) > 1 and any(reading.tool != tool.name for reading in asked):
+        # Beside a write, a request that only resembles it is taken for another one.
+        same = 0.0 if tool.rules.effect == "read" else _SURE_OF_CLAUSE
+        if len(asked) > 1 and any(entry.tool != tool.name or entry.confidence < same for entry in asked):
             return True
-        # A clause that is not worded as a request may be one: "and a refund too". It may also be the
-        # reason for one, so only a sure sign of a write counts, or of any tool if it is worded as one.
+        # A clause that is not worded as a request is most often the reason for one. It counts only if
+        # it is a sure sign of a write: "a refund would be nice".
         return any(
-            reading.tool not in (None, tool.name)
-            and reading.confidence >= self.threshold
-            and (reading in asked or self._tools[str(reading.tool)].rules.effect != "read")
-            for reading in readings
+            entry in asked or self._tools[entry.tool].rules.effect != "read"
+            for entry in readings
+            if entry.tool and entry.tool != tool.name and entry.confidence >= _SURE_OF_CLAUSE
         )
 
 

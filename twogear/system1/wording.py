@@ -13,42 +13,50 @@ _VERBS = (
     "transfer|update|write"
 )
 _QUESTION = r"what|what's|whats|how|why|when|where|where's|which|who"
-_AUXILIARY = r"is|are|was|were|did|does|do|has|have|can|could|will|would|should|shall|may|am"
-_FILLER = r"(?:(?:hi|hello|hey|ok|okay|so|now|just|oh|first|next|please|kindly)\b\W*)*"
+_AUXILIARY = (
+    r"is|are|was|were|did|does|do(?! (?:a|an|the|it)\b)|has|have|can|could|will|would|should|shall|may|am"
+)
+_FILLER = r"(?:(?:hi|hello|hey|ok|okay|so|now|just|oh|first|next|please|kindly)\b\W*+)*"
 _WISH = r"(?:i|we)(?:'d| would| also| just)* (?:want|need|like)"
 
 _BREAK = re.compile(
-    r"[.!?;:,]+(?:\s+|$)|[?;\n]|\s[-–—&+]\s|\b(?:and|then|(?<!i )(?<!you )also|but|plus|after that|as well as)\b"
+    r"[.!?;:,]+(?:\s+|$)|[?;\n]|\s[-–—&+]\s|"
+    r"\b(?:and|then|(?<!i )(?<!you )also|but|plus|after that|as well as)\b"
 )
+_NO_VERB = r"for|in|on|at|to|of|with|from|by|as|after|since|because|thank|all|not|got|found|\w+(?:ed|ly|ing)"
 _ASKS = re.compile(
-    rf"{_FILLER}(?:(?:{_QUESTION}|{_AUXILIARY}|{_VERBS}|{_WISH}|please)\s"
-    r"|(?!(?:for|in|on|at|to|of|with|from|by|as|after|since|because|thanks?|all|not)\b)\w+ (?:it|me|my|the)\b)"
+    rf"{_FILLER}(?:(?:{_QUESTION}|{_AUXILIARY}|{_VERBS}|{_WISH}|please)\s|"
+    rf"(?!(?:{_NO_VERB})\b)\w+ (?:it|me|my|the)\b)"
 )
-_COURTESY = re.compile(
-    r"(?:(?:can|could|would|will) you |please |i need |kindly )*(?:(?:your |some )?(?:help|assist|advise)"
-    r"(?: me)?(?: out| with (?:this|that))?|let me know|tell me|check|how are you|what (?:should|can|do) i do)"
-    r"(?: please)?"
+# A clause of these words alone only points at another one: "how do I do that?"
+_POINTER = re.compile(
+    rf"(?:\b(?:what's|what|how|why|{_AUXILIARY}|i|me|you|your|it's|it|this|that|the|some|something|one|"
+    r"to|be|with|on|out|here|right|now|hi|hello|hey|thanks|thank|please|kindly|need|help|assist|advise|"
+    r"let|know|tell|check|explain|possible|going|happening|problem|wrong|urgent|done)\b\W*+)++"
 )
 _QUOTED = re.compile(r"\"[^\"]*\"|`[^`]*`|«[^»]*»|(?<!\w)'(?:[^']|(?<=\w)'(?=\w))+'(?!\w)|^\s*>.*", re.M)
-_REPORTED = re.compile(r"\b(?:said|says|saying|wrote|writes|told|asked|claims?|claimed|quote|example)\b")
+_REPORTED = re.compile(r"\b(?:said|says|saying(?! #)|wrote|writes|told|asked|claims|claimed|for example)\b")
 # These negations give the reason for a request, and leave it standing.
 _COMPLAINT = re.compile(
     r"(?:\b(?:never|(?:does|did|has|have|is|was|will) ?not|(?:does|did|has|have|is|was)n'?t|won'?t)"
-    r"(?: yet| been| ever)* (?:arrived?|came|come|received?|delivered|fit|work(?:s|ed|ing)?|show(?:ed)? up)"
+    r"(?: yet| been| ever)* (?:arrived?|came|come|received?|delivered|fit|"
+    r"work(?:s|ed|ing)?|show(?:ed)? up)"
     r"|\b(?:no longer|do ?n[o']?t) (?:need|want) (?:it|them)(?: any ?more)?(?=\s*(?:[.,!;]|$))"
     r"|\b(?:can ?not|can'?t) (?:log ?in|sign in|remember))\b"
 )
 _NEGATED = re.compile(
-    r"n't\b|\b(?:not|no|never|nevermind|nobody|neither|nor|cannot|(?:do|does|did|wo|ca|should|would)nt|without|"
-    r"avoid|refrain|refuse|deny|decline|hold off|wait|instead|rather than|except|forget|disregard|ignore|skip|"
-    r"undo|scratch that|kidding|(?:stop|cancel|reject|reverse) (?:\w+ing|the (?:refund|cancellation)))\b"
+    r"n't\b|\b(?:not|no|never|nevermind|nobody|neither|nor|cannot|(?:do|does|did|wo|ca|should)nt|without|"
+    r"avoid|refrain|refuse|deny|decline|hold off|wait|instead|rather than|except|forget|disregard|"
+    r"ignore|skip|against|undo|scratch that|kidding|"
+    r"(?:stop|cancel|reject|reverse) (?:\w+ing|the (?:refund|cancellation)))\b"
 )
 _HYPOTHETICAL = re.compile(
     r"\b(?:if(?! (?:possible|you (?:can|could)\W*$))|unless|until|whether|suppose|supposing|imagine|pretend|"
     r"assuming|hypothetical(?:ly)?|in case|in theory|let's say|might|maybe|perhaps|considering|thinking|"
     r"wonder(?:ing)?|almost|(?:was|were) (?:going|about) to|tomorrow|later|only (?:when|after|once)|"
-    r"already (?:\w+ )?\w+ed|thanks? (?:you )?for)\b"
+    r"thanks? (?:you )?for)\b"
 )
+_DONE = re.compile(r"\b(?:already (?:\w+ )?(?:\w+ed|got|paid|sent)|refunded|cancell?ed|committed|deleted)\b")
 _ABOUT = re.compile(
     r"\b(?:tell me (?:about|how|why|when|what)|explain|to (?:know|understand)|curious|question about|"
     r"ask(?:ing)? about|status of|eligible|policy|information (?:on|about))\b"
@@ -56,9 +64,7 @@ _ABOUT = re.compile(
 _POLITE = re.compile(
     rf"{_FILLER}(?:(?:can|could|would|will) you|(?:can|could|may) (?:i|we) (?:please )?(?:get|have))\b"
 )
-_INQUIRY = re.compile(
-    rf"{_FILLER}(?:(?:{_QUESTION})\b|(?:{_AUXILIARY})\s|(?:i|we|you|they)(?: have|'ve| had| just)* (?:refunded|cancell?ed)\b)"
-)
+_INQUIRY = re.compile(rf"{_FILLER}(?:(?:{_QUESTION})\b|(?:{_AUXILIARY})\s)")
 
 
 def _plain(text: str) -> str:
@@ -71,9 +77,14 @@ def without_values(text: str, values: Iterable[object]) -> str:
     return _QUOTED.sub(lambda found: "#" if found[0][1:-1].strip() in known else found[0], _plain(text))
 
 
+def _split(text: str) -> list[str]:
+    return [" ".join(part.split()) for part in _BREAK.split(text) if part.strip()]
+
+
 def clauses(text: str) -> list[str]:
-    parts = (" ".join(part.split()) for part in _BREAK.split(_plain(text)))
-    return [part for part in parts if part and not _COURTESY.fullmatch(part)]
+    """The parts of a text that could each be a request."""
+    parts = _split(_plain(text))
+    return [part for part in parts if not _POINTER.fullmatch(part)]
 
 
 def asks_for_something(clause: str) -> bool:
@@ -87,7 +98,9 @@ def is_plain_request(text: str) -> bool:
         return False
     if _NEGATED.search(_COMPLAINT.sub(" ", text)):
         return False
-    parts = clauses(text)
+    if _DONE.search(text) and not re.search(rf"\b(?:{_WISH}|please|(?:can|could) (?:you|i))\b", text):
+        return False
+    parts = _split(text)
     polite = [part for part in parts if _POLITE.match(part)]
     if "?" in text and not polite and "please" not in text:
         return False

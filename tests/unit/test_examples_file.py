@@ -1,0 +1,61 @@
+import pytest
+
+from twogear.engine.errors import ConfigError
+from twogear.system1.examples import Example, read_examples
+
+TOOLS = ["get_order", "refund"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.jsonl",
+            '{"text": "Où, ça?", "tool": "get_order", "by": "model"}\n\n{"text": "hi", "tool": null}\n',
+        ),
+        ("a.txt", '\ufeff{"Text": "Où, ça?", "Tool": "get_order"}\r\n{"text": "hi", "tool": null}'),
+        ("a.csv", 'text,tool\n"Où, ça?", get_order\nhi,\n'),
+        ("a.csv", '\ufeff"Tool";"TEXT";note\r\n\r\nget_order;Où, ça?;x\r\n;;\r\nnull;hi;\r\n'),
+        ("a.csv", "sep=;\ntext;tool\nOù, ça?;get_order;;\nhi;None\n"),
+        ("a.tsv", "\n text \ttool\nOù, ça?\tget_order\nhi\t\n"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_files_load_as_people_save_them(tmp_path, name, content, encoding):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    assert read_examples(tmp_path / name, TOOLS) == [Example("Où, ça?", "get_order"), Example("hi", None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "x", "tool": "refund", "args": {"cents": 5}}'),
+        ("a.csv", 'text,tool,args\nx,refund,"{""cents"": 5}"'),
+    ],
+)
+def test_labelled_arguments_are_kept(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read_examples(tmp_path / name, TOOLS) == [Example("x", "refund", {"cents": 5})]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line", "words"),
+    [
+        ("a.jsonl", '\n{"text": "x", "tool": "refnud"}', 2, "The nearest is 'refund'"),
+        ("a.csv", 'text,tool\n"two\nlines",refund\n\nx,Get_Order', 5, "The nearest is 'get_order'"),
+        ("a.jsonl", '{"text": "x", "tool": null}\n{"text": ', 2, "not JSON"),
+        ("a.jsonl", "[1]", 1, "not an object"),
+        ("a.jsonl", '{"text": "x"}', 1, "names no `tool`"),
+        ("a.jsonl", '{"text": " ", "tool": null}', 1, "no `text`"),
+        ("a.jsonl", '{"text": "x", "tool": null, "args": 3}', 1, "`args` is not an object"),
+        ("a.csv", "x,refund", 1, "header"),
+        ("a.csv", "text,tool\nplease, now,refund", 2, "Put quotes"),
+        ("a.csv", 'text,tool\n"open,refund\nx,refund', 2, "quotes"),
+    ],
+)
+def test_a_wrong_row_gets_its_file_line_and_cause(tmp_path, name, content, line, words):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ConfigError) as raised:
+        read_examples(tmp_path / name, TOOLS)
+    assert str(raised.value).startswith(f"{tmp_path / name}:{line}: ")
+    assert words in str(raised.value)

@@ -1,0 +1,368 @@
+"""The router on the real encoder. The examples and requests here are model-labelled."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.contracts import AgentState, Event
+from twogear.engine.errors import ConfigError
+from twogear.engine.spec import Floors, ToolRules
+from twogear.settings import read_settings
+from twogear.system1.encoder import load_encoder
+from twogear.system1.examples import Example
+from twogear.system1.router import Router
+
+
+def tool(name, description, argument=None, pattern=r"A-\d+", **rules):
+    schema = {"type": "object"}
+    if argument:
+        schema |= {"properties": {argument: {"type": "string"}}, "required": [argument]}
+        rules["args"] = {argument: {"pattern": pattern}}
+    return Tool(
+        descriptor=Descriptor(name=name, description=description, input_schema=schema),
+        rules=ToolRules(**rules),
+    )
+
+
+READ = {"risk": "low", "effect": "read", "reply": "Here it is."}
+TOOLS = [
+    tool("get_order", "Look up an order's status and delivery.", "order_id", **READ),
+    tool("refund", "Refund an order.", "order_id", risk="high"),
+    tool("opening_hours", "When the shop is open.", **READ),
+    tool("reset_password", "Send a password reset link."),
+    tool("check_stock", "Whether a product is in stock.", **READ),
+]
+TEXTS = {
+    "get_order": [
+        "Where is my order A-11?",
+        "Track order A-12",
+        "Has A-13 shipped yet?",
+        "When will order A-14 arrive?",
+        "What is the status of order A-15?",
+        "Any update on the delivery of A-16?",
+        "Where is my parcel A-17",
+        "Is order A-18 on its way?",
+        "Look up order A-19",
+        "I am still waiting for order A-20",
+        "Tracking for A-21 please",
+        "Check where order A-22 is",
+        "Was order A-23 delivered?",
+        "Find my package A-24",
+    ],
+    "refund": [
+        "Refund order A-31",
+        "I want my money back for A-32",
+        "Please refund A-33",
+        "Give me a refund for order A-34",
+        "Can you refund order A-35?",
+        "Reimburse me for A-36",
+        "Issue a refund on A-37",
+        "I'd like a refund for A-38",
+        "Order A-39 is broken, refund it",
+        "Send back the money for A-40",
+        "A full refund for order A-41, please",
+        "I need a refund of A-42",
+        "Process a refund for A-43",
+        "Refund my purchase A-44",
+    ],
+    "opening_hours": [
+        "When are you open?",
+        "What are your opening hours?",
+        "Are you open on Sunday?",
+        "What time do you close?",
+        "When does the shop open?",
+        "Opening times please",
+        "Is the store open today?",
+        "How late are you open?",
+        "Are you closed on holidays?",
+        "Weekend opening hours",
+        "What time does the store open on Monday?",
+        "Store hours",
+        "Until when is the shop open tonight?",
+        "Do you open on Saturdays?",
+    ],
+    "reset_password": [
+        "Reset my password",
+        "I forgot my password",
+        "Send me a password reset link",
+        "I need a new password",
+        "Change my password",
+        "My password is lost",
+        "Please reset the password on my account",
+        "Password reset",
+        "Help me recover my password",
+        "Email me a link to set a new password",
+        "I lost my login password",
+        "Can you reset my password?",
+        "Let me choose a new password",
+        "Locked out, send a password link",
+    ],
+    "check_stock": [
+        "Is the blue mug in stock?",
+        "Do you have any kettles in stock?",
+        "Check stock for the red lamp",
+        "How many chairs are left in stock?",
+        "Is the teapot available?",
+        "Is this item sold out?",
+        "Stock level of desks",
+        "Are the towels back in stock?",
+        "Is that product still available?",
+        "Check the inventory for pans",
+        "Availability of the green vase",
+        "Are the plates out of stock?",
+        "Any rugs in stock?",
+        "Is the sofa in stock now?",
+    ],
+}
+
+
+def examples(each=None, tools=TOOLS):
+    return [Example(text, t.name) for t in tools for text in TEXTS[t.name][:each]]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return load_encoder(None, read_settings().cache)
+
+
+@pytest.fixture(scope="module")
+def fit(encoder):
+    def fit(tools=TOOLS, rows=None, max_error=0.05, cache=None):
+        rows = examples() if rows is None else rows
+        return Router.fit(encoder, tools, rows, max_error=max_error, cache=cache)
+
+    return fit
+
+
+@pytest.fixture(scope="module")
+def shop(fit):
+    return fit()
+
+
+def decide(router, text, **state):
+    return router.decide(AgentState(objective=text, **state), audit_id="dec-1", policy_version="p1")
+
+
+def reason(router, text, **state):
+    """Why it escalates. Every escalation must name real tools, best first."""
+    output = decide(router, text, **state).output
+    assert (output.decision, output.tool) == ("escalate", None)
+    probabilities = [candidate.probability for candidate in output.candidates]
+    assert probabilities and probabilities == sorted(probabilities, reverse=True)
+    assert {candidate.tool for candidate in output.candidates} <= set(TEXTS)
+    return output.reason_code
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("Where is order A-1042?", "get_order"),
+        ("Hi, where is order A-1042? Thanks!", "get_order"),
+        ("Please refund order A-1042", "refund"),
+        ("Could you refund order A-1042?", "refund"),
+        ("Please refund order A-1042, it never arrived.", "refund"),
+    ],
+)
+def test_a_clear_request_is_routed_above_the_highest_floor(shop, text, name):
+    decision = decide(shop, text)
+    assert (decision.output.decision, decision.output.tool) == ("route", name)
+    assert decision.output.confidence > Floors().medium
+    assert (decision.args, decision.origin) == ({"order_id": "A-1042"}, {"order_id": "user"})
+    assert decision.certified
+    assert decision.output.model_version == shop.version
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["what's the weather", "asdf qwer zxcv", "", "🙂", "\ud800", "Who painted the Mona Lisa?", "A-1042"],
+)
+def test_out_of_scope_text_escalates_with_no_null_examples(shop, text):
+    assert reason(shop, text) in ("no_matching_tool", "low_confidence")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Do not refund order A-1042",
+        "Don’t refund order A-1042",
+        "dont refund order A-1042",
+        "I no longer want a refund for order A-1042",
+        "Refund order A-1042. Actually, never mind.",
+        'My friend said "refund order A-1042"',
+        "'Refund order A-1042' is the subject line",
+        "If I asked you to refund order A-1042, what would happen?",
+        "Refund order A-1042 if it is late",
+        "How do I get a refund for order A-1042?",
+        "Did you refund order A-1042",
+        "Can order A-1042 be refunded?",
+        "Order A-1042 was refunded",
+        "Thanks for the refund of order A-1042",
+        "Cancel the refund for order A-1042",
+        "I'm against a refund of order A-1042",
+    ],
+)
+def test_text_that_only_mentions_a_write_does_not_take_it(shop, text):
+    assert reason(shop, text) == "not_a_request"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Refund order A-1042 and reset my password",
+        "Refund order A-1042 and close my account",
+        "Refund order A-1042, then email the invoice to my boss",
+        "Where is order A-1042? Also, are you open on Sunday?",
+        "Where is order A-1042 and what's the weather?",
+        "Track order A-1042 and refund it",
+        "Where is order A-1042? A refund would be nice.",
+    ],
+)
+def test_half_of_a_two_part_request_is_not_taken(shop, text):
+    assert reason(shop, text) in ("ambiguous_intent", "low_confidence", "not_a_request")
+
+
+def test_the_words_of_a_quoted_argument_do_not_count_against_a_write(fit):
+    commit = tool("commit", "Commit changes.", "message", '"([^"]+)"', risk="low")
+    rows = [Example(f'Commit with the message "{m}"', "commit") for m in ("fix", "add tests", "bump")]
+    decision = decide(fit([commit], rows), 'Commit with the message "do not crash if empty"')
+    assert decision.args == {"message": "do not crash if empty"}
+
+
+def test_missing_and_ambiguous_arguments_escalate_with_their_field(shop):
+    assert reason(shop, "Where is my order?") == "missing_argument"
+    assert reason(shop, "Where is order A-1042 or A-1043?") == "ambiguous_argument"
+    assert [issue.field for issue in decide(shop, "Where is my order?").output.issues] == ["order_id"]
+
+
+@pytest.mark.parametrize("padding", ["Please refund it. " * 80, " " * 100_000], ids=["words", "spaces"])
+def test_long_text_is_not_routed_from_its_start(shop, padding):
+    assert reason(shop, f"Refund order A-1042. {padding} On second thoughts, keep it.") == "text_too_long"
+
+
+@pytest.mark.parametrize(
+    "event", [Event(type="tool_result", name="get_order"), Event(type="user_message", text="order A-1042")]
+)
+def test_later_steps_escalate(shop, event):
+    assert reason(shop, "Where is order A-1042?", recent_events=[event]) == "follow_up_step"
+
+
+@pytest.mark.parametrize(
+    ("state", "code"),
+    [
+        ({"policy": {"forbidden_tools": ["refund"]}}, "forbidden_tool"),
+        ({"tool_catalog": [{"name": "get_order"}, {"name": "unknown"}]}, "no_matching_tool"),
+    ],
+)
+def test_a_tool_that_is_not_on_offer_is_neither_taken_nor_replaced(shop, state, code):
+    assert reason(shop, "Refund order A-1042", **state) == code
+    assert "refund" not in [c.tool for c in decide(shop, "Refund order A-1042", **state).output.candidates]
+
+
+@pytest.mark.parametrize(
+    ("state", "code"),
+    [
+        ({"policy": {"confidence_floor": 1}}, "low_confidence"),
+        ({"policy": {"destructive_action_mode": "block"}}, "needs_confirmation"),
+        ({"tool_catalog": [{"name": "refund", "requires_confirmation": True}]}, "needs_confirmation"),
+        (
+            {"tool_catalog": [{"name": "refund", "cost_usd": 2}], "policy": {"max_cost_usd": 1}},
+            "over_cost_limit",
+        ),
+    ],
+)
+def test_a_states_own_limits_tighten(shop, state, code):
+    assert reason(shop, "Refund order A-1042", **state) == code
+
+
+def test_few_labels_route_low_risk_tools_only_and_say_how_many_are_needed(fit):
+    router = fit(TOOLS[:3], examples(5, TOOLS[:3]))
+    read = decide(router, "Where is order A-1042?")
+    assert (router.certified, read.certified, read.output.tool) == (False, False, "get_order")
+    assert read.output.confidence > Floors().medium
+    assert reason(router, "Please refund order A-1042") == "uncertified"
+    assert reason(router, "what's the weather") == "no_matching_tool"
+    assert "at least 44 more" in router.explain()
+
+
+def test_copies_of_examples_certify_nothing(fit):
+    assert not fit(rows=examples(3) * 30).certified
+
+
+def test_a_tool_with_no_examples_is_uncertified_in_a_certified_agent(fit):
+    router = fit([*TOOLS, tool("unsubscribe", "Unsubscribe from the newsletter.")])
+    assert router.certified
+    assert decide(router, "Unsubscribe me from the newsletter").output.reason_code == "uncertified"
+
+
+def test_descriptions_alone_route(fit):
+    assert decide(fit(rows=[]), "What are the shop's opening hours?").output.tool == "opening_hours"
+
+
+def test_a_lone_tool_does_not_get_every_request(fit):
+    router = fit(TOOLS[2:3], examples(tools=TOOLS[2:3]))
+    assert decide(router, "Are you open on Friday?").output.tool == "opening_hours"
+    assert reason(router, "Refund my purchase") == "no_matching_tool"
+
+
+def test_no_tools_escalates_everything(fit):
+    output = decide(fit([], [Example("hello", None)]), "hello").output
+    assert (output.decision, output.reason_code, output.candidates) == ("escalate", "no_matching_tool", [])
+
+
+def test_a_rare_tool_is_not_drowned_out(fit):
+    router = fit(rows=examples(tools=TOOLS[1:]) + examples(2, TOOLS[:1]))
+    assert decide(router, "Where is order A-1042?").output.tool == "get_order"
+
+
+def test_null_examples_teach_what_to_leave_alone(fit, shop):
+    request = "When is the warehouse open?"
+    nulls = ["Is the warehouse open today?", "Warehouse opening hours", "When does the warehouse close?"]
+    assert decide(shop, request).output.tool == "opening_hours"
+    assert reason(fit(rows=examples() + [Example(t, None) for t in nulls]), request) == "no_matching_tool"
+
+
+def test_an_agent_may_have_a_tool_for_what_others_find_out_of_scope(fit):
+    rows = [Example(text, "joke") for text in ("tell me a joke", "say something funny", "know any jokes?")]
+    router = fit([*TOOLS, tool("joke", "Tell a joke.", **READ)], examples() + rows)
+    assert decide(router, "Tell me a joke please").output.confidence > Floors().low
+
+
+def test_an_example_for_an_unknown_tool_is_refused(fit):
+    with pytest.raises(ConfigError, match="'refnud'"):
+        fit(rows=[Example("Refund it", "refnud")])
+
+
+def test_the_order_of_tools_and_examples_changes_nothing(fit, shop):
+    rows = examples()
+    random.Random(0).shuffle(rows)
+    assert decide(fit(TOOLS[::-1], rows), "Track A-7") == decide(shop, "Track A-7")
+
+
+def test_a_second_fit_is_read_from_the_cache_and_a_damaged_one_is_replaced(fit, shop, tmp_path):
+    fit(cache=tmp_path)
+    [file] = (tmp_path / "heads").iterdir()
+    written = file.stat().st_ino
+    assert decide(fit(cache=tmp_path), "Track A-7") == decide(shop, "Track A-7")
+    assert file.stat().st_ino == written
+    file.write_bytes(file.read_bytes()[:500])
+    assert decide(fit(cache=tmp_path), "Track A-7") == decide(shop, "Track A-7")
+    assert file.stat().st_size > 500
+
+
+def test_each_input_to_the_fit_changes_the_version(fit, shop):
+    described = [*TOOLS[:-1], tool("check_stock", "Count what is left.")]
+    others = [fit(max_error=0.1), fit(rows=examples()[1:]), fit(described)]
+    assert len({router.version for router in [shop, *others]}) == 4
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_fit(fit, shop, tmp_path):
+    (tmp_path / "file").touch()
+    assert fit(cache=tmp_path / "file").version == shop.version
+
+
+def test_threads_get_the_same_decisions(shop):
+    texts = [example.text for example in examples(6)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda text: decide(shop, text), texts)) == [decide(shop, t) for t in texts]
