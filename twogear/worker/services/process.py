@@ -56,7 +56,7 @@ def birth_of(pid: int) -> str | None:
 
 def server_environment() -> dict[str, str]:
     """Keeps the user's secrets, and PG* and TEMPORAL_* settings meant for other servers, out."""
-    kept = ("PATH", "HOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+    kept = ("PATH", "HOME", "USER", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
     return {name: os.environ[name] for name in kept if name in os.environ} | {"LC_ALL": "C"}
 
 
