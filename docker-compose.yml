@@ -5,7 +5,7 @@ x-twogear: &twogear
   build: .
   init: true
   restart: unless-stopped
-  environment:
+  environment: &settings
     TWOGEAR_DATABASE_URL: postgresql://twogear_service:${TWOGEAR_SERVICE_PASSWORD:?see docs/deployment.md}@postgres:5432/twogear
     TWOGEAR_TEMPORAL_ADDRESS: temporal:7233
     TWOGEAR_TEMPORAL_NAMESPACE: ${TWOGEAR_TEMPORAL_NAMESPACE:-default}
@@ -16,6 +16,10 @@ x-twogear: &twogear
 x-worker: &worker
   <<: *twogear
   command: [worker, --agent, /agent]
+  environment:
+    <<: *settings
+    # For the example agent, whose own folder the container's user may be unable to write to.
+    SHOP_DB: /var/lib/twogear/shop.db
   env_file:
     - {path: "${TWOGEAR_AGENT:-./examples/shop}/.env", required: false}
   volumes:
