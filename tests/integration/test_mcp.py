@@ -4,7 +4,8 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import Unavailable
 from twogear.engine.spec import McpSpec, ToolRules
-from twogear.tools import mcp_server
+from twogear.tools import mcp_connection, mcp_server
 from twogear.tools.outcome import Outcome
 from twogear.tools.python import Context
 from twogear.tools.toolbox import Toolbox
@@ -241,8 +242,20 @@ async def test_http_faults_say_whether_the_call_was_sent(tmp_path):
             assert (await call(box, "pid")).status == "ok"
         with gateway(port, 404):
             not_found = await call(box, "pid", harmless_errors=["(?i)not found"])
-    assert not_found.status in ("error", "unsent")
+    assert not_found.status == "error"
     assert noted(tmp_path) == ["paid"]
+
+
+async def test_a_restarted_http_server_that_forgot_its_session_is_greeted_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp_connection, "Client", partial(mcp_connection.Client, mode="legacy"))
+    port = free_port()
+    async with AsyncExitStack() as stack:
+        async with http_desk(tmp_path, port) as spec:
+            box = await stack.enter_async_context(Toolbox([], {"desk": spec}, tmp_path))
+        async with http_desk(tmp_path, port):
+            assert (await call(box, "pay_and_die")).status == "unsent"
+            assert (await call(box, "pid")).status == "ok"
+    assert noted(tmp_path) == []
 
 
 async def test_an_older_server_is_paged_heard_and_forgiven_its_output_schema(tmp_path, monkeypatch):

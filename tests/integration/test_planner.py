@@ -213,7 +213,20 @@ async def test_a_malformed_reply_runs_nothing_and_the_planner_is_told_why(llm, a
     reply = await plan(llm, move=move, api=api)
     assert (reply.exchanges, reply.answer) == ([], None) and problem in reply.malformed
     assert (await plan(llm, after(reply), api=api)).answer == "Done"
-    assert reply.malformed in str(list(llm.requests[-1].items[-1].values())[-1])
+    seen = llm.requests[-1]
+    assert reply.malformed in (seen.results[-1] if seen.results else seen.system)
+    assert [item["content"] for item in seen.items if item.get("role") == "user"] == [BRIEF.goal]
+
+
+async def test_a_complaint_is_dropped_once_the_planner_has_recovered(llm, api):
+    empty = Turn("system2", feedback="It was empty.")
+    await plan(llm, replace(BRIEF, turns=[empty, routed(1, "found")]), api=api)
+    assert "It was empty." not in json.dumps(llm.requests[-1].body)
+
+
+async def test_an_answer_that_stops_at_the_cap_is_cut_short_whatever_the_server_says(llm, api):
+    llm.usage = (100, 500)
+    assert "cut off" in (await plan(llm, move=answer("Order A-"), api=api)).malformed
 
 
 @pytest.mark.parametrize("usage", [None, (-1, "20"), (True, 10**30)])

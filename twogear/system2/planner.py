@@ -40,9 +40,10 @@ class Planner:
             # In a thread: importing openai would hold up every other job for a second.
             module = await asyncio.to_thread(import_module, "twogear.system2.provider")
             self._provider = self._provider or module.Provider(self._spec)
-        body = encode(request.body | self._caps(max_output_tokens))
+        caps = self._caps(max_output_tokens)
+        body = encode(request.body | caps)
         content = await self._provider.post(self._dialect.path, body, timeout)
-        return read_reply(content, request, self._dialect)
+        return read_reply(content, request, self._dialect, min(caps.values(), default=None))
 
     async def close(self) -> None:
         provider, self._provider = self._provider, None

@@ -1,7 +1,9 @@
 """Writes a brief as a request: a system message, the goal, then as many recent turns as fit."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from twogear.engine.catalog import Descriptor
@@ -42,11 +44,12 @@ def write_request(brief: Brief, spec: System2Spec, dialect: Dialect) -> Request:
     descriptors = [*(tool.descriptor for tool in brief.tools if tool.name != ASK_USER), _ASK_USER]
     names = ToolNames(descriptor.name for descriptor in descriptors)
     functions = [_function(descriptor, names) for descriptor in descriptors]
+    complaints = _complaints(brief.turns, dialect)
 
     def body(turns: list[list[Item]]) -> dict[str, Any]:
         omitted = brief.omitted_turns + len(brief.turns) - len(turns)
         items = [
-            {"role": "system", "content": _system_message(brief, names, omitted)},
+            {"role": "system", "content": _system_message(brief, names, omitted, complaints)},
             {"role": "user", "content": brief.goal},
             *(item for turn in turns for item in turn),
         ]
@@ -56,12 +59,12 @@ def write_request(brief: Brief, spec: System2Spec, dialect: Dialect) -> Request:
     room = spec.context_tokens * BYTES_PER_TOKEN - len(encode(body([])))
     newest_first: list[list[Item]] = []
     for turn in reversed(brief.turns):
-        items = _turn_items(turn, brief.goal, names, dialect)
+        items = _turn_items(turn, names, dialect)
         if len(encode(items)) > room:
-            if newest_first:
+            if any(newest_first):
                 break
             # Without the latest turn the planner would only make the same calls again.
-            items = _shortened_items(turn, brief.goal, names, dialect, room)
+            items = _shortened_items(turn, names, dialect, room)
         newest_first.append(items)
         room -= len(encode(items))
     fitted = body(newest_first[::-1])
@@ -76,7 +79,7 @@ def _function(descriptor: Descriptor, names: ToolNames) -> Item:
     return {"name": name, "description": descriptor.description, "parameters": parameters}
 
 
-def _system_message(brief: Brief, names: ToolNames, omitted: int) -> str:
+def _system_message(brief: Brief, names: ToolNames, omitted: int, complaints: list[str]) -> str:
     """Ordered from what never changes to what changes each step, for the provider's prompt cache."""
     parts = [brief.instructions.strip(), _GROUND_RULES]
     if brief.context:
@@ -92,7 +95,7 @@ def _system_message(brief: Brief, names: ToolNames, omitted: int) -> str:
     if brief.candidates:
         guesses = (f"{names.on_wire(guess.tool)} ({guess.probability:.2f})" for guess in brief.candidates)
         parts.append(f"The routing model's guesses, which may be wrong: {', '.join(guesses)}.")
-    return "\n\n".join(part for part in parts if part)
+    return "\n\n".join(part for part in parts + complaints if part)
 
 
 def _native_items(turn: Turn, dialect: Dialect) -> list[Item]:
@@ -106,7 +109,7 @@ def _ids_in(turn: Turn, dialect: Dialect) -> list[str]:
     return [call.id for call in native_calls] + [exchange.id for exchange in turn.exchanges]
 
 
-def _turn_items(turn: Turn, goal: str, names: ToolNames, dialect: Dialect) -> list[Item]:
+def _turn_items(turn: Turn, names: ToolNames, dialect: Dialect) -> list[Item]:
     items = _native_items(turn, dialect)
     ids = [call.id for call in dialect.calls_in(items)]
     if turn.exchanges:
@@ -120,23 +123,29 @@ def _turn_items(turn: Turn, goal: str, names: ToolNames, dialect: Dialect) -> li
             for call in turn.exchanges
         ]
         return items + [dialect.result(call_id, text) for call_id, text in zip(ids, results, strict=True)]
-    if turn.feedback is None:
-        return []
     complaint = f"Your reply could not be used, and no call in it ran. {turn.feedback}"
-    if ids:
-        return items + [dialect.result(call_id, complaint) for call_id in ids]
-    # Many chat templates insist that roles alternate, and allow a system message only at the start.
+    return items + [dialect.result(call_id, complaint) for call_id in ids] if ids else []
+
+
+def _complaints(turns: Sequence[Turn], dialect: Dialect) -> list[str]:
+    """About the latest replies that held no call to hang a result on.
+
+    They go in the system message. As a turn they would need a made-up reply before them, for chat
+    templates that insist on alternating roles, and small models repeat that as their answer.
+    """
+    latest = takewhile(lambda turn: not _ids_in(turn, dialect), reversed(turns))
     return [
-        {"role": "assistant", "content": "(a reply that could not be used)"},
-        {"role": "user", "content": f"{complaint} Call a tool or give the final answer to this:\n\n{goal}"},
-    ]
+        f"A reply of yours at this step could not be used. {turn.feedback} Call a tool, or give the answer."
+        for turn in latest
+        if turn.feedback
+    ][::-1]
 
 
-def _shortened_items(turn: Turn, goal: str, names: ToolNames, dialect: Dialect, room: int) -> list[Item]:
+def _shortened_items(turn: Turn, names: ToolNames, dialect: Dialect, room: int) -> list[Item]:
     limit = max(room, _MIN_RESULT_BYTES)
     while True:
         exchanges = [replace(call, outcome=_excerpt(call.outcome, limit)) for call in turn.exchanges]
-        items = _turn_items(replace(turn, exchanges=exchanges), goal, names, dialect)
+        items = _turn_items(replace(turn, exchanges=exchanges), names, dialect)
         if len(encode(items)) <= room or limit == _MIN_RESULT_BYTES:
             return items
         limit = max(limit * 3 // 4, _MIN_RESULT_BYTES)

@@ -9,13 +9,13 @@ from typing import Any
 from twogear.engine.limits import MAX_DEPTH, too_deep
 from twogear.engine.transcript import ASK_USER, Exchange
 from twogear.system2.brief import Reply, Request
-from twogear.system2.dialect import CallFields, Dialect, Malformed
+from twogear.system2.dialect import CUT_SHORT, CallFields, Dialect, Malformed
 
 _USABLE_ID = re.compile(r"[!-~]+")
 _MAX_BELIEVABLE_TOKENS = 10**9
 
 
-def read_reply(content: bytes, request: Request, dialect: Dialect) -> Reply:
+def read_reply(content: bytes, request: Request, dialect: Dialect, output_cap: int | None) -> Reply:
     try:
         body = json.loads(content)
     except (ValueError, RecursionError):
@@ -27,6 +27,9 @@ def read_reply(content: bytes, request: Request, dialect: Dialect) -> Reply:
     except Malformed as problem:
         reply = Reply(malformed=str(problem))
     input_tokens, output_tokens = (_count(body.get("usage"), key) for key in dialect.usage_keys)
+    # Some servers call a reply complete that they stopped at the cap; half an answer must not end a job.
+    if reply.answer and output_cap is not None and output_tokens == output_cap:
+        reply = Reply(malformed=CUT_SHORT)
     return replace(reply, input_tokens=input_tokens, output_tokens=output_tokens)
 
 

@@ -33,7 +33,7 @@ class Context:
 class _UntitledSchema(GenerateJsonSchema):
     """Titles that repeat a parameter's name cost the planner tokens and tell it nothing."""
 
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
