@@ -110,7 +110,7 @@ def refund(
     order_id: OrderId, context: Context, cents: Annotated[int, Field(gt=0)] | None = None
 ) -> dict[str, Any]:
     """Refund an order: pay the customer back, in full unless `cents` is given."""
-    # Like a bank transfer, this pays each time that it is called. Twogear sees to it that a job calls it once.
+    # Like a bank transfer, this pays whenever it is called. Twogear sees to it that a job calls it once.
     with transaction() as db:
         total = _order(db, order_id)["total_cents"]
         cents = cents or total

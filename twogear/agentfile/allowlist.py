@@ -41,7 +41,7 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
             if isinstance(binding, Pattern) and "\b" in binding.pattern:
                 raise SpecError(
                     ("tools", name, "args", parameter, "pattern"),
-                    r"\b in double quotes is a backspace, not a word's edge. Put the pattern in single quotes",
+                    r"\b in double quotes is a backspace. Put the pattern in single quotes",
                 )
         if rules.check:
             _check_the_check(("tools", name, "check"), rules.check, allowed)

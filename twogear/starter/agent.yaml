@@ -42,7 +42,10 @@ tools:
   refund:
     risk: high    # It waits for a person's approval.
     effect: once  # It is never retried blindly. After a crash, the check finds out whether it was paid.
-    args: {order_id: {pattern: 'A-\d+'}}
+    args:
+      order_id: {pattern: 'A-\d+'}
+      # "500 cents" is read as a number. "$5" or "half" is not, so it escalates instead of refunding in full.
+      cents: {pattern: '(?i)(\d+) cents\b|([$€£%]|\b(?:dollars?|euros?|half|part|partial)\b)'}
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}"}

@@ -45,9 +45,12 @@ def check_stock(sku: str) -> dict[str, Any]:
 
 
 @tool
-def refund(order_id: str) -> dict[str, Any]:
-    """Refund an order: pay the customer back in full."""
-    cents = get_order(order_id)["total_cents"]
+def refund(order_id: str, cents: int | None = None) -> dict[str, Any]:
+    """Refund an order: pay the customer back, in full unless `cents` is given."""
+    total = get_order(order_id)["total_cents"]
+    cents = total if cents is None else cents
+    if not 0 < cents <= total:
+        raise ToolError(f"A refund of order {order_id} is between 1 and {total} cents.")
     with _payments() as db:
         if not db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?)", (order_id, cents)).rowcount:
             raise ToolError(f"Order {order_id} has already been refunded.")
