@@ -60,6 +60,10 @@ def check(tool="get_order", args="{order_id: x}", done_if="result.found") -> str
 
 
 MISTAKES = [
+    (r'instructions: "\U99999999"', 3, "single quotes"),
+    ("```", 3, "Markdown fence"),
+    ("// the limits\nbudget: {}", 3, "Use `#`"),
+    ("instructions:\u00a0Be brief\nbudget: {}", 3, "U+00A0"),
     ("budget:\n\tsteps: 3", 4, "Indent with spaces"),
     ("budget:\n  steps: 3\n\ttokens: 3", 5, "Indent with spaces"),
     ("budget:\n\u00a0\u00a0steps: 3", 4, "U+00A0"),

@@ -49,9 +49,12 @@ def _describe(kind: Any) -> str:
     return "a mapping, like {key: value}" if get_origin(kind) is dict else _WORDS.get(kind, "a value")
 
 
+def _wanted(kinds: list[Any]) -> str:
+    return "; or ".join(_describe(kind) for kind in kinds if kind is not NoneType)
+
+
 def _misfit(document: Document, path: KeyPath, found: str, kinds: list[Any]) -> Exception:
-    wanted = "; or ".join(_describe(kind) for kind in kinds if kind is not NoneType)
-    return document.error(path, f"{found} does not fit here. Write {wanted}")
+    return document.error(path, f"{found} does not fit here. Write {_wanted(kinds)}")
 
 
 def conform(document: Document, annotation: Any, value: Any, path: KeyPath) -> Any:
@@ -83,7 +86,7 @@ def _conform_section(
         name, colon, _ = key.partition(":")
         if colon:  # What follows the colon was meant as a value, and may be a secret.
             raise document.error(path, f"`{name}:` lacks a space after its colon. Add one")
-        remedy = suggestion(key, keys, otherwise="Check its indentation, remove it")
+        remedy = suggestion(key, keys, otherwise="Indent it correctly, remove it")
         raise document.error((*path, key), f"unknown key. {remedy}")
     return {key: conform(document, keys[key], part, (*path, key)) for key, part in section.items()}
 
@@ -138,7 +141,7 @@ def _annotation(annotation: Any, path: KeyPath) -> Any:
 def _explain(fault: ErrorDetails, kinds: list[Any]) -> str:
     """Only values that cannot be secrets are quoted: choices, numbers, durations and patterns."""
     kind, given, details = fault["type"], fault["input"], fault.get("ctx", {})
-    wanted = "; or ".join(_describe(kind) for kind in kinds if kind is not NoneType)
+    wanted = _wanted(kinds)
     if kind == "missing":
         return f"this key is required. Add it, and give it {wanted}"
     if kind == "value_error":

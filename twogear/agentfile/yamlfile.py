@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
-from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.scanner import Scanner, ScannerError
 
 from twogear.agentfile.document import Document, KeyPath
 from twogear.engine.errors import ConfigError
@@ -30,14 +30,19 @@ _BRACES_BACK = str.maketrans(_OPEN + _CLOSE, "{}")
 _QUOTE_THE_TEMPLATE = 'YAML takes {{ for a mapping. Put the value in quotes, like "{{context.id}}"'
 
 
-class _TabTolerantScanner(Scanner):
-    """YAML forbids tabs only as indentation, but ruamel stops at any tab between tokens."""
-
+class _Scanner(Scanner):
     def scan_to_next_token(self) -> Any:
+        # YAML forbids tabs only as indentation, but ruamel stops at any tab between tokens.
         super().scan_to_next_token()
         while self.reader.peek() == "\t" and not self._is_indenting():
             self.reader.forward()
             super().scan_to_next_token()
+
+    def scan_flow_scalar_non_spaces(self, double: Any, start_mark: Any) -> Any:
+        try:
+            return super().scan_flow_scalar_non_spaces(double, start_mark)
+        except (ValueError, OverflowError):  # ruamel does not check the number in `\U...`.
+            raise ScannerError(None, None, "an escape names no character", start_mark) from None
 
     def _is_indenting(self) -> bool:
         text, position = self.reader.buffer, self.reader.pointer
@@ -49,7 +54,7 @@ class _TabTolerantScanner(Scanner):
 def read_yaml(path: Path) -> Document:
     text = read_text(path)
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _TabTolerantScanner
+    yaml.Scanner = _Scanner
     builder = _Builder(path, text, yaml)
     try:
         with warnings.catch_warnings():
@@ -79,8 +84,11 @@ def _explain(error: MarkedYAMLError, rows: list[str]) -> tuple[int, str]:
     problem, context = str(error.problem).translate(_BRACES_BACK), error.context or ""
     row = min(error.problem_mark.line, len(rows) - 1)
     opened = error.context_mark.line if error.context_mark else row
-    if "\t" in problem.replace("\\t", "\t") or (re.match(r" *\t", rows[row]) and "flow" not in context):
+    if "character '\\t'" in problem or (re.match(r" *\t", rows[row]) and "flow" not in context):
         return row, "YAML does not allow a tab as indentation. Indent with spaces"
+    for near in range(max(min(opened, row - 1), 0), row + 1):
+        if pasted := _pasted_fault(rows[near]):
+            return near, pasted
     if "escape" in problem:
         return row, "a backslash in double quotes starts an escape. Put the value in single quotes"
     if re.search(r"^[^\"'#]*[:-] +\{\{", rows[row]):
@@ -103,6 +111,21 @@ def _explain(error: MarkedYAMLError, rows: list[str]) -> tuple[int, str]:
             "or put quotes around a value that holds `: `"
         )
     return row, f"this is not valid YAML ({problem}). Check the indentation and the quotes here"
+
+
+def _pasted_fault(row: str) -> str | None:
+    """What comes along with text that was copied from a page or a chat."""
+    if row.startswith("```"):
+        return "this is a Markdown fence. Delete it, and the one at the other end"
+    if row.lstrip().startswith("//"):
+        return "`//` does not start a comment here. Use `#`"
+    if space := re.match(r" *(?:-|[\w\"'-]+:)?([^\S \t])", row):
+        return _special_space(space[1])
+    return None
+
+
+def _special_space(character: str) -> str:
+    return f"this line has a special space (U+{ord(character):04X}). Type ordinary spaces"
 
 
 def _tag(node: Node) -> str:
@@ -187,8 +210,7 @@ class _Builder:
         if node.style:
             return
         if node.value[:1].isspace():
-            space = f"U+{ord(node.value[0]):04X}"
-            raise self._wrong(node, f"this line has a special space ({space}). Type ordinary spaces")
+            raise self._wrong(node, _special_space(node.value[0]))
         if re.fullmatch("[‘“„].*[’”“]", node.value):
             raise self._wrong(node, "YAML does not take curly quotes for quotes. Type straight ones")
         end = node.end_mark
