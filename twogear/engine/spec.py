@@ -27,7 +27,7 @@ def _seconds(value: Any) -> Any:
 def _regex(value: str) -> str:
     try:
         re.compile(value)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{value!r} is not a regular expression ({error}). Correct the pattern") from None
     return value
 

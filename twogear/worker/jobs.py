@@ -22,11 +22,10 @@ from twogear.settings import Settings
 from twogear.store import agents, catalog
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
-from twogear.system1.encoder import load_encoder
-from twogear.system1.router import Router
 from twogear.system2.planner import Planner
 from twogear.tools.toolbox import Toolbox
 from twogear.worker.reconciler import Reconciler
+from twogear.worker.system1 import load_system1
 from twogear.workflows.job import JobWorkflow
 
 _AGENT_FILE = Principal(DEFAULT_TENANT, "agent file")
@@ -56,20 +55,6 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
     return definition
 
 
-def _fit(agent: Agent, definition: Definition, settings: Settings) -> tuple[Router | None, bool, str]:
-    """The router, whether it only shadows, and a sentence on what it will do."""
-    spec = agent.spec.system1
-    if spec.mode == "off":
-        return None, False, "System 1 is off (`system1.mode`)."
-    examples, tools = agent.examples(), list(definition.tools.values())
-    encoder = load_encoder(spec.encoder, settings.cache)
-    router = Router.fit(encoder, tools, examples, max_error=spec.max_error, cache=settings.cache)
-    if spec.mode == "shadow" or (spec.mode is None and not examples):
-        why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
-        return router, True, f"System 1 only shadows, and takes no call: {why}."
-    return router, False, router.explain()
-
-
 @asynccontextmanager
 async def job_worker(
     agent: Agent, settings: Settings, database: Database, temporal: Client
@@ -77,7 +62,7 @@ async def job_worker(
     async with AsyncExitStack() as stack:
         toolbox = await stack.enter_async_context(Toolbox(agent.functions, agent.spec.mcp, agent.folder))
         definition = await _register(database, agent, agent.define(toolbox.offered()))
-        router, shadow, explanation = await asyncio.to_thread(_fit, agent, definition, settings)
+        router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
         if planner:
             stack.push_async_callback(planner.close)

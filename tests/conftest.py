@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.world import World
+from twogear.settings import Settings
+from twogear.worker.services import Services
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings():
+    """A developer's own server, key or LLM must never be reached by a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("TWOGEAR_", "LLM_", "SHOP_")) and name != "TWOGEAR_CACHE":
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    with Services(Settings(home=tmp_path_factory.mktemp("services"))) as running:
+        yield running
+
+
+@pytest.fixture
+def world(services, tmp_path):
+    with World(services, tmp_path) as fresh:
+        yield fresh
