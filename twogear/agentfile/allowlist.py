@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from twogear.agentfile.document import KeyPath, suggestion
+from twogear.engine.bindings import Pattern
 from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import ConfigError, SpecError
 from twogear.engine.policy import Condition
 from twogear.engine.schemas import schema_fault
-from twogear.engine.spec import AgentSpec, Check, Pattern, ToolRules
+from twogear.engine.spec import AgentSpec, Check, ToolRules
 from twogear.engine.templates import references
 from twogear.engine.transcript import ASK_USER
 

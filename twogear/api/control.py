@@ -10,8 +10,9 @@ from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine.access import EVERY_ROLE, OPERATOR, Principal
 from twogear.engine.catalog import Descriptor
 from twogear.engine.errors import InvalidRequest, NotFound
+from twogear.engine.fields import NAME_PATTERN, Name
 from twogear.engine.policy import Policy
-from twogear.engine.spec import NAME_PATTERN, Name, PolicySpec
+from twogear.engine.spec import PolicySpec
 from twogear.engine.views import CatalogTool, Halt, Key, NewKey, PolicyVersion
 from twogear.store import agents, catalog, keys, switches
 

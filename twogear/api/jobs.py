@@ -10,8 +10,8 @@ from twogear.api.service import Caller, Shared, reply, storable_name
 from twogear.engine import answers, machine
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.engine.fields import Name
 from twogear.engine.records import Status
-from twogear.engine.spec import Name
 from twogear.engine.views import Item, Job
 from twogear.store import inbox, jobs
 from twogear.store.journal import JobEnded

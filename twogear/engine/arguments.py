@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from twogear.engine.bindings import Pattern
 from twogear.engine.catalog import Tool
 from twogear.engine.contracts import Issue, Origin
 from twogear.engine.schemas import argument_fault
-from twogear.engine.spec import Pattern
 from twogear.engine.templates import MissingValue, as_text, look_up, references, render
 
 # Scripts from U+2E80 on put no spaces between words, so touching one of their letters joins nothing.

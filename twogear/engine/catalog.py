@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from twogear.engine.canonical import version_of
-from twogear.engine.spec import Budget, Spec, ToolRules
+from twogear.engine.fields import Spec
+from twogear.engine.spec import Budget, ToolRules
 
 
 class Descriptor(Spec):

@@ -102,3 +102,5 @@ class Decision:
     origin: dict[str, Origin] = field(default_factory=dict)
     certified: bool = False
     """Whether the labels were enough to show that `max_error` holds."""
+    risk: Risk | None = None
+    """Set if System 1 rates this call above its tool's declared class."""

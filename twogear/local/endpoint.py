@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from twogear.engine.errors import ConfigError
-from twogear.engine.spec import NAME_PATTERN, PolicySpec
+from twogear.engine.fields import NAME_PATTERN
+from twogear.engine.spec import PolicySpec
 from twogear.local.home import Home
 from twogear.settings import Settings
 
