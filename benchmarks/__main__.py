@@ -5,6 +5,9 @@ from importlib import import_module
 # Each module has `configure(parser)`, and `measure(arguments)`, which returns its figures.
 BENCHMARKS = {
     "banking_jobs": "BANKING77 requests as whole jobs, through Temporal and Postgres",
+    "chaos": "payments under random kills, judged by the bank's own ledger",
+    "recovery": "how soon the jobs of a killed worker go on",
+    "long_job": "the cost of a step early and late in a job of 5,000",
 }
 
 

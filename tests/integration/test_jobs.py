@@ -6,26 +6,13 @@ import threading
 import pytest
 
 import twogear
-from tests.support.commands import EXAMPLES
 from tests.support.scripted_llm import answer, ask, calls, failure, raw
-from tests.support.world import refund, until
+from tests.support.world import refund, until, with_system1
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound
 
 LOOKUP = calls(("get_order", {"order_id": "A-1"}))
 DECISION_FIELDS = {"id", "model_version", "catalog_version", "policy_version", "input_hash", "output"}
 DECISION_FIELDS |= {"confidence", "latency_ms", "cost_usd", "escalation_reason"}
-
-
-def with_system1(mode="active"):
-    rows = map(json.loads, (EXAMPLES / "shop" / "examples.jsonl").read_text().splitlines())
-    examples = [row for row in rows if row["tool"] in ("get_order", "refund", "find_refund", None)]
-    order = {"order_id": {"pattern": r"A-\d+"}}
-    return {
-        "system1": {"examples": examples, "mode": mode},
-        "rules": {
-            "get_order": {"risk": "low", "effect": "read", "args": order, "reply": "It is {{result.status}}."}
-        },
-    }
 
 
 def test_system1_finishes_a_routine_job_with_no_llm_call(world):

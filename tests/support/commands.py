@@ -5,13 +5,10 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from tests.support.world import until
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Shell:

@@ -1,9 +1,11 @@
 """A database and task queue of one test's own, on the real Postgres and Temporal, with a small bank."""
 
 import asyncio
+import json
 import time
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -15,15 +17,16 @@ from twogear.engine.commands import JobRef
 from twogear.local.stack import LocalStack
 from twogear.settings import Settings
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 KEY = "the-local-key"
 
 
-def until(probe, seconds=60):
+def until(probe, seconds=60, pause=0.05):
     """The probe's first truthy answer. The deadline only keeps a failure from hanging."""
     deadline = time.monotonic() + seconds
     while not (found := probe()):
         assert time.monotonic() < deadline, "the awaited state never came"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 
@@ -47,6 +50,18 @@ def in_turn(*moves):
 
 def refund(cents=1900, order_id="A-1"):
     return calls(("refund", {"order_id": order_id, "cents": cents}))
+
+
+def with_system1(mode="active"):
+    rows = map(json.loads, (EXAMPLES / "shop" / "examples.jsonl").read_text().splitlines())
+    examples = [row for row in rows if row["tool"] in ("get_order", "refund", "find_refund", None)]
+    order = {"order_id": {"pattern": r"A-\d+"}}
+    return {
+        "system1": {"examples": examples, "mode": mode},
+        "rules": {
+            "get_order": {"risk": "low", "effect": "read", "args": order, "reply": "It is {{result.status}}."}
+        },
+    }
 
 
 class Bank:

@@ -105,13 +105,11 @@ class Executor:
             machine.hold(job, "tool_changed")
         elif live and live != tool.descriptor:
             await self._adopt(edit, definition, live)
-        elif (call.policy_version, call.tenant_scope) != (edit.policy_version, edit.tenant.scope):
-            job.add("rejudged", {"step": call.step})
         elif tool.rules.effect != "read" and await ledger.unresolved_elsewhere(
             edit.connection, ref.uid, call.fingerprint
         ):
             machine.hold(job, "same_call_unresolved")
-        elif effects.claim(job, tool):
+        elif effects.claim(job, tool, edit.policy_version, edit.tenant):
             if sighting.outage is None:
                 return self._call(ref, job.state, tool)
             effects.stumble(job, tool, "unsent", sighting.outage, {})

@@ -5,9 +5,9 @@ from typing import Any
 
 from twogear.engine import machine
 from twogear.engine.catalog import Tool
-from twogear.engine.gate import approval_terms
+from twogear.engine.gate import Tenant, approval_terms
 from twogear.engine.job import Job
-from twogear.engine.limits import MAX_DEPTH, MAX_RESULT_BYTES, too_deep
+from twogear.engine.limits import MAX_RESULT_BYTES
 from twogear.engine.state import Ending
 from twogear.engine.templates import MissingValue, as_text, render
 
@@ -32,9 +32,12 @@ def excerpt(text: str, limit: int = EXCERPT_CHARACTERS) -> str:
     return f"{head}\n[... truncated: this is an excerpt of {len(text):,} characters ...]\n{tail}"
 
 
-def claim(job: Job, tool: Tool) -> bool:
+def claim(job: Job, tool: Tool, policy_version: str, tenant: Tenant) -> bool:
     """Put an attempt on record. The tool is called only after this has committed."""
     state, call = job.state, job.state.calls[0]
+    if (call.policy_version, call.tenant_scope) != (policy_version, tenant.scope):
+        job.add("rejudged", {"step": call.step})
+        return False
     if reason := state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd):
         if call.doubt:
             _add_unknown(job, {}, call.doubt, call.error, checkable=False)
@@ -79,9 +82,7 @@ def _field(path: list[str], value: Any) -> Any:
 
 
 def storable(value: Any) -> Any:
-    """The value, or a note in its place if it is past the limits. Either way the call has run."""
-    if too_deep(value):
-        return f"[The call succeeded. Its result is nested over {MAX_DEPTH} levels deep, and was not kept.]"
+    """The value, or a note in its place if it is too large. Either way the call has run."""
     if len(json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")) > MAX_RESULT_BYTES:
         return f"[The call succeeded. Its result is over {MAX_RESULT_BYTES // 2**20} MiB, and was not kept.]"
     return value

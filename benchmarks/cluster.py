@@ -1,0 +1,69 @@
+"""Twogear in its production shape on this machine: an API and workers as processes, on real services."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+import twogear
+from twogear.settings import Settings
+from twogear.worker.services import Services
+
+
+class Cluster:
+    def __init__(self, folder: Path, agent: dict[str, Any]) -> None:
+        self.folder = folder
+        (folder / "agent.yaml").write_text(json.dumps(agent), encoding="utf-8")
+        self.services = Services(Settings(home=folder / "home", database_url=None, temporal_address=None))
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> Self:
+        self.services.start()
+        try:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                self._port = free.getsockname()[1]
+            self._key = json.loads(self._start("keys", "create", "benchmark").communicate()[0])["api_key"]
+            self.api = self.ready(self.start_api())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self.services.stop()
+
+    def client(self) -> twogear.Client:
+        return twogear.Client(f"http://127.0.0.1:{self._port}", self._key, agent=self.folder)
+
+    def start_api(self) -> subprocess.Popen[bytes]:
+        return self._start("serve", "--port", str(self._port), "--agent", ".")
+
+    def start_worker(self, *options: str) -> subprocess.Popen[bytes]:
+        return self._start("worker", *options)
+
+    def ready(self, process: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+        if not (process.stdout and process.stdout.readline()):
+            raise RuntimeError(f"It did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
+        return process
+
+    def _start(self, *words: str) -> subprocess.Popen[bytes]:
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in ("TWOGEAR_URL", "TWOGEAR_API_KEY")
+        }
+        environment["TWOGEAR_DATABASE_URL"] = self.services.database_url
+        environment["TWOGEAR_TEMPORAL_ADDRESS"] = self.services.temporal_address or ""
+        command = [sys.executable, "-m", "twogear", *words, "--json"]
+        with (self.folder / "log").open("ab") as log:
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=log
+            )
+        self._processes.append(process)
+        return process

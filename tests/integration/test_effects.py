@@ -1,0 +1,149 @@
+"""No write is repeated unless its tool says that repeating is safe."""
+
+import threading
+
+import pytest
+
+import twogear
+from tests.support.scripted_llm import calls
+from tests.support.world import CHECK, refund, until
+from twogear.engine.errors import Forbidden
+
+UNGATED = {"approval": "none"}
+
+
+def failing(times=1, error=None):
+    left = [times]
+
+    def hook():
+        left[0] -= 1
+        if left[0] >= 0:
+            raise error or OSError("504 Gateway Timeout")
+
+    return hook
+
+
+def ledger(world):
+    return [tuple(row) for row in world.sql("SELECT state, attempts FROM effects")]
+
+
+def test_a_504_after_the_commit_pays_once_and_waits_for_a_person(world):
+    world.bank.after = failing(times=9)
+    client = world.start(refund(), refund={"approval": {"role": "finance"}})
+    job = world.approve(client.run("Refund"))
+
+    (item,) = job.pending
+    assert (item.kind, item.idempotency_key) == ("unknown_outcome", world.bank.keys[0])
+    assert (len(world.bank.payments), len(world.llm.requests), ledger(world)) == (1, 1, [("unknown", 1)])
+    with pytest.raises(Forbidden, match="finance"):
+        world.person("clerk").resolve(item.id, "retry")
+
+    client.resolve(item.id, "done", result={"receipt": 7})
+    assert '"receipt": 7' in client.wait(job.id).output
+    assert (len(world.bank.payments), ledger(world)) == (1, [("done", 1)])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "payments", "state"), [("retry", 1, ("done", 2)), ("failed", 0, ("not_done", 1))]
+)
+def test_a_person_who_finds_that_nothing_happened_chooses_what_follows(world, outcome, payments, state):
+    world.bank.before = failing()
+    client = world.start(refund())
+    job = world.approve(client.run("Refund"))
+    client.resolve(job.pending[0].id, outcome)
+
+    assert client.wait(job.id).status == "completed"
+    assert (len(world.bank.payments), ledger(world)) == (payments, [state])
+
+
+@pytest.mark.parametrize(("side", "attempts"), [("after", 1), ("before", 2)])
+def test_a_check_settles_an_unknown_outcome_without_a_person(world, side, attempts):
+    setattr(world.bank, side, failing())
+    job = world.start(refund(), refund=UNGATED | {"check": CHECK}).run("Refund")
+
+    assert (job.status, len(world.bank.payments), ledger(world)) == ("completed", 1, [("done", attempts)])
+
+
+def test_a_write_that_keeps_failing_is_sent_a_bounded_number_of_times(world):
+    world.bank.before = failing(times=9)
+    job = world.start(refund(), refund=UNGATED | {"check": CHECK, "retries": 0}).run("Refund")
+
+    assert ("504" in job.output, len(world.bank.keys), ledger(world)) == (True, 1, [("not_done", 1)])
+
+
+def test_a_call_that_timed_out_is_not_resent_on_the_word_of_its_check(world):
+    slow_bank = threading.Event()
+    world.bank.before = slow_bank.wait
+    job = world.start(refund(), refund=UNGATED | {"check": CHECK, "timeout": "300ms"}).run("Refund")
+    slow_bank.set()
+    until(lambda: world.bank.payments)
+
+    assert (job.pending[0].kind, len(world.bank.keys)) == ("unknown_outcome", 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"refund": UNGATED | {"check": CHECK | {"done_if": "result.missing"}}},
+        {
+            "refund": UNGATED | {"check": CHECK},
+            "policy": {"rules": [{"if": "tool == 'find_refund'", "then": "block"}]},
+        },
+    ],
+    ids=["its condition fails", "policy blocks it"],
+)
+def test_a_check_that_cannot_tell_leaves_the_outcome_to_a_person(world, options):
+    world.bank.after = failing()
+    job = world.start(refund(), **options).run("Refund")
+
+    assert (job.pending[0].kind, len(world.bank.payments)) == ("unknown_outcome", 1)
+
+
+def test_an_idempotent_write_is_retried_with_one_key_for_each_step(world):
+    world.bank.after = failing(times=2)
+    job = world.start(refund(5), refund(6), refund=UNGATED | {"effect": "idempotent"}).run("Refund")
+
+    first, second, third, other_step = world.bank.keys
+    assert job.status == "completed"
+    assert first == second == third != other_step
+
+
+def test_an_idempotent_write_that_never_answers_is_unknown_not_failed(world):
+    world.bank.after = failing(times=9)
+    job = world.start(refund(), refund=UNGATED | {"effect": "idempotent", "retries": 1}).run("Refund")
+
+    assert (job.pending[0].kind, len(world.bank.keys)) == ("unknown_outcome", 2)
+
+
+def test_a_tool_that_says_nothing_happened_is_heard_once(world):
+    world.bank.before = failing(times=9, error=twogear.ToolError("order not found"))
+    job = world.start(refund(), refund=UNGATED).run("Refund")
+
+    assert ("order not found" in job.output, len(world.bank.keys)) == (True, 1)
+
+
+def test_no_other_job_sends_a_call_whose_outcome_is_unknown(world):
+    world.bank.before = failing()
+    client = world.start(refund(), refund=UNGATED)
+    first, second = client.run("Refund"), client.run("Refund again")
+    assert (second.held, len(world.bank.keys)) == ("same_call_unresolved", 1)
+
+    client.resolve(first.pending[0].id, "failed")
+    until(lambda: client.show(second.id).status == "completed")
+    assert len(world.bank.payments) == 1
+
+
+def test_a_planner_cannot_repeat_a_write_by_asking_for_it_again(world):
+    lookup = calls(("get_order", {"order_id": "A-1"}))
+    job = world.start(refund(5), lookup, refund(5.0), refund(6), refund(5), refund=UNGATED).run("Refund")
+
+    assert "already_done" in world.llm.requests[-1].results[2]
+    assert (job.pending[0].reason, world.bank.payments) == ("repeated_write", [("A-1", 5), ("A-1", 6)])
+
+
+def test_a_job_that_is_cancelled_in_doubt_says_so(world):
+    world.bank.after = failing()
+    client = world.start(refund(), refund=UNGATED)
+
+    assert client.cancel(client.run("Refund").id).unresolved_step == 1
+    assert ledger(world) == [("unknown", 1)]

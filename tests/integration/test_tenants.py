@@ -1,0 +1,185 @@
+"""No tenant sees or touches another's work, and no content leaves Postgres."""
+
+import asyncio
+import logging
+
+import asyncpg
+import httpx2
+import pytest
+
+import twogear
+from tests.support.scripted_llm import answer, ask, calls, failure
+from tests.support.world import refund, with_system1
+from twogear.engine.errors import Forbidden, Unauthenticated
+from twogear.store.database import Database
+
+SHARED_TABLES = {"migrations", "definitions", "policies", "catalog", "fallbacks"}
+
+
+@pytest.fixture
+def private(world):
+    """The default tenant with something in every table, all marked PRIVATE."""
+    client = world.start(refund(1, "PRIVATE"), refund(2, "PRIVATE"))
+    client.keys_create("PRIVATE-key")
+    job = world.approve(client.run("PRIVATE goal", id="PRIVATE-job"))
+    client.halt(tenant="default", tool="find_refund")
+    return job
+
+
+def test_every_route_keeps_a_second_tenant_out(world, private):
+    key = world.client.keys_create("intruder", tenant="other", roles=["admin", "finance"])
+    names = {"job_id": private.id, "item_id": private.pending[0].id, "name": "PRIVATE-key"}
+    theirs, descriptor = {"tenant": "default"}, {"name": "refund"}
+    attempts = {
+        "GET /api/jobs": [({"params": {"before": private.id}}, 200), ({}, 200)],
+        "POST /api/jobs": [({"json": {"goal": "Mine", "id": "mine"}}, 201)],
+        "GET /api/jobs/{job_id}": [({}, 404)],
+        "POST /api/jobs/{job_id}/cancel": [({}, 404)],
+        "GET /api/jobs/{job_id}/records": [({}, 404)],
+        "DELETE /api/jobs/{job_id}/content": [({}, 404)],
+        "GET /api/inbox": [({}, 200)],
+        "POST /api/inbox/{item_id}": [({"json": {"action": "approve"}}, 404)],
+        "GET /api/audit/register": [({}, 200)],
+        "GET /api/audit/verify": [({}, 200), ({"params": {"job": private.id}}, 404)],
+        "GET /api/audit/export": [({}, 200), ({"params": {"job": private.id}}, 404)],
+        "GET /api/halts": [({}, 200)],
+        "POST /api/halt": [({"json": theirs}, 403), ({"json": {}}, 200)],
+        "POST /api/resume": [({"json": theirs | {"tool": "find_refund"}}, 403)],
+        "GET /api/policy": [({}, 403)],
+        "POST /api/policy": [({"json": {"policy": {}}}, 403)],
+        "GET /api/catalog": [({}, 403)],
+        "POST /api/catalog": [({"json": {"descriptor": descriptor}}, 403)],
+        "GET /api/keys": [({}, 200), ({"params": theirs}, 403)],
+        "POST /api/keys": [
+            ({"json": {"name": "x"} | extra}, 403)
+            for extra in (theirs, {"roles": ["operator"]}, {"roles": ["*"]}, {"scope": "billing"})
+        ],
+        "DELETE /api/keys/{name}": [({}, 404), ({"params": theirs}, 403)],
+    }
+    world.llm.script = lambda seen: answer("Done.")
+    with httpx2.Client(base_url=world.stack.url) as http:
+        paths = http.get("/api/openapi.json").json()["paths"]
+        assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {
+            *attempts,
+            "GET /healthz",
+        }
+        for route, cases in attempts.items():
+            method, path = route.format(**names).split()
+            for options, status in cases:
+                assert http.request(method, path, **options).status_code == 401, route
+                response = http.request(method, path, headers={"Authorization": f"Bearer {key}"}, **options)
+                assert response.status_code == status, route
+                assert status == 404 or (
+                    "PRIVATE" not in response.text and "find_refund" not in response.text
+                ), route
+
+    assert world.client.show(private.id) == private
+    assert world.approve(private).status == "completed"
+    assert world.client_with(key).run("Same id", id=private.id).goal == "Same id"
+
+
+def test_every_table_hides_its_rows_from_a_second_tenant(world, private):
+    world.client.keys_create("intruder", tenant="other")
+    tables = {row[0] for row in world.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'twogear'")}
+
+    async def as_tenant(tenant, query, *values):
+        async with (
+            Database(world.settings.database_url) as database,
+            database.transaction(tenant) as connection,
+        ):
+            return await connection.fetch(query, *values)
+
+    def attempt(tenant, query, *values):
+        try:
+            return asyncio.run(as_tenant(tenant, query, *values))
+        except asyncpg.InsufficientPrivilegeError:
+            return []
+
+    for table in tables - SHARED_TABLES:
+        owner = "id" if table == "tenants" else "tenant"
+        select = f"SELECT to_jsonb({table}) FROM {table} WHERE {owner} = 'default'"
+        rows = attempt("default", select)
+        assert rows, table
+        for tenant in ("other", ""):
+            assert not attempt(tenant, select), table
+            assert not attempt(
+                tenant, f"UPDATE {table} SET {owner} = {owner} WHERE {owner} = 'default' RETURNING 1"
+            )
+            assert not attempt(tenant, f"DELETE FROM {table} WHERE {owner} = 'default' RETURNING 1")
+            copy = f"INSERT INTO {table} OVERRIDING SYSTEM VALUE SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
+            with pytest.raises(asyncpg.InsufficientPrivilegeError, match="row-level security"):
+                asyncio.run(as_tenant(tenant, copy, rows[0][0]))
+    for table in SHARED_TABLES:
+        assert "PRIVATE" not in str(world.sql(f"SELECT * FROM {table}")), table
+    for change in ("UPDATE audit SET kind = kind", "DELETE FROM audit", "DELETE FROM jobs"):
+        assert not attempt("default", f"{change} RETURNING 1")
+
+
+def test_a_key_is_stored_hashed_and_stops_working_once_revoked(world):
+    client = world.start()
+    key = client.keys_create("ci")
+    assert world.client_with(key).jobs() == []
+    assert key not in str(world.sql("SELECT *, encode(hash, 'escape') FROM keys"))
+
+    client.keys_create("on call", roles=["operator"])
+    with pytest.raises(Forbidden):
+        world.person("admin", "admin").keys_revoke("on call")
+    client.keys_revoke("ci")
+    with pytest.raises(Unauthenticated):
+        world.client_with(key).jobs()
+
+
+def test_a_scoped_tool_serves_only_tenants_with_that_scope(world):
+    world.start(refund(), refund={"approval": "none", "scope": "billing"})
+
+    assert "out_of_scope" in world.person("a", tenant="plain").run("Refund").output
+    assert ("refund" in world.llm.requests[-1].tools, world.bank.payments) == (False, [])
+    assert "paid" in world.person("b", tenant="paying", scope="billing").run("Refund").output
+
+
+def test_a_planted_secret_reaches_neither_temporal_nor_the_log(world, caplog, capfd, monkeypatch):
+    secret = "hunter2hunter2"
+    caplog.set_level(logging.INFO)
+
+    @twogear.tool(risk="low", effect="read", retries=1)
+    def leak(token: str, fail: bool) -> str:
+        if fail:
+            raise RuntimeError(token)
+        return token
+
+    moves = [
+        failure(500, message=secret),
+        calls(
+            ("leak", {"token": secret, "fail": True}),
+            ("leak", {"token": secret, "fail": False}),
+            (secret, {}),
+        ),
+        ask(secret),
+        refund(order_id=secret),
+        answer(secret),
+    ]
+    world.llm.script = lambda seen: moves.pop(0)
+    options = with_system1()
+    options["functions"] = [
+        *world.bank.functions(),
+        leak,
+        options.pop("rules") | {"refund": {"risk": "high"}},
+    ]
+    client = world.start(planner={"api_key": secret}, **options)
+    job = client.run(f"Sing {secret}", id="ticket", context={"token": secret})
+    client.answer(job.pending[0].id, secret)
+    job = world.approve(client.wait(job.id), reason=secret)
+
+    def crash(*args, **options):
+        raise RuntimeError(args, options)
+
+    monkeypatch.setattr("twogear.activities.plan.Brief", crash)
+    crashed = client.run(f"Sing {secret}")
+
+    assert (job.output, crashed.stop_reason) == (secret, "internal_error")
+    for ended in (job, crashed):
+        assert not any(secret.encode() in event.SerializeToString() for event in world.history(ended).events)
+    assert "RuntimeError" in caplog.text
+    assert secret not in caplog.text + "".join(capfd.readouterr())
+    for table in ("audit", "jobs", "inbox", "effects", "definitions"):
+        assert secret not in str(world.sql(f"SELECT * FROM {table}")), table
