@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from twogear.agentfile import allowlist, arguments, script, sections
+from twogear.agentfile import allowlist, arguments, playbooks, script, sections
 from twogear.agentfile.document import Document
 from twogear.agentfile.validation import conform, validate
 from twogear.engine.catalog import Definition, Tool
@@ -46,6 +46,7 @@ class Agent:
         system2: Section | None = None,
         mcp: Section | None = None,
         python: Sequence[StrPath] = (),
+        playbooks: Section | None = None,
         policy: Section | StrPath | None = None,
         budget: Section | None = None,
         webhook: Section | None = None,
@@ -60,6 +61,7 @@ class Agent:
                 "system2": system2,
                 "mcp": mcp,
                 "python": python,
+                "playbooks": playbooks,
                 "policy": policy,
                 "budget": budget,
                 "webhook": webhook,
@@ -94,10 +96,13 @@ class Agent:
 
     def define(self, offered: Sequence["Offer"]) -> Definition:
         """What a job pins: the allowlist, joined with what the functions and servers offer."""
+        tools = self._join([(offer.descriptor, offer.server) for offer in offered], partial=False)
+        routable = {name: playbooks.as_tool(name, each, tools) for name, each in self.spec.playbooks.items()}
         return Definition(
             name=self.name,
             instructions=self.spec.instructions,
-            tools=self._join([(offer.descriptor, offer.server) for offer in offered], partial=False),
+            tools=tools | routable,
+            playbooks=self.spec.playbooks,
             budget=self.spec.budget,
             has_planner=self.spec.system2 is not None,
         )
@@ -120,14 +125,17 @@ class Agent:
         with document.locating():
             allowlist.check_rules(allowed)
         self._join([(function.descriptor, None) for function in self.functions], partial=bool(spec.mcp))
+        routable = [*allowed, *spec.playbooks]
         if spec.system1.examples is not None:
-            self._examples = read_examples(Path(spec.system1.examples), allowed)
+            self._examples = read_examples(Path(spec.system1.examples), routable)
         else:
-            self._examples = arguments.examples_from(document, rows or [], allowed)
+            self._examples = arguments.examples_from(document, rows or [], routable)
 
     def _join(self, offered: allowlist.Offered, *, partial: bool) -> dict[str, Tool]:
         with self._document.locating():
-            return allowlist.join(self.spec, offered, unlisted=self._unlisted, partial=partial)
+            tools = allowlist.join(self.spec, offered, unlisted=self._unlisted, partial=partial)
+            playbooks.check(self.spec, tools)
+            return tools
 
 
 def _distinct(tools: list[PythonTool]) -> list[PythonTool]:

@@ -77,7 +77,7 @@ MISTAKES = [
     ("---\nname: other", 4, "second document"),
     ("name: again", 3, "given twice, first on line 1"),
     ("budgit: {}", 3, "Did you mean `budget`?"),
-    ("playbooks: {}", 3, "unknown key"),
+    ("recipes: {}", 3, "unknown key"),
     ("workspace: true", 3, "unknown key"),
     ("budget:\n  steps: many", 4, "'many' does not fit here. Write a whole number"),
     ("budget:\n  steps: true", 4, "Write a whole number"),

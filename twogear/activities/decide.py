@@ -1,23 +1,29 @@
-"""decide: ask System 1."""
+"""decide: ask System 1 for the next call, or for a value that a playbook needs."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
 from twogear.engine import decisions, machine
+from twogear.engine.choice import Choice
 from twogear.engine.commands import JobRef
-from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.contracts import Decision
 from twogear.engine.job import Job
 from twogear.faults import log_fault
 from twogear.store import switches
 from twogear.store.journal import Edit
+from twogear.system1.choosing import choose
 from twogear.system1.router import Router
 
 _FAILURES_TO_TRIP = 5
 _TRIPPED_SECONDS = 30.0
+
+Question = Callable[[], Decision | Choice]
 
 
 class Decider:
@@ -29,42 +35,38 @@ class Decider:
 
     async def decide(self, ref: JobRef) -> Job:
         async with self._runtime.edit(ref) as edit:
-            state = edit.job.state
-            if machine.due(state, edit.job.now) != "decide":
-                return edit.job
-            given, position = decisions.agent_state(state), state.records
-            audit_id, policy_version = state.next_id("dec"), edit.policy_version
+            job, state = edit.job, edit.job.state
+            if machine.due(state, job.now) != "decide":
+                return job
             facts: dict[str, Any] = {
-                "input_hash": state.salted(given.model_dump()),
-                "policy_version": policy_version,
+                "input_hash": decisions.input_hash(state),
+                "policy_version": edit.policy_version,
             }
             if self._router is None or edit.switches.system1:
                 decisions.add_escalation(
-                    edit.job, "system1", "system1_halted" if self._router else "system1_off", facts
+                    job, "system1", "system1_halted" if self._router else "system1_off", facts
                 )
-                return edit.job
-        decision, latency_ms = await self._ask(self._router, given, audit_id, policy_version)
-        facts |= {
-            "latency_ms": latency_ms,
-            "device": self._router.device,
-            "precision": self._router.precision,
-        }
+                await judge_due_calls(self._runtime, edit)
+                return job
+            question, position = _question(self._router, edit), state.records
+        answer, latency_ms = await self._ask(question)
+        facts |= {"latency_ms": latency_ms, "model_version": self._router.version}
+        facts |= {"device": self._router.device, "precision": self._router.precision}
         async with self._runtime.edit(ref) as edit:
             if edit.job.state.records == position and not edit.switches.system1:
-                if decision:
-                    decisions.add_system1_decision(edit.job, decision, facts, shadow=self._shadow)
+                if isinstance(answer, Decision):
+                    decisions.add_system1_decision(edit.job, answer, facts, shadow=self._shadow)
+                elif answer:
+                    decisions.add_choice(edit.job, answer, facts, shadow=self._shadow)
                 else:
                     await self._escalate_outage(edit, facts)
                 await judge_due_calls(self._runtime, edit)
         return edit.job
 
-    async def _ask(
-        self, router: Router, given: AgentState, audit_id: str, policy_version: str
-    ) -> tuple[Decision | None, float]:
-        def timed() -> tuple[Decision, float]:
+    async def _ask(self, question: Question) -> tuple[Decision | Choice | None, float]:
+        def timed() -> tuple[Decision | Choice, float]:
             began = time.perf_counter()
-            decision = router.decide(given, audit_id=audit_id, policy_version=policy_version)
-            return decision, round((time.perf_counter() - began) * 1000, 2)
+            return question(), round((time.perf_counter() - began) * 1000, 2)
 
         if time.monotonic() < self._tripped_until:
             return None, 0.0
@@ -91,3 +93,13 @@ class Decider:
             decisions.add_escalation(edit.job, "system1", "outage_cap", facts, to="human", detail=detail)
         else:
             decisions.add_escalation(edit.job, "system1", "system1_error", facts)
+
+
+def _question(router: Router, edit: Edit) -> Question:
+    state = edit.job.state
+    if need := state.need:
+        return partial(
+            choose, router._encoder, state.goal, need.content["options"], pick=need.data["kind"] == "pick"
+        )
+    given = decisions.agent_state(state)
+    return partial(router.decide, given, audit_id=state.next_id("dec"), policy_version=edit.policy_version)

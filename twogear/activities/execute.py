@@ -97,7 +97,7 @@ class Executor:
     ) -> Work | None:
         job, call, live = edit.job, edit.job.state.calls[0], sighting.descriptor
         tool = definition.tools[sighting.name]
-        if edit.switches.stop(tool.name):
+        if edit.switches.stop(tool.name) or (job.state.run and edit.switches.stop(job.state.run.name)):
             machine.hold(job, "halted")
         elif live is None and sighting.outage is None:
             effects.stumble(job, tool, "refused", f"{tool.name} is no longer on offer", {})

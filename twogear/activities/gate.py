@@ -2,7 +2,7 @@
 
 from twogear.activities.runtime import Runtime
 from twogear.engine import gate as engine
-from twogear.engine import machine
+from twogear.engine import machine, playing
 from twogear.engine.commands import JobRef
 from twogear.engine.job import Job
 from twogear.store.journal import Edit
@@ -13,6 +13,10 @@ async def judge_due_calls(runtime: Runtime, edit: Edit) -> None:
     job = edit.job
     machine.settle(job)
     while machine.due(job.state, job.now) == "gate":
+        if job.state.calls[0].phase == "playing":
+            playing.advance(job, await runtime.pinned(edit), edit.policy_version)
+            machine.settle(job)
+            continue
         policy = await runtime.versions.policy(edit.connection, edit.policy_version)
         engine.gate(job, await runtime.pinned(edit), policy, edit.tenant)
         machine.settle(job)

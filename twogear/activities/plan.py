@@ -1,19 +1,21 @@
 """plan: one request to System 2, with its cost reserved first."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
 from twogear.engine import decisions, machine
 from twogear.engine.budget import llm_cost
+from twogear.engine.catalog import Definition
 from twogear.engine.commands import JobRef
 from twogear.engine.contracts import Candidate
 from twogear.engine.effects import backoff
+from twogear.engine.gate import Tenant
 from twogear.engine.job import Job
 from twogear.engine.spec import System2Spec
-from twogear.engine.state import Ending
+from twogear.engine.state import Ending, JobState
 from twogear.engine.templates import as_text
 from twogear.store.journal import Edit
 from twogear.system2.planner import Brief, Planner, PlannerFailure, Reply, Request
@@ -42,6 +44,7 @@ async def plan(runtime: Runtime, planner: Planner | None, ref: JobRef) -> Job:
         if planner is None or spec is None:
             facts = {"policy_version": edit.policy_version, "input_hash": None}
             decisions.add_escalation(edit.job, "code", "planner_removed", facts, to="human")
+            await judge_due_calls(runtime, edit)
             return edit.job
         attempt = await _reserve(runtime, planner, spec, edit)
     if attempt is None:
@@ -73,25 +76,34 @@ async def plan(runtime: Runtime, planner: Planner | None, ref: JobRef) -> Job:
     return await runtime.insist(ref, write)
 
 
-async def _reserve(runtime: Runtime, planner: Planner, spec: System2Spec, edit: Edit) -> _Attempt | None:
-    job, state = edit.job, edit.job.state
-    if edit.switches.everything:
-        machine.hold(job, "halted")
-        return None
-    definition = await runtime.pinned(edit)
+def _brief(state: JobState, definition: Definition, tenant: Tenant) -> Brief:
+    tools = [tool for tool in definition.tools.values() if tool.rules.scope in ("default", tenant.scope)]
     brief = Brief(
         instructions=definition.instructions,
         goal=state.goal,
         context=state.context,
-        tools=[
-            tool for tool in definition.tools.values() if tool.rules.scope in ("default", edit.tenant.scope)
-        ],
+        tools=tools,
         turns=list(state.turns),
         omitted_turns=state.turn_count - len(state.turns),
         escalation_reason=state.escalation.reason if state.escalation else None,
         candidates=[Candidate(**candidate) for candidate in state.candidates],
     )
-    request = planner.prepare(brief)
+    if state.need is None:
+        return brief
+    task = (
+        f"{state.need.content['prompt']}\n\nReply with that text alone. It is for this request:\n{state.goal}"
+    )
+    return replace(
+        brief, goal=task, tools=[], turns=[], omitted_turns=0, escalation_reason=None, candidates=[]
+    )
+
+
+async def _reserve(runtime: Runtime, planner: Planner, spec: System2Spec, edit: Edit) -> _Attempt | None:
+    job, state = edit.job, edit.job.state
+    if edit.switches.everything:
+        machine.hold(job, "halted")
+        return None
+    request = planner.prepare(_brief(state, await runtime.pinned(edit), edit.tenant))
     allowance = state.usage.output_allowance(state.budget, spec.price, request.input_tokens)
     if isinstance(allowance, str):
         machine.end(job, Ending("stopped", allowance))
@@ -141,7 +153,12 @@ def _add_reply(
     data = attempt.facts | timing | _charge(spec, read, written)
     data |= {"input_tokens": read, "output_tokens": written, "usage_estimated": estimated}
     content: dict[str, Any] = {"native": reply.native}
-    if reply.malformed:
+    if job.state.need and reply.answer is None:
+        decisions.add_escalation(job, "system2", "unwritten_value", data)
+        return
+    if job.state.need:
+        output, content["value"] = "value", reply.answer
+    elif reply.malformed:
         output, content["problem"] = "malformed", reply.malformed
     elif reply.exchanges:
         output, content["calls"] = "calls", decisions.as_calls(reply.exchanges)

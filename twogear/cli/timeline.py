@@ -52,17 +52,23 @@ def _ms(data: dict[str, Any]) -> str:
 def _decision(data: dict[str, Any], content: dict[str, Any]) -> Iterator[tuple[str, str]]:
     who, figures = _WHO[data["source"]], f"{_ms(data)}, {_usd(data['cost_usd'])}"
     if data["source"] == "system1":
-        uncertified = ", uncertified" if data["output"] == "calls" and not data["certified"] else ""
+        uncertified = (
+            ", uncertified" if data["output"] in ("calls", "value") and not data["certified"] else ""
+        )
         figures = f"{data['confidence']:.1%} sure{uncertified}, {figures}"
     elif data["source"] == "system2":
         figures = f"{data['tokens']:,} tokens, {figures}"
     elif data["source"] == "human":
         figures = data["by"]
-    if data["output"] == "calls":
+    elif "playbook" in data:
+        figures = data["playbook"]
+    if data["output"] == "value":
+        what = f"supplies {json.dumps(content.get('value'), ensure_ascii=False)}"
+    elif data["output"] in ("calls", "step"):
         what = (
             "; ".join(call_text(call["tool"], call["args"]) for call in content.get("calls", ())) or "a call"
         )
-    elif data["output"] == "escalate":
+    elif data["output"] in ("escalate", "doubt"):
         reason = data["escalation_reason"]
         what = f"escalates, {reason}" + (
             f": {_WHY_NOT_SYSTEM1[reason]}" if reason in _WHY_NOT_SYSTEM1 else ""
@@ -107,6 +113,10 @@ def _lines(kind: str, data: dict[str, Any], content: dict[str, Any]) -> Iterator
             )
         case "answered" if data["kind"] != "escalation" or data["action"] == "reject":
             yield "person", f"{data['action']}{', edited' if data.get('edited') else ''}  [{data['by']}]"
+        case "playbook_ended" if data["outcome"] == "handed_over":
+            yield "code", f"{data['playbook']} hands over, {data['reason']}"
+        case "playbook_ended":
+            yield "code", f"{data['playbook']} is done" + (", and verified" if data["verified"] else "")
         case "expired":
             yield "inbox", "the approval request expired"
         case "held":

@@ -119,7 +119,7 @@ def _take_over(
         args = _valid(definition.tools[given.tool], given.args or {})
         call = {"id": job.state.next_id("call"), "tool": given.tool, "args": args}
         output, decided = "calls", {"calls": [call | {"origin": dict.fromkeys(args, "user")}]}
-    seen = job.state.salted(decisions.agent_state(job.state).model_dump())
+    seen = decisions.input_hash(job.state)
     job.add("answered", data, content)
     facts = {
         "by": data["by"],

@@ -6,6 +6,7 @@ from typing import Any
 
 from twogear.engine.canonical import version_of
 from twogear.engine.fields import Spec
+from twogear.engine.playbook import Playbook
 from twogear.engine.spec import Budget, ToolRules
 
 
@@ -19,6 +20,16 @@ class Descriptor(Spec):
     @property
     def version(self) -> str:
         return version_of(self.model_dump(mode="json"))
+
+    def only(self, parameter: str) -> "Descriptor":
+        """The same tool, as if it had this one parameter."""
+        schema = self.input_schema
+        narrowed: dict[str, Any] = {
+            key: schema[key] for key in ("$schema", "$defs", "definitions") if key in schema
+        }
+        narrowed["properties"] = {parameter: schema.get("properties", {}).get(parameter, {})}
+        narrowed["required"] = [parameter] if parameter in schema.get("required", ()) else []
+        return Descriptor(name=self.name, input_schema=narrowed)
 
 
 class Tool(Spec):
@@ -53,6 +64,8 @@ class Definition(Spec):
     name: str
     instructions: str = ""
     tools: dict[str, Tool] = {}
+    """Playbooks are among them, as they are presented to System 1 and the planner."""
+    playbooks: dict[str, Playbook] = {}
     budget: Budget = Budget()
     has_planner: bool = False
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from twogear.engine.choice import Choice
 from twogear.engine.contracts import AgentState, Decision
 from twogear.engine.job import Job
 from twogear.engine.records import Source
@@ -18,6 +19,14 @@ def agent_state(state: JobState) -> AgentState:
         step_id=str(state.usage.steps + 1),
         recent_events=list(state.events),
         context=state.context,
+    )
+
+
+def input_hash(state: JobState) -> str:
+    return state.salted(
+        [state.goal, state.need.content]
+        if state.need
+        else agent_state(state).model_dump(exclude_defaults=True)
     )
 
 
@@ -76,6 +85,22 @@ def add_escalation(
     to: str = "system2",
     detail: str | None = None,
 ) -> None:
-    """A decision that was passed on without a model's answer."""
-    data = facts | {"output": "escalate", "to": to, "escalation_reason": reason, "confidence": 0.0}
+    """A decision that is passed on. If it was a value for a playbook, the playbook is handed over."""
+    data = {"confidence": 0.0} | facts | {"output": "escalate", "to": to, "escalation_reason": reason}
+    if need := job.state.need:
+        data["output"] = "doubt"
+        detail = detail or f"{need.data['argument'] or 'its question'} could not be decided ({reason})."
     add_decision(job, source, data, {"detail": detail} if detail else {})
+
+
+def add_choice(job: Job, choice: Choice, facts: dict[str, Any], *, shadow: bool) -> None:
+    need = job.state.need
+    assert need is not None
+    data = facts | {"confidence": choice.confidence, "certified": False, "choice": choice.index}
+    data |= {"probabilities": choice.probabilities}
+    if choice.index is None or shadow:
+        add_escalation(job, "system1", "shadow_mode" if shadow else "unsure_choice", data)
+    else:
+        add_decision(
+            job, "system1", data | {"output": "value"}, {"value": need.content["values"][choice.index]}
+        )

@@ -112,8 +112,8 @@ def _in_light_of_job(state: JobState, call: Call, tool: Tool, verdict: Verdict, 
     fingerprint, by_machine = call.fingerprint, call.source != "human"
     if by_machine and fingerprint in state.rejected:
         return Verdict("block", "already_rejected", "a person has rejected this very call")
-    if by_machine and fingerprint == state.last_write:
-        return Verdict("block", "already_done", "this very call has just succeeded, and is not repeated")
+    if by_machine and (fingerprint == state.last_write or fingerprint in state.handed_over_writes):
+        return Verdict("block", "already_done", "this very call has already succeeded, and is not repeated")
     if call.approved_digest == digest:
         return Verdict("allow", "approved")
     if call.sent_for_approval:
@@ -127,6 +127,10 @@ def _in_light_of_job(state: JobState, call: Call, tool: Tool, verdict: Verdict, 
         and fingerprint in state.writes
     ):
         return Verdict("approval", "repeated_write", "this job has made this very call before")
+    if verdict.outcome == "allow" and state.run and state.run.guessed and tool.rules.risk != "low":
+        return Verdict(
+            "approval", "uncertified_choice", "it rests on a choice of System 1's whose error is not bounded"
+        )
     return verdict
 
 
@@ -156,6 +160,8 @@ def gate(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> No
         return
     data |= {"tool": tool.name, "tool_version": tool.version, "digest": digest, "tenant_scope": tenant.scope}
     data |= {"outcome": verdict.outcome, "reason": verdict.reason, "rule": verdict.rule}
+    if tool.name in definition.playbooks:
+        data["playbook"] = True
     if verdict.reason == "approved":
         data["approved_by"] = call.approved_by
     why = {"args": args, "origin": proposal.origin, "message": verdict.message}

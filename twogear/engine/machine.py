@@ -23,8 +23,10 @@ def due(state: JobState, now: float) -> Activity | None:
 
 
 def _activity(state: JobState) -> Activity:
+    if state.need:
+        return "plan" if state.need.data["kind"] == "generate" else "decide"
     if state.call:
-        return "gate" if state.call.phase == "proposed" else "execute"
+        return "gate" if state.call.phase in ("proposed", "playing") else "execute"
     return "plan" if state.escalation else "decide"
 
 
@@ -115,6 +117,7 @@ def end(job: Job, ending: Ending) -> None:
             "status": ending.status,
             "stop_reason": ending.stop_reason,
             "completed_by": ending.completed_by,
+            "verified": ending.verified,
             "unresolved_step": call.step if call and in_doubt else None,
             "usage": state.usage.summary(),
         },

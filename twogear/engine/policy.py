@@ -1,5 +1,6 @@
 """Policies: confidence floors and CEL rules."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -51,7 +52,7 @@ def _environment(variables: tuple[str, ...]) -> cel.Env:
 
 
 class Condition:
-    def __init__(self, source: str, variables: Sequence[str]) -> None:
+    def __init__(self, source: str, variables: Sequence[str], returns: str = "BOOL") -> None:
         self.source = source
         try:
             self._expression = _environment(tuple(variables)).compile(source)
@@ -60,19 +61,29 @@ class Condition:
             raise ConfigError(
                 f"{source!r} is not valid CEL: {cause}. Write a condition over {', '.join(variables)}"
             ) from None
-        if self._expression.return_type().name() not in ("BOOL", "DYN"):
-            raise ConfigError(f"{source!r} is neither true nor false. Write a comparison")
+        if not self._expression.return_type().name().startswith((returns, "DYN")):
+            wanted = (
+                "neither true nor false. Write a comparison" if returns == "BOOL" else "not a list. Name one"
+            )
+            raise ConfigError(f"{source!r} is {wanted}")
 
-    def holds(self, values: Mapping[str, Any]) -> bool:
+    def value(self, values: Mapping[str, Any]) -> Any:
         try:
             result = self._expression.eval(data=_readable(values))
-        except (RuntimeError, RecursionError) as error:
+            # An error comes back as a value, and that value is truthy.
+            if result.type() == cel.Type.ERROR:
+                raise ConditionError(str(result.value()))
+            return json.loads(json.dumps(result.plain_value(), allow_nan=False))
+        except (RuntimeError, TypeError, ValueError) as error:
             raise ConditionError(str(error)) from None
-        # An error comes back as a value, and that value is truthy.
-        if result.type() != cel.Type.BOOL:
-            failed = result.type() == cel.Type.ERROR
-            raise ConditionError(str(result.value()) if failed else "it is neither true nor false")
-        return bool(result.value())
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        if not isinstance(found := self.value(values), bool):
+            raise ConditionError("it is neither true nor false")
+        return found
+
+
+compiled = lru_cache(maxsize=2048)(Condition)
 
 
 class Policy:

@@ -20,6 +20,10 @@ Kind = Literal[
     "result",
     "checking",
     "checked",
+    "loop_begun",
+    "step_skipped",
+    "value_needed",
+    "playbook_ended",
     "cancel_requested",
     "ended",
     # On a tenant's register.

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from twogear.engine.bindings import Binding
 from twogear.engine.fields import Name, Regex, Seconds, Share, Spec, Usd
+from twogear.engine.playbook import Playbook
 
 Risk = Literal["low", "medium", "high", "critical"]
 Effect = Literal["read", "idempotent", "once"]
@@ -152,6 +153,7 @@ class AgentSpec(Spec):
     mcp: dict[str, McpSpec] = {}
     python: list[str] = []
     tools: dict[str, ToolRules] = {}
+    playbooks: dict[Name, Playbook] = {}
     policy: PolicySpec = PolicySpec()
     """The loader reads a policy that is given as a path."""
     budget: Budget = Budget()

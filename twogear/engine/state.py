@@ -9,7 +9,7 @@ from twogear.engine.canonical import digest
 from twogear.engine.catalog import Tool
 from twogear.engine.contracts import Event, Origin
 from twogear.engine.provenance import Provenance
-from twogear.engine.records import ItemKind, Source, Status
+from twogear.engine.records import ItemKind, Record, Source, Status
 from twogear.engine.spec import Budget, Effect
 from twogear.engine.transcript import Exchange, Turn
 
@@ -17,8 +17,9 @@ from twogear.engine.transcript import Exchange, Turn
 REMEMBERED_TURNS = 200
 REMEMBERED_EVENTS = 12
 
-Phase = Literal["proposed", "allowed", "claimed", "unknown", "undecidable"]
-"""`unknown`: the call may have taken effect, and its check will tell. `undecidable`: a person must."""
+Phase = Literal["proposed", "allowed", "claimed", "unknown", "undecidable", "playing"]
+"""`unknown`: the call may have taken effect, and its check will tell. `undecidable`: a person must.
+`playing`: the call is to a playbook, whose own calls go ahead of it in the queue."""
 
 
 @dataclass
@@ -58,6 +59,32 @@ class Call:
         return digest([self.exchange.tool, self.exchange.args])
 
 
+@dataclass
+class Run:
+    """A playbook under way."""
+
+    name: str
+    inputs: dict[str, Any]
+    origin: dict[str, Origin]
+    spare_step: int
+    """Choosing a playbook and making its first call are one step. 0 once that call has taken the number."""
+    position: int = 0
+    items: list[Any] | None = None
+    """Set while the step at `position` loops."""
+    iteration: int = 0
+    results: dict[int, Any] = field(default_factory=dict)
+    """By position. A loop's is a list."""
+    unexamined: tuple[int, Any] | None = None
+    """The newest result, until its step's `expect` has been judged."""
+    need: Record | None = None
+    supplied: dict[str, Any] = field(default_factory=dict)
+    guessed: bool = False
+    """Whether an uncertified choice has shaped the run since a person last approved one of its calls."""
+    trouble: tuple[str, str] | None = None
+    log: list[str] = field(default_factory=list)
+    writes: set[str] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class Item:
     """What a job is waiting for a person to decide."""
@@ -83,6 +110,8 @@ class Ending:
     output: str | None = None
     completed_by: Source | None = None
     error: str | None = None
+    verified: bool = False
+    """Whether a playbook's postcondition held."""
 
 
 @dataclass
@@ -116,6 +145,7 @@ class JobState:
 
     calls: deque[Call] = field(default_factory=deque)
     """The current turn's unsettled calls. They run one at a time, in order."""
+    run: Run | None = None
     escalation: Escalation | None = None
     candidates: list[dict[str, Any]] = field(default_factory=list)
     """System 1's latest, for whoever takes over."""
@@ -136,6 +166,7 @@ class JobState:
     repeats: int = 0
     last_write: str = ""
     writes: set[str] = field(default_factory=set)
+    handed_over_writes: set[str] = field(default_factory=set)
 
     ending: Ending | None = None
     ended: bool = False
@@ -149,6 +180,11 @@ class JobState:
     @property
     def call(self) -> Call | None:
         return self.calls[0] if self.calls else None
+
+    @property
+    def need(self) -> Record | None:
+        """The `value_needed` record that a playbook waits on."""
+        return self.run.need if self.run else None
 
     def next_id(self, prefix: str) -> str:
         """An id for the next record's subject, the same whenever that record is written."""

@@ -15,14 +15,14 @@ from twogear.engine.budget import nano_usd
 from twogear.engine.contracts import Event
 from twogear.engine.records import Kind, Record
 from twogear.engine.spec import Budget
-from twogear.engine.state import Call, Ending, Escalation, Item, JobState
+from twogear.engine.state import Call, Ending, Escalation, Item, JobState, Run
 from twogear.engine.templates import as_text
 from twogear.engine.transcript import Exchange, Turn
 
 # Of a gap between two records, this much counts beyond the work that the later one reports.
 # The rest was an outage, which should not spend a job's time.
 _OVERHEAD_SECONDS = 5.0
-_EVENT_CHARACTERS = 2000
+_LOGGED_CHARACTERS = 4000
 
 
 def apply(state: JobState, record: Record, at: float) -> None:
@@ -71,6 +71,10 @@ def _decision(state: JobState, record: Record) -> None:
     match data["output"]:
         case "calls":
             _begin_turn(state, record)
+        case "step":
+            _begin_step(state, record)
+        case "value" | "doubt":
+            _supply(state, record)
         case "answer":
             state.usage.decided_by[source] += 1
             state.ending = state.ending or Ending("completed", output=content["answer"], completed_by=source)
@@ -104,6 +108,87 @@ def _begin_turn(state: JobState, record: Record) -> None:
     state.turn_had_result, state.last_refusal, state.escalation = False, None, None
 
 
+def _playing(state: JobState) -> Run:
+    assert state.run is not None
+    state.run.unexamined = None
+    return state.run
+
+
+def _move_on(run: Run) -> None:
+    run.supplied, run.iteration = {}, run.iteration + 1
+    if run.items is None or run.iteration >= len(run.items):
+        run.position, run.items, run.iteration = run.position + 1, None, 0
+
+
+def _loop_begun(state: JobState, record: Record) -> None:
+    run = _playing(state)
+    run.items, run.results[run.position] = record.content["items"], []
+    if not run.items:
+        _move_on(run)
+
+
+def _step_skipped(state: JobState, record: Record) -> None:
+    _move_on(_playing(state))
+
+
+def _begin_step(state: JobState, record: Record) -> None:
+    run, (proposed,) = _playing(state), record.content["calls"]
+    exchange = Exchange(proposed["id"], proposed["tool"], proposed["args"])
+    state.calls.appendleft(Call(exchange, "code", origin=proposed["origin"], step=run.spare_step))
+    run.spare_step = 0
+
+
+def _value_needed(state: JobState, record: Record) -> None:
+    _playing(state).need = record
+
+
+def _supply(state: JobState, record: Record) -> None:
+    run, source = _playing(state), record.data["source"]
+    assert run.need is not None
+    argument, run.need = run.need.data["argument"], None
+    if record.data["output"] == "doubt":
+        run.trouble = (record.data["escalation_reason"], record.content["detail"])
+        return
+    state.usage.decided_by[source] += 1
+    run.guessed |= source == "system1"
+    if argument is None:
+        run.results[run.position] = record.content["value"]
+        _move_on(run)
+    else:
+        run.supplied[argument] = record.content["value"]
+
+
+def _step_settled(run: Run, call: Call, told: str, record: Record | None) -> None:
+    run.log.append(f"{call.exchange.tool}({as_text(call.exchange.args)}) -> {told[:_LOGGED_CHARACTERS]}")
+    if record is None or record.data["outcome"] != "ok":
+        run.trouble = ("call_refused" if record is None else "call_failed", f"{call.exchange.tool}: {told}")
+        return
+    result = record.content["result"]
+    if run.items is None:
+        run.results[run.position] = result
+    else:
+        run.results[run.position].append(result)
+    if call.effect != "read":
+        run.writes.add(call.fingerprint)
+    run.unexamined = (run.position, result)
+    _move_on(run)
+
+
+def _playbook_ended(state: JobState, record: Record) -> None:
+    run, data, content = _playing(state), record.data, record.content
+    state.run = None
+    if data["outcome"] == "handed_over":
+        state.handed_over_writes |= run.writes
+        state.last_refusal = Escalation(f"playbook_{data['reason']}", detail=content["told"])
+    elif state.calls[0].routed_by_system1:
+        state.ending = state.ending or Ending(
+            "completed", None, content["reply"], "code", verified=data["verified"]
+        )
+    else:
+        state.turn_had_result = True
+    _settle(state, content["told"])
+
+
 def _llm_reserved(state: JobState, record: Record) -> None:
     state.reservation = record.data["reserved"]
 
@@ -130,7 +215,10 @@ def _verdict(state: JobState, record: Record) -> None:
         return
     _take_up(state, call)
     call.exchange.args = record.content["args"]
-    if data["outcome"] == "allow":
+    if data["outcome"] == "allow" and data.get("playbook"):
+        call.phase = "playing"
+        state.run = Run(data["tool"], record.content["args"], record.content["origin"], call.step)
+    elif data["outcome"] == "allow":
         call.phase, call.policy_version, call.tenant_scope = (
             "allowed",
             data["policy_version"],
@@ -150,11 +238,13 @@ def _refuse(state: JobState, reason: str, told: str) -> None:
     _settle(state, told)
 
 
-def _settle(state: JobState, told: str) -> None:
+def _settle(state: JobState, told: str, result: Record | None = None) -> None:
     call = state.calls.popleft()
     if call.edited_by:
         told = f"An approver changed the arguments to {as_text(call.exchange.args)}. {told}"
     call.exchange.outcome = told
+    if state.run:
+        _step_settled(state.run, call, told, result)
     if state.calls:
         return
     if state.turn_had_result:
@@ -180,6 +270,8 @@ def _answered(state: JobState, record: Record) -> None:
         case "approval", "approve":
             call = state.calls[0]
             call.approved_digest, call.approved_by = data["digest"], data["by"]
+            if state.run:
+                state.run.guessed = False
             if data["edited"]:
                 call.source, call.confidence, call.origin = "human", 1.0, content["origin"]
                 call.edited_by, call.authors = data["by"], (*call.authors, data["by"])
@@ -205,7 +297,7 @@ def _answered(state: JobState, record: Record) -> None:
 
 def _turn_down(state: JobState, reason: str, told: str) -> None:
     # With no planner to tell, handing a person's "no" to a person again would help nobody.
-    if state.calls[0].routed_by_system1 and not state.has_planner:
+    if any(call.routed_by_system1 for call in state.calls) and not state.has_planner:
         state.ending = Ending("stopped", reason)
     _refuse(state, reason, told)
 
@@ -252,12 +344,10 @@ def _hear(state: JobState, call: Call, record: Record) -> None:
     state.provenance.add_tool_text(told)
     status = "ok" if succeeded else "error"
     state.events.append(Event(type="tool_call", name=tool, status=status, args=call.exchange.args))
-    state.events.append(
-        Event(type="tool_result", name=tool, status=status, text=told[:_EVENT_CHARACTERS], trusted=trusted)
-    )
+    state.events.append(Event(type="tool_result", name=tool, status=status, text=told, trusted=trusted))
     if "reply" in content:
         state.ending = state.ending or Ending("completed", output=content["reply"], completed_by="code")
-    _settle(state, told)
+    _settle(state, told, record)
 
 
 def _checking(state: JobState, record: Record) -> None:
@@ -279,7 +369,12 @@ def _cancel_requested(state: JobState, record: Record) -> None:
 def _ended(state: JobState, record: Record) -> None:
     data, content = record.data, record.content
     state.ending = Ending(
-        data["status"], data["stop_reason"], content["output"], data["completed_by"], content["error"]
+        data["status"],
+        data["stop_reason"],
+        content["output"],
+        data["completed_by"],
+        content["error"],
+        data["verified"],
     )
     state.ended, state.item = True, None
 
@@ -300,6 +395,10 @@ _TRANSITIONS: dict[Kind, Callable[[JobState, Record], None]] = {
     "result": _result,
     "checking": _checking,
     "checked": _checked,
+    "loop_begun": _loop_begun,
+    "step_skipped": _step_skipped,
+    "value_needed": _value_needed,
+    "playbook_ended": _playbook_ended,
     "cancel_requested": _cancel_requested,
     "ended": _ended,
 }

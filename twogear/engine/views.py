@@ -54,6 +54,8 @@ class Job(View):
     goal: str | None
     """None once it is erased. Lists show only its start."""
     completed_by: Source | None
+    verified: bool
+    """Whether a playbook's postcondition held at the end."""
     error: str | None
     held: str | None
     """Why a job waits with nothing in the inbox."""

@@ -42,6 +42,7 @@ def _view(row: asyncpg.Record, pending: list[dict[str, Any]]) -> dict[str, Any]:
             for key in ("id", "agent", "status", "held", "usage", "records", "created_at", "ended_at")
         },
         **{key: ending.get(key) for key in ("stop_reason", "completed_by", "unresolved_step")},
+        "verified": ending.get("verified", False),
         "goal": json.loads(row["start"] or "{}").get("goal"),
         "output": last.get("output"),
         "error": last.get("error"),
