@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from twogear.engine.contracts import AgentState, Risk
 from twogear.engine.errors import ConfigError
 from twogear.textfiles import read_text
 
@@ -24,6 +25,10 @@ class Example:
     tool: str | None
     """None: no tool applies."""
     args: dict[str, Any] | None = None
+    state: AgentState | None = None
+    """The whole state, where the row gave one. `text` is then its objective."""
+    risk: Risk | None = None
+    """How risky this very call is, which may be more than its tool's class."""
 
 
 class _BadRow(Exception):
