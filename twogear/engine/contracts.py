@@ -58,6 +58,8 @@ class AgentState(Contract):
     step_id: str = ""
     state_summary: str = ""
     recent_events: list[Event] = []
+    unseen_events: int | None = Field(default=None, ge=0)
+    """How many of the last events no decision has seen. Only their text can quarantine. None: all."""
     context: dict[str, Any] = {}
     """Values set by the authenticated caller."""
     tool_catalog: list[CatalogEntry] = []

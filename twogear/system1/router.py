@@ -17,6 +17,7 @@ from twogear.system1.examples import Example
 from twogear.system1.fitting import TrainingSet, fit_model
 from twogear.system1.model import Model, names_a_tool
 from twogear.system1.request import encoder_text, is_follow_up, request_of
+from twogear.system1.skills import Skills
 
 _CANDIDATES = 5
 _CLOSE_RUNNER_UP = 0.5
@@ -40,8 +41,18 @@ class Router:
     """Holds no state between decisions, so threads may share it."""
 
     def __init__(
-        self, encoder: Encoder, tools: Sequence[Tool], model: Model, *, version: str, max_error: float
+        self,
+        encoder: Encoder,
+        tools: Sequence[Tool],
+        model: Model,
+        skills: Skills,
+        *,
+        version: str,
+        max_error: float,
+        stale: str | None = None,
     ) -> None:
+        """`stale` says why the bundle does not fit. Every decision then escalates with `stale_model`."""
+        self._skills, self.stale = skills, stale
         self._encoder = encoder
         self._tools = {tool.name: tool for tool in tools}
         self._model = model
@@ -73,7 +84,8 @@ class Router:
                     model.save(path)
             except OSError as error:
                 log.warning("System 1 will be fitted again at the next start: %s", error)
-        return cls(encoder, tools, model, version=version, max_error=max_error)
+        skills = Skills.fit(encoder, tools, examples, max_error)
+        return cls(encoder, tools, model, skills, version=version, max_error=max_error)
 
     def explain(self) -> str:
         bound, limit = self._model.bound, f"{self.max_error * 100:g}%"
@@ -93,6 +105,10 @@ class Router:
         )
 
     def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision:
+        if self.stale:
+            stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
+            why = {"decision": "escalate", "reason_code": "stale_model", "fallback": "system2"}
+            return Decision(DecisionOutput.model_validate(stamp | why | {"confidence": 0, "candidates": []}))
         text = request_of(state)
         reading = self._read(text)
         offered = {entry.name for entry in state.tool_catalog} or set(self._tools)
