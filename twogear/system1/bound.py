@@ -1,12 +1,12 @@
 """The confidence threshold that keeps wrong routes within `max_error`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
-from twogear.system1.calibration import Doubles
+from twogear.system1.calibration import Doubles, Flags
 
 ASSURANCE = 0.95
 """The level of the one-sided Clopper-Pearson bound."""
@@ -22,9 +22,21 @@ class Bound:
     wrong: int
     labels_needed: int
     """The fewest further rows that could certify it: all would have to be routed, and rightly."""
+    none_needed: int = 0
+    """How many of those must instead be rows that no tool fits, none of them routed."""
 
 
-def choose_bound(confidence: Doubles, right: NDArray[np.bool_], max_error: float) -> Bound:
+@dataclass(frozen=True)
+class Traffic:
+    """The share of requests that no tool fits, where it is not the share among the held-out rows."""
+
+    out_of_scope: float
+    rows_with_tool: int
+    rows_without: int
+    """These two count every held-out row, whether or not the head gave it a tool."""
+
+
+def choose_bound(confidence: Doubles, right: Flags, max_error: float) -> Bound:
     """Takes the held-out rows that the head gave a tool, and finds the lowest threshold that passes."""
     order = np.argsort(-confidence, kind="stable")
     order = order[confidence[order] >= _MORE_LIKELY_THAN_NOT]
@@ -41,6 +53,61 @@ def choose_bound(confidence: Doubles, right: NDArray[np.bool_], max_error: float
     longest_run = {wrong[cut]: cut for cut in [0, *reversed(cuts)]}
     needed = min(_rows_to_show(errors, max_error) - rows for errors, rows in longest_run.items())
     return Bound(threshold, False, n, wrong[n], needed)
+
+
+def choose_bound_for(
+    traffic: Traffic, confidence: Doubles, right: Flags, in_scope: Flags, max_error: float
+) -> Bound:
+    """Like `choose_bound`, with the rows that have a tool and those that have none as two samples."""
+    order = np.argsort(-confidence, kind="stable")
+    order = order[confidence[order] >= _MORE_LIKELY_THAN_NOT]
+    ranked = confidence[order]
+    cuts = np.flatnonzero(np.diff(ranked, append=-1))
+    routed, mistaken, strays = (
+        np.cumsum(rows[order])[cuts] for rows in (in_scope, in_scope & ~right, ~in_scope)
+    )
+
+    def passing(more_with_tool: int, more_without: int) -> list[int]:
+        counts = (np.append(0, count) for count in (routed, mistaken, strays))
+        excess = _most_excess(traffic, more_with_tool, more_without, max_error, *counts)
+        return [int(index) - 1 for index in np.flatnonzero(excess <= 0)]
+
+    if found := passing(0, 0):
+        last = found[-1]
+        return Bound(
+            float(ranked[cuts[last]]), True, int(cuts[last]) + 1, int(mistaken[last] + strays[last]), 0
+        )
+    steps = [0, *sorted({math.ceil(1.2**power) for power in range(90)})]
+    plans = sorted(((more + none, none) for more in steps for none in steps))
+    needed, none = next((plan for plan in plans if passing(plan[0] - plan[1], plan[1])), plans[-1])
+    seen = choose_bound(confidence, right, max_error)
+    return replace(seen, certified=False, labels_needed=needed, none_needed=none)
+
+
+def _most_excess(
+    traffic: Traffic, more_with_tool: int, more_without: int, max_error: float, *counts: Doubles
+) -> Doubles:
+    """For each cut, an upper bound on wrong routes less `max_error` times all routes, per request.
+
+    The two samples' margins add in quadrature (the MOVER interval of Zou and Donner).
+    """
+    routed, mistaken, strays = counts
+    routed, without = routed + more_with_tool, np.full(len(strays), traffic.rows_without + more_without)
+    weight = (1 - traffic.out_of_scope) * routed / max(traffic.rows_with_tool + more_with_tool, 1)
+    stray_weight = traffic.out_of_scope * (1 - max_error)
+    (error, margin), (stray, stray_margin) = _rate(mistaken, routed), _rate(strays, without)
+    seen = weight * (error - max_error) + stray_weight * stray
+    return np.asarray(seen + np.hypot(weight * margin, stray_weight * stray_margin))
+
+
+def _rate(events: Doubles, trials: Doubles) -> tuple[Doubles, Doubles]:
+    """The rate, and the distance to its upper Wilson bound with continuity correction. 1 if nothing was seen."""
+    z, n = NormalDist().inv_cdf(ASSURANCE), np.maximum(trials, 1)
+    rate, raised = np.where(trials > 0, events / n, 1), np.minimum((events + 0.5) / n, 1)
+    upper = (raised + z * z / (2 * n) + z * np.sqrt(raised * (1 - raised) / n + (z / (2 * n)) ** 2)) / (
+        1 + z * z / n
+    )
+    return rate, np.maximum(upper - rate, 0)
 
 
 def _shows_bound(wrong: int, rows: int, max_error: float) -> bool:

@@ -1,50 +1,74 @@
 """From the head's evidence to the probability that its choice is right."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twogear.system1.head import Choices
+from twogear.system1.encoder import Floats
 
 Doubles = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
-# Weights of margin, similarity, lead and a constant. They were fitted on 120 small agents drawn from
-# CLINC150 and BANKING77, on validation requests of which a sixth had no tool. A few dozen examples
-# with no mistake among them cannot show where mistakes begin, so an agent starts from these.
+# Weights of the evidence, and a constant. They were fitted on 120 small agents drawn from CLINC150 and
+# BANKING77, on validation requests of which a sixth had no tool. A few dozen examples with no mistake
+# among them cannot show where mistakes begin, so an agent starts from these.
 _PRIOR = np.array([0.87, 3.0, 6.4, -2.43])
-_PRIOR_STRENGTH = 2.0
+_PULL_ON_WEIGHTS = np.array([40.0, 1.0, 1.0, 2.0])
+_PULL_ON_SCALE = np.array([8.0, 2.0])
+_ROWS_FOR_OWN_SCALE = 100
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Platt scaling of the prior's score."""
+    """A score that weighs the evidence, and a temperature and a shift for it (Platt scaling)."""
 
-    slope: float = 1.0
-    shift: float = 0.0
+    weights: list[float]
+    scale: list[float]
+    by_risk: dict[str, list[float]]
+    """The scales of the risk classes that have enough rows for one of their own."""
 
     @classmethod
-    def fit(cls, scores: Doubles, right: NDArray[np.bool_]) -> Self:
-        features = np.column_stack([scores, np.ones(len(scores))])
-        centre, pull = np.array([1.0, 0.0]), np.diag([4 * _PRIOR_STRENGTH, _PRIOR_STRENGTH])
-        # This bound on the Hessian makes every step an improvement, so no line search is needed.
-        inverse = np.linalg.inv(features.T @ features / 4 + pull)
-        point = centre
-        for _ in range(500):
-            point = point - inverse @ (
-                features.T @ (_sigmoid(features @ point) - right) + pull @ (point - centre)
-            )
-        # A negative slope would put the worst guesses first.
-        return cls(max(float(point[0]), 0.05), float(point[1]))
+    def fit(cls, evidence: Floats, right: Flags, risks: Sequence[str], emphasis: Doubles) -> Self:
+        """`emphasis` gives each row its share of the traffic. It shapes the ranking, and not the scale."""
+        features = _with_constant(evidence)
+        weights = _regress(features, right, emphasis, _PRIOR, _PULL_ON_WEIGHTS)
+        scores = _with_constant(features @ weights)
 
-    def confidence(self, scores: Doubles) -> Doubles:
-        return _sigmoid(self.slope * scores + self.shift)
+        def scale_of(rows: Flags, start: Doubles) -> list[float]:
+            slope, shift = _regress(scores[rows], right[rows], np.ones(rows.sum()), start, _PULL_ON_SCALE)
+            # A negative slope would put the worst guesses first.
+            return [max(float(slope), 0.05), float(shift)]
+
+        scale = scale_of(np.ones(len(right), dtype=bool), np.array([1.0, 0.0]))
+        classes = {risk: np.array(risks) == risk for risk in sorted(set(risks))}
+        by_risk = {
+            risk: scale_of(rows, np.array(scale))
+            for risk, rows in classes.items()
+            if _ROWS_FOR_OWN_SCALE <= rows.sum() < len(rows)
+        }
+        return cls(weights.tolist(), scale, by_risk)
+
+    def confidence(self, evidence: Floats, risks: Sequence[str]) -> Doubles:
+        slope, shift = np.array([self.by_risk.get(risk, self.scale) for risk in risks]).reshape(-1, 2).T
+        return _sigmoid(slope * (_with_constant(evidence) @ self.weights) + shift)
 
 
-def scores_of(choices: Choices) -> Doubles:
-    evidence = np.column_stack([choices.margin, choices.similarity, choices.lead])
-    return np.asarray(evidence @ _PRIOR[:3] + _PRIOR[3])
+def _regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles, pull: Doubles) -> Doubles:
+    """Logistic regression that is drawn towards `start`."""
+    weighted = features * emphasis[:, None]
+    # This bound on the Hessian makes every step an improvement, so no line search is needed.
+    inverse = np.linalg.inv(weighted.T @ features / 4 + np.diag(pull))
+    point = start
+    for _ in range(500):
+        point = point - inverse @ (weighted.T @ (_sigmoid(features @ point) - right) + pull * (point - start))
+    return point
+
+
+def _with_constant(columns: Floats | Doubles) -> Doubles:
+    return np.column_stack([columns, np.ones(len(columns))])
 
 
 def _sigmoid(values: Doubles) -> Doubles:

@@ -1,22 +1,20 @@
-"""Labelled requests, read from JSON Lines or CSV as people save them."""
+"""Labelled requests and states."""
 
-import csv
 import difflib
-import io
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twogear.engine.contracts import AgentState, Risk
-from twogear.engine.errors import ConfigError
-from twogear.textfiles import read_text
+from pydantic import ValidationError
 
-_ROW = '{"text": "Where is my order?", "tool": "get_order"}'
+from twogear.engine.contracts import AgentState, Event
+from twogear.engine.spec import RISKS, Risk
+from twogear.system1.rows import BadRow, read_rows
+
 _NO_TOOL = ("", "null", "none")
-
-Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -30,101 +28,100 @@ class Example:
     risk: Risk | None = None
     """How risky this very call is, which may be more than its tool's class."""
 
-
-class _BadRow(Exception):
-    """A line number and what is wrong there."""
+    def row(self) -> dict[str, Any]:
+        """What `example_from` reads back."""
+        state = self.state and self.state.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+        optional = {"args": self.args, "state": state, "risk": self.risk}
+        given = {key: value for key, value in optional.items() if value is not None}
+        return {"text": self.text, "tool": self.tool} | given
 
 
 def read_examples(path: Path, tools: Collection[str]) -> list[Example]:
-    content = read_text(path)
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or content.lstrip().startswith("{")
-    try:
-        return [_example(line, row, tools) for line, row in (_json_rows if is_json else _csv_rows)(content)]
-    except _BadRow as bad:
-        raise ConfigError(f"{path}:{bad.args[0]}: {bad.args[1]}") from None
+    return read_rows(path, ("text", "tool"), lambda row: example_from(row, tools))
 
 
-def _json_rows(content: str) -> Rows:
-    # Not `splitlines`, which also splits at separators that JSON allows inside a string.
-    for line, text in enumerate(content.split("\n"), start=1):
-        if not text.strip():
-            continue
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too large")
-            raise _BadRow(
-                line, f"this is not JSON ({cause}). Write one object a line, like {_ROW}."
-            ) from None
-        if not isinstance(row, dict):
-            raise _BadRow(line, f"this is not an object. Write one a line, like {_ROW}.")
-        yield line, {key.strip().lower(): value for key, value in row.items()}
+def example_from(row: dict[str, Any], tools: Collection[str]) -> Example:
+    """Raises BadRow."""
+    state = _whole_state(row)
+    text = state.objective if state else _text(row)
+    if "tool" not in row or not isinstance(row["tool"], str | None):
+        raise BadRow("the row names no `tool`. Give a tool's name, or null if none applies.")
+    if after := [_tool(name, tools) for name in _names(row.get("after"))]:
+        state = state or AgentState(objective=text)
+        results = [Event(type="tool_result", name=name, status="ok") for name in after]
+        state = state.model_copy(update={"recent_events": [*state.recent_events, *results]})
+    name = (row["tool"] or "").strip()
+    tool = None if name not in tools and name.lower() in _NO_TOOL else _tool(name, tools)
+    args = _object(row, "args", '{"order_id": "A-1042"}')
+    return Example(text, tool, args, state, _risk(row.get("risk")))
 
 
-def _csv_rows(content: str) -> Rows:
-    for delimiter in ",;\t":
-        records = _records(content, delimiter)
-        try:
-            line, header = next(records)
-        except StopIteration:
-            return
-        except _BadRow:  # Quoted names parse only with the right delimiter.
-            line = 1
-            continue
-        names = [name.strip().lower() for name in header]
-        if "text" in names and "tool" in names:
-            break
-    else:
-        raise _BadRow(
-            line, "there are no `text` and `tool` columns. Start the file with the header text,tool."
-        )
-    for line, cells in records:
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise _BadRow(line, f"more cells than columns. Put quotes around text that holds {delimiter!r}.")
-        yield line, dict(zip(names, cells, strict=False))
+def state_from(row: dict[str, Any]) -> AgentState:
+    """A state, or a `text` row as one. Raises BadRow."""
+    return _whole_state(row) or AgentState(objective=_text(row))
 
 
-def _records(content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            # Excel may name its delimiter on a line of its own.
-            if any(cell.strip() for cell in cells) and not (line == 1 and cells[0].startswith("sep=")):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise _BadRow(line, f"this is not CSV ({error}). Check the row's quotes.") from None
-
-
-def _example(line: int, row: dict[str, Any], tools: Collection[str]) -> Example:
+def _text(row: dict[str, Any]) -> str:
     text = row.get("text")
     if not isinstance(text, str) or not text.strip():
-        raise _BadRow(line, "the row has no `text`. Write the request there, or delete the row.")
-    if "tool" not in row or not isinstance(row["tool"], str | None):
-        raise _BadRow(line, "the row names no `tool`. Give a tool's name, or null if none applies.")
-    return Example(
-        text.strip(), _tool(line, (row["tool"] or "").strip(), tools), _args(line, row.get("args"))
-    )
+        raise BadRow("the row has no `text` or `objective`. Write the request there, or delete the row.")
+    return text.strip()
 
 
-def _tool(line: int, name: str, tools: Collection[str]) -> str | None:
+def _whole_state(row: dict[str, Any]) -> AgentState | None:
+    # Beside a `text`, a column named `state` may well hold a place or a ticket's status.
+    if "text" not in row or isinstance(row.get("state"), dict) or str(row.get("state")).startswith("{"):
+        fields = _object(row, "state", '{"objective": "Where is my order?"}')
+    else:
+        fields = None
+    if fields is None and "objective" in row and "text" not in row:
+        fields = {key: value for key, value in row.items() if key not in ("tool", "args", "risk", "after")}
+        # A near miss of `policy` must not pass for having none. Other keys are the row's own notes.
+        fields = {
+            key: value
+            for key, value in fields.items()
+            if difflib.get_close_matches(key, AgentState.model_fields, n=1, cutoff=0.75)
+        }
+    if fields is None:
+        return None
+    try:
+        return AgentState.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        remedy = "Remove it, or correct its name" if first["type"] == "extra_forbidden" else "Correct it"
+        field = ".".join(map(str, first["loc"]))
+        raise BadRow(f"the state's `{field}` is wrong: {first['msg']}. {remedy}.") from None
+
+
+def _names(after: Any) -> list[str]:
+    names = after.replace(",", " ").split() if isinstance(after, str) else after or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise BadRow('`after` is not a list of tools. Write it like ["get_order"], or leave it out.')
+    return names
+
+
+def _tool(name: str, tools: Collection[str]) -> str:
     if name in tools:
         return name
-    if name.lower() in _NO_TOOL:
-        return None
     by_lower_case = {tool.lower(): tool for tool in tools}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)
     hint = f"The nearest is {by_lower_case[nearest[0]]!r}. " if nearest else ""
-    raise _BadRow(line, f"there is no tool named {name!r}. {hint}Correct the name, or list it under `tools`.")
+    raise BadRow(f"there is no tool named {name!r}. {hint}Correct the name, or list it under `tools`.")
 
 
-def _args(line: int, args: Any) -> dict[str, Any] | None:
-    try:
-        args = json.loads(args.strip() or "null") if isinstance(args, str) else args
-    except (ValueError, RecursionError):
-        pass
-    else:
-        if args is None or isinstance(args, dict):
-            return args
-    raise _BadRow(line, '`args` is not an object. Write it like {"order_id": "A-1042"}, or leave it out.')
+def _risk(given: Any) -> Risk | None:
+    if given is None or not (name := str(given).strip().lower()):
+        return None
+    for risk in RISKS:
+        if risk == name:
+            return risk
+    raise BadRow(f"the `risk` {given!r} is none of {', '.join(RISKS)}. Choose one, or leave it out.")
+
+
+def _object(row: dict[str, Any], key: str, sample: str) -> dict[str, Any] | None:
+    value = row.get(key)
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value.strip() or "null") if isinstance(value, str) else value
+    if value is None or isinstance(value, dict):
+        return value
+    raise BadRow(f"`{key}` is not an object. Write it like {sample}, or leave it out.")

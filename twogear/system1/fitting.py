@@ -1,94 +1,111 @@
-"""Fitting a model: the head on all rows, its calibration and bound on rows that it had not seen."""
+"""Fitting a model: the head on all examples, its calibration and bound on rows that it had not seen."""
 
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twogear.engine.canonical import version_of
 from twogear.engine.catalog import Tool
 from twogear.engine.errors import ConfigError
+from twogear.system1 import wording
 from twogear.system1.background import BACKGROUND
-from twogear.system1.bound import choose_bound
-from twogear.system1.calibration import Calibration, scores_of
-from twogear.system1.encoder import Encoder
+from twogear.system1.bound import Bound, Traffic, choose_bound, choose_bound_for
+from twogear.system1.calibration import Calibration
+from twogear.system1.compiler import compile_example, example_text, is_follow_up
+from twogear.system1.encoder import Encoder, Floats
 from twogear.system1.examples import Example
-from twogear.system1.head import Head
-from twogear.system1.model import Model, names_a_tool
-from twogear.system1.request import encoder_text
+from twogear.system1.head import Choices, Head
+from twogear.system1.lessons import Lessons
+from twogear.system1.logistic import Labels
+from twogear.system1.model import Model
+from twogear.system1.vectors import Progress, silently
 
-_RECIPE = 1
-"""Raise this whenever the same inputs would give another model, or cached fits outlive the change."""
 _MAX_BACKGROUND_SIMILARITY = 0.5
 
 
 @dataclass(frozen=True)
-class TrainingSet:
-    """In one order, whichever order the tools and examples came in."""
+class Row:
+    label: int
+    """A tool's place in order of name. The last class is "none"."""
+    text: str
+    example: Example
 
-    tools: list[str]
-    descriptions: list[str]
-    rows: list[tuple[int, str]]
-    """Class and text. The last class is "none"."""
-
-    @classmethod
-    def of(cls, tools: Sequence[Tool], examples: Sequence[Example]) -> Self:
-        tools = sorted(tools, key=lambda tool: tool.name)
-        names = [tool.name for tool in tools]
-        classes = {name: label for label, name in enumerate([*names, None])}
-        distinct: dict[tuple[int, str], str] = {}
-        for example in sorted(examples, key=lambda example: example.text):
-            if example.tool not in classes:
-                raise ConfigError(
-                    f"An example names the tool {example.tool!r}, which the agent lacks. "
-                    "Correct the name, or add the tool."
-                )
-            # A copy of a row is no further evidence.
-            distinct.setdefault(
-                (classes[example.tool], " ".join(example.text.casefold().split())), example.text
-            )
-        rows = sorted((label, encoder_text(text)) for (label, _), text in distinct.items())
-        return cls(names, [_describe(tool) for tool in tools], rows)
-
-    def version(self, encoder: Encoder, max_error: float) -> str:
-        return version_of([_RECIPE, encoder.identity, max_error, self.tools, self.descriptions, self.rows])
+    @property
+    def words(self) -> str:
+        """The same for rows that differ only in their values, letter case or punctuation."""
+        return " ".join(re.findall(r"\w+", self.text.casefold()))
 
 
-def fit_model(encoder: Encoder, training: TrainingSet, max_error: float) -> Model:
-    none = len(training.tools)
-    vectors = encoder.encode([text for _, text in training.rows] + training.descriptions)
-    labels = np.array([label for label, _ in training.rows] + list(range(none)), dtype=np.intp)
+def first_steps(tools: Sequence[Tool], examples: Sequence[Example]) -> list[Row]:
+    """In one order, whichever order the examples came in. A copy of a row is no further evidence."""
+    classes = {name: label for label, name in enumerate([*sorted(tool.name for tool in tools), None])}
+    distinct: dict[tuple[int, str], Row] = {}
+    for example in sorted(examples, key=lambda example: example.text):
+        if not is_follow_up(example):
+            row = Row(classes[example.tool], example_text(example), example)
+            distinct.setdefault((row.label, " ".join(compile_example(example).words.casefold().split())), row)
+    return [distinct[key] for key in sorted(distinct)]
 
+
+def describe(tool: Tool) -> str:
+    name = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", tool.name).split())
+    # Later paragraphs of a docstring are about parameters, not about what a user would ask.
+    summary = " ".join(tool.descriptor.description.strip().partition("\n\n")[0].split())
+    return summary if name.casefold() in summary.casefold() else f"{name}. {summary}".strip()
+
+
+def fit_model(encoder: Encoder, lessons: Lessons, progress: Progress = silently) -> Model:
+    tools = sorted(lessons.tools, key=lambda tool: tool.name)
+    rows, classes = first_steps(tools, lessons.examples), len(tools) + 1
+    layers, labels = _training_set(encoder, tools, rows)
+    (head,) = (Head.fit(layers, labels, classes) for _ in progress("Fitting", [None]))
+
+    scored: list[tuple[list[Row], Choices]] = []
+    if tools and lessons.calibration:
+        held_out = _unseen(first_steps(tools, lessons.calibration), rows)
+        scored.append((held_out, head.choose(encoder.layers([row.text for row in held_out]))))
+    elif tools:
+        for fold in progress("Cross-validating", list(_folds(rows))):
+            partial = Head.fit(np.delete(layers, fold, axis=0), np.delete(labels, fold), classes)
+            scored.append(([rows[index] for index in fold], partial.choose(layers[fold])))
+
+    calibration, bound = _certify(tools, scored, lessons)
+    tested = {row.label for held_out, _ in scored for row in held_out}
+    measured = [tool.name for label, tool in enumerate(tools) if label in tested]
+    names, risks = [tool.name for tool in tools], [str(tool.rules.risk) for tool in tools]
+    return Model(names, risks, measured, head, calibration, bound)
+
+
+def _training_set(encoder: Encoder, tools: list[Tool], rows: list[Row]) -> tuple[Floats, Labels]:
+    """The rows, then each tool's description, then text that no tool fits."""
+    none = len(tools)
+    layers = encoder.layers([row.text for row in rows] + [describe(tool) for tool in tools])
+    labels = np.array([row.label for row in rows] + list(range(none)), dtype=np.intp)
     # An agent may well have a tool for the weather or for jokes.
-    background = encoder.encode(BACKGROUND)
-    nearest = (background @ vectors[labels < none].T).max(axis=1, initial=0)
+    background = encoder.layers(BACKGROUND)
+    nearest = (background[:, 0] @ layers[labels < none, 0].T).max(axis=1, initial=0)
     background = background[nearest < _MAX_BACKGROUND_SIMILARITY]
-    vectors = np.vstack([vectors, background])
-    labels = np.concatenate([labels, np.full(len(background), none, dtype=np.intp)])
-
-    scores, right = np.empty(0), np.empty(0, dtype=bool)
-    for held_out in _folds(training.rows) if none else ():
-        head = Head.fit(np.delete(vectors, held_out, axis=0), np.delete(labels, held_out), none + 1)
-        choices = head.choose(vectors[held_out])
-        routable = names_a_tool(choices, none)
-        scores = np.append(scores, scores_of(choices)[routable])
-        right = np.append(right, (choices.label == labels[held_out])[routable])
-
-    calibration = Calibration.fit(scores, right)
-    bound = choose_bound(calibration.confidence(scores), right, max_error)
-    measured = [training.tools[label] for label in sorted({label for label, _ in training.rows} - {none})]
-    return Model(training.tools, measured, Head.fit(vectors, labels, none + 1), calibration, bound)
+    return np.vstack([layers, background]), np.append(labels, np.full(len(background), none, dtype=np.intp))
 
 
-def _folds(rows: list[tuple[int, str]]) -> Iterator[NDArray[np.intp]]:
+def _unseen(calibration: list[Row], examples: list[Row]) -> list[Row]:
+    seen = {row.words for row in examples}
+    if unseen := [row for row in calibration if row.words not in seen]:
+        return unseen
+    raise ConfigError(
+        "Every calibration row is also an example or a follow-up step, so none can show the error on new "
+        "requests. Give other rows, or leave the calibration file out."
+    )
+
+
+def _folds(rows: list[Row]) -> Iterator[NDArray[np.intp]]:
     """Deal each class's rows out in turn. Rows that differ only in their values stay together."""
     # More folds leave each head closer to the final one, which matters when rows are few.
-    count = 10 if len(rows) <= 2000 else 4
-    keys = [(label, " ".join(re.findall(r"\w+", text.casefold()))) for label, text in rows]
+    count = 10 if len(rows) <= 2500 else 4
+    keys = [(row.label, row.words) for row in rows]
     fold_of: dict[str, int] = {}
     for _, words in sorted(keys, key=lambda key: (key[0], hashlib.sha256(key[1].encode()).digest())):
         fold_of.setdefault(words, len(fold_of) % count)
@@ -97,8 +114,35 @@ def _folds(rows: list[tuple[int, str]]) -> Iterator[NDArray[np.intp]]:
         yield np.flatnonzero(folds == fold)
 
 
-def _describe(tool: Tool) -> str:
-    name = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", tool.name).split())
-    # Later paragraphs of a docstring are about parameters, not about what a user would ask.
-    summary = " ".join(tool.descriptor.description.strip().partition("\n\n")[0].split())
-    return summary if name.casefold() in summary.casefold() else f"{name}. {summary}".strip()
+def _certify(
+    tools: list[Tool], scored: list[tuple[list[Row], Choices]], lessons: Lessons
+) -> tuple[Calibration, Bound]:
+    rows = [row for held_out, _ in scored for row in held_out]
+    chosen = [label for _, choices in scored for label in choices.label.tolist()]
+    evidence = np.vstack([np.empty((0, 3), np.float32), *(choices.evidence for _, choices in scored)])
+    fits = np.array([each for _, choices in scored for each in choices.fits], dtype=bool)
+    pairs = list(zip(rows, chosen, strict=True))
+    right = np.array([row.label == label for row, label in pairs], dtype=bool)
+    in_scope = np.array([row.label < len(tools) for row in rows], dtype=bool)
+    risks = np.array([tools[label].rules.risk for label in chosen], dtype=str)
+    # A row that escalates whatever its confidence is neither a right route nor a wrong one.
+    open_to_route = np.array([not _held_back(row.example, tools[label]) for row, label in pairs], dtype=bool)
+
+    share, emphasis = lessons.out_of_scope, np.ones(len(rows))
+    if share and in_scope.any() and not in_scope.all():
+        emphasis = np.where(in_scope, (1 - share) / in_scope.mean(), share / (1 - in_scope.mean()))
+    used = open_to_route
+    calibration = Calibration.fit(evidence[used], right[used], risks[used].tolist(), emphasis[used])
+    used = open_to_route & fits & (in_scope | (share != 0))
+    confidence = calibration.confidence(evidence[used], risks[used].tolist())
+    if not share:
+        return calibration, choose_bound(confidence, right[used], lessons.max_error)
+    traffic = Traffic(share, int(in_scope.sum()), int((~in_scope).sum()))
+    return calibration, choose_bound_for(traffic, confidence, right[used], in_scope[used], lessons.max_error)
+
+
+def _held_back(example: Example, tool: Tool) -> bool:
+    if tool.rules.effect == "read":
+        return False
+    words = wording.without_values(compile_example(example).words, (example.args or {}).values())
+    return not wording.is_plain_request(words)

@@ -1,63 +1,69 @@
-"""Everything that is learned from an agent's tools and examples, and its file."""
+"""The tool head with its calibration and bound, and what it makes of a text."""
 
-import json
-import os
-import uuid
-import zipfile
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twogear.system1.bound import Bound
 from twogear.system1.calibration import Calibration
-from twogear.system1.head import Choices, Head
+from twogear.system1.encoder import Encoder, Floats
+from twogear.system1.head import Head
 
-_MIN_SIMILARITY = 0.3
+_CLOSE_RUNNER_UP = 0.5
+"""The share of the best tool's probability from which the second is a rival."""
 
 
-def names_a_tool(choices: Choices, tools: int) -> NDArray[np.bool_]:
-    return np.asarray((choices.label < tools) & (choices.similarity >= _MIN_SIMILARITY))
+@dataclass(frozen=True)
+class Reading:
+    tool: str | None
+    """None: no tool fits."""
+    confidence: float
+    """The probability that the first of `ranking` is right."""
+    ranking: list[tuple[str, float]]
+    """Every tool and its calibrated probability, best first."""
+    close: bool
+    """Whether the second tool rivals the first."""
+    vector: Floats
+    """What `Encoder.encode` gives for this text, so that other heads need no pass of their own."""
 
 
 @dataclass(frozen=True)
 class Model:
     tools: list[str]
     """In the order of the head's classes."""
+    risks: list[str]
     measured: list[str]
-    """The tools that have examples. The bound says nothing of the others."""
+    """The tools that have labelled rows. The bound says nothing of the others."""
     head: Head
     calibration: Calibration
     bound: Bound
 
-    def save(self, path: Path) -> None:
-        """Readers see the whole file or none."""
-        facts = {"tools": self.tools, "measured": self.measured}
-        text = json.dumps(facts | {"calibration": asdict(self.calibration), "bound": asdict(self.bound)})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                np.savez(file, facts=text, **asdict(self.head))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    def read(self, encoder: Encoder, text: str) -> Reading:
+        """Takes masked text. One encoder pass."""
+        layers = encoder.layers([text])
+        if not self.tools:
+            return Reading(None, 0.0, [], False, layers[0, 0])
+        choices = self.head.choose(layers)
+        label = int(choices.label[0])
+        confidence = float(self.calibration.confidence(choices.evidence, [self.risks[label]])[0])
+        raw = choices.probabilities[0].astype(float) + 1e-30
+        # The others share what doubt is left, but never overtake the best.
+        shares = raw * min((1 - confidence) / np.delete(raw, label).sum(), confidence / raw[label])
+        others = [other for other in np.argsort(-raw[:-1], kind="stable").tolist() if other != label]
+        ranking = [(self.tools[label], confidence)]
+        ranking += [(self.tools[other], min(float(shares[other]), confidence)) for other in others]
+        close = bool(others and raw[others[0]] >= _CLOSE_RUNNER_UP * raw[label])
+        return Reading(
+            self.tools[label] if choices.fits[0] else None, confidence, ranking, close, layers[0, 0]
+        )
+
+    def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        facts = {"tools": self.tools, "risks": self.risks, "measured": self.measured}
+        return facts | {"calibration": asdict(self.calibration), "bound": asdict(self.bound)}, vars(self.head)
 
     @classmethod
-    def load(cls, path: Path) -> Self | None:
-        """None if the file is absent or damaged."""
-        with (
-            suppress(OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile),
-            path.open("rb") as file,
-            np.load(file, allow_pickle=False) as arrays,
-        ):
-            facts = json.loads(str(arrays["facts"]))
-            head = Head(arrays["weights"], arrays["vectors"], arrays["labels"])
-            calibration, bound = Calibration(**facts["calibration"]), Bound(**facts["bound"])
-            return cls(facts["tools"], facts["measured"], head, calibration, bound)
-        return None
+    def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
+        calibration, bound = Calibration(**facts["calibration"]), Bound(**facts["bound"])
+        return cls(facts["tools"], facts["risks"], facts["measured"], Head(**arrays), calibration, bound)

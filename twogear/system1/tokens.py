@@ -1,0 +1,32 @@
+"""Text to token ids, within the encoder's window."""
+
+WINDOW = 256
+"""The most tokens that are read of one text."""
+_MAX_CHARACTERS = 16 * WINDOW
+
+
+class Tokens:
+    def __init__(self, vocabulary: str) -> None:
+        """Takes the contents of a tokenizer.json."""
+        from tokenizers import Tokenizer
+
+        described = Tokenizer.from_str(vocabulary)
+        # transformers, in the extra `train`, holds tokenizers below 1.0, whose interface differs.
+        if hasattr(described, "compile"):
+            described.padding = described.truncation = None
+            self._tokenizer = described.compile()
+        else:
+            described.no_padding()
+            described.no_truncation()
+            self._tokenizer = described
+
+    def fits(self, text: str) -> bool:
+        return len(text) <= _MAX_CHARACTERS and len(self._all(text)) <= WINDOW
+
+    def window(self, text: str) -> list[int]:
+        ids = self._all(text)
+        return ids[:-1][: WINDOW - 1] + ids[-1:]  # Keeps the end marker.
+
+    def _all(self, text: str) -> list[int]:
+        # The tokenizer refuses lone surrogates, which JSON can carry.
+        return list(self._tokenizer.encode(text[:_MAX_CHARACTERS].encode(errors="replace").decode()).ids)
