@@ -5,6 +5,7 @@ from importlib import import_module
 # Each module has `configure(parser)`, and `measure(arguments)`, which returns its figures.
 BENCHMARKS = {
     "banking_jobs": "BANKING77 requests as whole jobs, through Temporal and Postgres",
+    "routing": "Accuracy, calibration and coverage of the tool head, beside semantic-router",
 }
 
 

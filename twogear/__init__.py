@@ -8,9 +8,20 @@ if TYPE_CHECKING:
     from twogear.client import Client
     from twogear.engine.contracts import AgentState, DecisionOutput
     from twogear.engine.errors import ToolError, TwogearError
+    from twogear.standalone import System1
     from twogear.tools.python import Context, tool
 
-__all__ = ["Agent", "AgentState", "Client", "Context", "DecisionOutput", "ToolError", "TwogearError", "tool"]
+__all__ = [
+    "Agent",
+    "AgentState",
+    "Client",
+    "Context",
+    "DecisionOutput",
+    "System1",
+    "ToolError",
+    "TwogearError",
+    "tool",
+]
 
 # Loaded on first use: the command line and the workflow sandbox both import this package.
 _HOMES = {
@@ -19,6 +30,7 @@ _HOMES = {
     "Client": "twogear.client",
     "Context": "twogear.tools.python",
     "DecisionOutput": "twogear.engine.contracts",
+    "System1": "twogear.standalone",
     "ToolError": "twogear.engine.errors",
     "TwogearError": "twogear.engine.errors",
     "tool": "twogear.tools.python",

@@ -129,6 +129,13 @@ def _with_absolute_paths(document: Document, system1: System1Spec, folder: Path)
                 ("system1", "encoder"),
                 f"there is no folder {local}. Correct the path, or give a model's name, like owner/model",
             )
+    if system1.model is not None:
+        if not system1.model.strip() or not (bundle := _beside(folder, system1.model)).is_dir():
+            raise document.error(
+                ("system1", "model"),
+                f"there is no folder {system1.model!r}. Correct the path, or make it with `twogear train --out`",
+            )
+        paths["model"] = str(bundle.resolve())
     return system1.model_copy(update=paths)
 
 

@@ -78,7 +78,7 @@ def choose_bound_for(
             float(ranked[cuts[last]]), True, int(cuts[last]) + 1, int(mistaken[last] + strays[last]), 0
         )
     steps = [0, *sorted({math.ceil(1.2**power) for power in range(90)})]
-    plans = sorted(((more + none, none) for more in steps for none in steps))
+    plans = sorted((more + none, none) for more in steps for none in steps)
     needed, none = next((plan for plan in plans if passing(plan[0] - plan[1], plan[1])), plans[-1])
     seen = choose_bound(confidence, right, max_error)
     return replace(seen, certified=False, labels_needed=needed, none_needed=none)

@@ -20,6 +20,10 @@ _USE_A_FOLDER = "set system1.encoder to a folder that holds tokenizer.json and a
 _ANSWER_SECONDS = 10
 
 
+class NoGraph(ConfigError):
+    """The model exists, but has not been exported to ONNX."""
+
+
 def model_folder(name_or_folder: str | None, cache: Path) -> Path:
     if name_or_folder and (folder := Path(name_or_folder).expanduser()).is_dir():
         return folder
@@ -62,7 +66,8 @@ def _download(name: str, folder: Path) -> None:
 
     try:
         if size_of("tokenizer.json") is None:
-            raise ConfigError(
+            # torch can build a tokenizer.json from an older vocabulary file.
+            raise (ConfigError if size_of("config.json") is None else NoGraph)(
                 f"The encoder {name!r} is not a folder, and the hub offers no such model with a "
                 f"tokenizer.json. Correct the name, set HF_TOKEN if it is private, or {_USE_A_FOLDER}."
             )
@@ -70,8 +75,8 @@ def _download(name: str, folder: Path) -> None:
             if (size := size_of(graph)) is not None:
                 break
         else:
-            raise ConfigError(
-                f"The model {name!r} has no ONNX file. Choose one that has, like {DEFAULT_ENCODER}, "
+            raise NoGraph(
+                f"The model {name!r} has no ONNX file. Export it with `twogear train --encoder`, "
                 f"or {_USE_A_FOLDER}."
             )
         print(f"Downloading the encoder {name} ({size / 1e6:.0f} MB, once)", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twogear.engine.errors import ConfigError
-from twogear.system1.download import ONNX_FILES, model_folder
+from twogear.system1.download import ONNX_FILES, NoGraph, model_folder
 from twogear.system1.tokens import Tokens
 
 Floats = NDArray[np.float32]
@@ -87,14 +87,17 @@ def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:
 def load_encoder(name_or_folder: str | None, cache: Path) -> Encoder:
     """None is all-MiniLM-L6-v2. A named model is downloaded once; after that no network is used."""
     folder = model_folder(name_or_folder, cache)
-    remedy = (
-        "Delete the folder to download it again" if folder.is_relative_to(cache) else "Put the files there"
-    )
+    if folder.is_relative_to(cache):
+        return encoder_in(folder, "Delete the folder to download it again")
+    return encoder_in(folder)
+
+
+def encoder_in(folder: Path, remedy: str = "Put the files there") -> Encoder:
     graph = next((folder / file for file in ONNX_FILES if (folder / file).is_file()), None)
     tokenizer = folder / "tokenizer.json"
     if graph is None or not tokenizer.is_file():
         missing = "tokenizer.json" if graph else "model.onnx or model_quantized.onnx"
-        raise ConfigError(
+        raise (NoGraph if (folder / "config.json").is_file() else ConfigError)(
             f"The encoder folder {folder} has no {missing}. {remedy}, or correct system1.encoder."
         )
     try:

@@ -17,7 +17,7 @@ from twogear.system1.calibration import Calibration
 from twogear.system1.compiler import compile_example, example_text, is_follow_up
 from twogear.system1.encoder import Encoder, Floats
 from twogear.system1.examples import Example
-from twogear.system1.head import Choices, Head
+from twogear.system1.head import EVIDENCE, Choices, Head
 from twogear.system1.lessons import Lessons
 from twogear.system1.logistic import Labels
 from twogear.system1.model import Model
@@ -119,7 +119,7 @@ def _certify(
 ) -> tuple[Calibration, Bound]:
     rows = [row for held_out, _ in scored for row in held_out]
     chosen = [label for _, choices in scored for label in choices.label.tolist()]
-    evidence = np.vstack([np.empty((0, 3), np.float32), *(choices.evidence for _, choices in scored)])
+    evidence = np.vstack([np.empty((0, EVIDENCE), np.float32), *(choices.evidence for _, choices in scored)])
     fits = np.array([each for _, choices in scored for each in choices.fits], dtype=bool)
     pairs = list(zip(rows, chosen, strict=True))
     right = np.array([row.label == label for row, label in pairs], dtype=bool)

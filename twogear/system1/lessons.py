@@ -12,7 +12,7 @@ from twogear.system1 import skills
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
 
-_RECIPE = 2
+_RECIPE = 3
 """Raise this whenever the same inputs would give another model, or stored fits outlive the change."""
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 
@@ -27,6 +27,12 @@ class Lessons:
     """Rows that only calibrate and bound. With none, the examples do, by cross-validation."""
 
     def __post_init__(self) -> None:
+        if not 0 < self.max_error < 1:
+            raise ConfigError(f"The max error {self.max_error} is not between 0 and 1. Write 5% as 0.05.")
+        if not 0 <= (self.out_of_scope or 0) < 1:
+            raise ConfigError(
+                f"The out-of-scope share {self.out_of_scope} is not from 0 to under 1. Write 20% as 0.2."
+            )
         known = {None, *(tool.name for tool in self.tools)}
         for example in (*self.examples, *self.calibration):
             if example.tool not in known:

@@ -20,10 +20,15 @@ def log_softmax(logits: Floats) -> Floats:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
 
 
+def balanced_shares(labels: Labels) -> Floats:
+    """Row weights that average 1, and add up to the same for every class."""
+    counts = np.bincount(labels)
+    return np.asarray(len(labels) / np.count_nonzero(counts) / counts[labels], dtype=np.float32)
+
+
 def fit_weights(vectors: Floats, labels: Labels, classes: int) -> Floats:
     """Every class weighs the same, however few rows it has. No intercept, for the same reason."""
-    counts = np.bincount(labels, minlength=classes)
-    share = (len(labels) / np.count_nonzero(counts) / counts[labels]).astype(np.float32)
+    share = balanced_shares(labels)
     rows = np.arange(len(labels))
 
     def loss(weights: Floats) -> tuple[float, Floats]:

@@ -1,5 +1,7 @@
 """Text to token ids, within the encoder's window."""
 
+from typing import Any
+
 WINDOW = 256
 """The most tokens that are read of one text."""
 _MAX_CHARACTERS = 16 * WINDOW
@@ -10,7 +12,7 @@ class Tokens:
         """Takes the contents of a tokenizer.json."""
         from tokenizers import Tokenizer
 
-        described = Tokenizer.from_str(vocabulary)
+        described: Any = Tokenizer.from_str(vocabulary)
         # transformers, in the extra `train`, holds tokenizers below 1.0, whose interface differs.
         if hasattr(described, "compile"):
             described.padding = described.truncation = None

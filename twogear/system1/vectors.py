@@ -25,19 +25,22 @@ class RememberingEncoder(Encoder):
     ) -> None:
         vars(self).update(vars(encoder))
         self._progress = progress
-        self._known = (
-            dict(zip(map(bytes, stored["digests"]), stored["layers"], strict=True)) if stored else {}
-        )
+        self._known: dict[bytes, Floats] = getattr(encoder, "_known", {})
+        self._read: set[bytes] = set()
+        if stored:
+            self._known.update(zip(map(bytes, stored["digests"]), stored["layers"], strict=True))
 
     def layers(self, texts: Sequence[str]) -> Floats:
         digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
         new = {digest: text for digest, text in zip(digests, texts, strict=True) if digest not in self._known}
         for digest in self._progress("Encoding", list(new)) if len(new) > 100 else new:
             self._known[digest] = self._layers(new[digest])
+        self._read.update(digests)
         return self._stacked(digests)
 
-    def stored(self) -> dict[str, NDArray[Any]]:
-        digests = sorted(self._known)
+    def stored(self, *, unread: bool = False) -> dict[str, NDArray[Any]]:
+        """By default only what this fit has read, so that a deleted example leaves no vector behind."""
+        digests = sorted(self._known if unread else self._read)
         table = np.frombuffer(b"".join(digests), dtype=np.uint8).reshape(len(digests), 32)
         return {"digests": table, "layers": self._stacked(digests)}
 

@@ -1,0 +1,216 @@
+"""System 1 with no services: train, eval and decide."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from twogear.cli.options import AsJson
+from twogear.cli.terminal import say, say_json, say_table, tell
+from twogear.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from twogear.engine.contracts import AgentState, DecisionOutput
+    from twogear.engine.policy import Policy
+    from twogear.system1.preflight import Preflight
+
+app = typer.Typer()
+
+_FIGURES = {
+    "accuracy": ("Accuracy", "first candidate right, of the rows that have a tool"),
+    "ece": ("ECE", "gap between confidence and accuracy, on those rows"),
+    "brier": ("Brier score", "mean squared error of the confidence, on those rows"),
+    "coverage": ("Coverage", "routed, of all rows"),
+    "error": ("Error", "wrong tool, of the rows routed"),
+    "out_of_scope_routed": ("Out of scope", "routed, of the rows that have no tool"),
+}
+
+
+def _progress(title: str, steps: Sequence[Any]) -> Iterable[Any]:
+    if len(steps) > 1 and sys.stderr.isatty():
+        with typer.progressbar(steps, label=title, file=sys.stderr, show_pos=True) as bar:
+            yield from bar
+        return
+    tell(f"{title}...")
+    for done, step in enumerate(steps, start=1):
+        yield step
+        if len(steps) > 20 and done * 4 // len(steps) > (done - 1) * 4 // len(steps):
+            tell(f"  {done} of {len(steps)}")
+
+
+@app.command()
+def train(
+    tools: Annotated[Path, typer.Option(help="A JSON list of {name, description, inputSchema}.")],
+    examples: Annotated[Path, typer.Option(help="Rows of text and tool: JSON Lines, JSON or CSV.")],
+    out: Annotated[Path, typer.Option(help="The bundle's folder.")],
+    calibration: Annotated[
+        Path | None, typer.Option(help="Other rows, to calibrate on. [default: cross-validation]")
+    ] = None,
+    max_error: Annotated[float, typer.Option(help="The bound on wrong routes among those taken.")] = 0.05,
+    out_of_scope: Annotated[
+        float | None, typer.Option(help="The expected share of requests that no tool fits, from 0 to 1.")
+    ] = None,
+    encoder: Annotated[str | None, typer.Option(help="A Hugging Face model's name, or a folder.")] = None,
+    epochs: Annotated[int, typer.Option(min=0, help="Fine-tune the encoder (needs the extra `train`).")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Fit and calibrate a System 1 bundle."""
+    from twogear.learning import training
+    from twogear.settings import read_settings
+    from twogear.system1.examples import read_examples
+    from twogear.system1.lessons import Lessons
+    from twogear.system1.toolsfile import read_tools
+
+    catalog = read_tools(tools)
+    names = {tool.name for tool in catalog}
+    rows, held_out = read_examples(examples, names), read_examples(calibration, names) if calibration else []
+    if calibration and not held_out:
+        raise ConfigError(f"{calibration}: the file has no rows. Add some, or leave --calibration out.")
+    lessons = Lessons(catalog, rows, max_error, out_of_scope, held_out)
+    with redirect_stdout(sys.stderr):
+        report = training.train(
+            lessons, out, read_settings().cache, encoder=encoder, epochs=epochs, progress=_progress
+        )
+    if as_json:
+        say_json(report)
+        return
+    say(f"Wrote {out}: version {report['version']}, {len(catalog)} tools, {len(rows)} examples.")
+    if report["parity"] is not None:
+        say(
+            f"The {report['precision']} ONNX encoder matches torch's with a cosine of at least {report['parity']:.4f}."
+        )
+    say(report["summary"])
+
+
+@app.command("eval")
+def evaluate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Labelled rows that the model has not seen.")],
+    model: Annotated[Path, typer.Option(help="A bundle's folder.")],
+    plots: Annotated[Path | None, typer.Option(help="Where to draw. [default: plots/ in the bundle]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a bundle's accuracy, calibration, coverage and error."""
+    from twogear.learning.evaluation import figures_of, outcomes_of
+    from twogear.learning.plots import draw_plots
+    from twogear.system1.bundle import Bundle
+    from twogear.system1.examples import read_examples
+
+    bundle = Bundle.load(model)
+    if bundle.stale:
+        raise ConfigError(f"The bundle {model} is stale: {bundle.stale}. Run `twogear train` again.")
+    lessons, bound = bundle.lessons, bundle.fitted.model.bound
+    rows = read_examples(file, {tool.name for tool in lessons.tools})
+    if not rows:
+        raise ConfigError(f"{file}: the file has no rows. Add labelled ones, as in an examples file.")
+    known = {row.text.casefold() for row in (*lessons.examples, *lessons.calibration)}
+    if seen := sum(row.text.casefold() in known for row in rows):
+        tell(f"{seen} of {len(rows)} rows were also in training, which flatters the figures.", color="yellow")
+    outcomes = outcomes_of(bundle.router(lessons, None), _progress("Deciding", rows))
+    try:
+        drawn = [str(path) for path in draw_plots(outcomes, lessons.max_error, plots or model / "plots")]
+    except OSError as error:
+        drawn = []
+        tell(f"The plots cannot be written ({error.strerror}). Name a folder with --plots.", color="yellow")
+    limits = {"max_error": lessons.max_error, "threshold": bound.threshold, "certified": bound.certified}
+    figures = figures_of(outcomes) | limits | {"plots": drawn}
+    (say_json if as_json else _say_figures)(figures)
+
+
+def _say_figures(figures: dict[str, Any]) -> None:
+    standing = "certified" if figures["certified"] else "uncertified"
+    limits = (
+        f"threshold {figures['threshold']:.2f}, {standing} for an error of {figures['max_error'] * 100:g}%"
+    )
+    say(f"{figures['rows']} rows, {figures['out_of_scope_rows']} with no tool; {limits}.\n")
+    for key, (name, meaning) in _FIGURES.items():
+        if (value := figures[key]) is not None:
+            say(f"{name:<13}{value:>7{'.3f' if key == 'brier' else '.1%'}}  {meaning}")
+    if reasons := figures["not_routed"]:
+        say(f"\nNot routed: {', '.join(f'{reason} {count}' for reason, count in reasons.items())}")
+    say("")
+    confused = (
+        (each["tool"] or "(no tool)", each["taken_for"], each["rows"]) for each in figures["confused"]
+    )
+    say_table(("TOOL", "TAKEN FOR", "ROWS"), confused, empty="No tool was taken for another.")
+    if figures["plots"]:
+        say(f"\nPlots: {', '.join(figures['plots'])}")
+
+
+@app.command()
+def decide(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="An AgentState, or JSON Lines of states or of text rows.")
+    ],
+    model: Annotated[Path | None, typer.Option(help="A bundle. [default: each state's own catalog]")] = None,
+    agent: Annotated[Path | None, typer.Option(help="An agent, for its tools, examples and policy.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="A policy file, in place of the agent's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask System 1 alone. Prints one decision a line, as JSON. No tool runs."""
+    from twogear.engine.policy import Policy
+    from twogear.system1.examples import state_from
+    from twogear.system1.rows import read_rows
+
+    states = read_rows(file, ("text",), state_from)
+    if not states:
+        raise ConfigError(f"""{file}: the file is empty. Write a state, or rows like {{"text": "Hello"}}.""")
+    if not (model or agent or all(state.tool_catalog for state in states)):
+        if not any(Path(name).is_file() for name in ("agent.yaml", "agent.yml")):
+            raise ConfigError(
+                f"{file}: there are no tools to choose from. Give --model or --agent, or each state a `tool_catalog`."
+            )
+        agent = Path()
+    # An agent's tools are imported here. What they print must not end up among the decisions.
+    with redirect_stdout(sys.stderr):
+        rules = None
+        if policy:
+            from twogear.agent import read_policy
+
+            rules = Policy(read_policy(policy))
+        ask = _decider(model, agent, rules)
+    for state in states:
+        output = ask(state)
+        say_json(output.model_dump(mode="json", exclude=set() if output.issues else {"issues"}))
+
+
+def _decider(
+    model: Path | None, agent: Path | None, policy: "Policy | None"
+) -> Callable[["AgentState"], "DecisionOutput"]:
+    from twogear.settings import read_settings
+    from twogear.system1.bundle import Bundle
+    from twogear.system1.preflight import OwnCatalogs, Preflight
+
+    if agent:
+        preflight = _of_agent(agent, model, policy)
+    elif model:
+        bundle = Bundle.load(model)
+        preflight = Preflight(bundle.router(bundle.lessons, None), bundle.lessons.tools, policy)
+    else:
+        return OwnCatalogs(read_settings().cache, policy).decide
+    tell(preflight.router.explain())
+    return preflight.decide
+
+
+def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Preflight":
+    import asyncio
+
+    from twogear.agent import Agent
+    from twogear.engine.catalog import Definition
+    from twogear.engine.policy import Policy
+    from twogear.settings import read_settings
+    from twogear.system1.preflight import Preflight
+    from twogear.tools.toolbox import Toolbox
+    from twogear.worker.system1 import router_of
+
+    agent = Agent.load(path)
+
+    async def define() -> Definition:
+        async with Toolbox(agent.functions, agent.spec.mcp, agent.folder) as toolbox:
+            return agent.define(toolbox.offered())
+
+    definition = asyncio.run(define())
+    router = router_of(agent, definition, read_settings(), model)
+    return Preflight(router, list(definition.tools.values()), policy or Policy(agent.spec.policy))

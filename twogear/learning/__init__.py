@@ -1,0 +1,1 @@
+"""Training encoders, and measuring models on labelled rows."""
