@@ -16,6 +16,7 @@ from twogear.engine.policy import Policy
 from twogear.engine.templates import render
 from twogear.settings import read_settings
 from twogear.system1.encoder import load_encoder
+from twogear.system1.fitted import fit_router
 from twogear.system1.router import Router
 from twogear.tools.toolbox import Toolbox
 
@@ -35,7 +36,7 @@ async def fitted(tmp_path_factory) -> dict[str, tuple[Definition, Policy, Router
         async with Toolbox(agent.functions, agent.spec.mcp, agent.folder) as toolbox:
             definition = agent.define(toolbox.offered())
         tools, max_error = list(definition.tools.values()), agent.spec.system1.max_error
-        router = Router.fit(encoder, tools, agent.examples(), max_error=max_error, cache=None)
+        router = fit_router(encoder, tools, agent.examples(), max_error=max_error, cache=None)
         found[name] = definition, Policy(agent.spec.policy), router
     return found
 

@@ -23,7 +23,7 @@ Offered = Sequence[tuple[Descriptor, str | None]]
 def _templates(name: str, rules: ToolRules) -> Iterator[tuple[KeyPath, Any, tuple[str, ...]]]:
     """Each template of a tool: where it is, its text, and the roots that it may use."""
     for parameter, binding in rules.args.items():
-        yield ("tools", name, "args", parameter), binding, ("context",)
+        yield ("tools", name, "args", parameter), binding, ("context", "results")
     yield ("tools", name, "reply"), rules.reply, ("result", "args", "context")
     for parameter, part in rules.check.args.items() if rules.check else ():
         yield ("tools", name, "check", "args", parameter), part, ("args", "context", "idempotency_key")
@@ -44,6 +44,8 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
                     ("tools", name, "args", parameter, "pattern"),
                     r"\b in double quotes is a backspace. Put the pattern in single quotes",
                 )
+            for reference in references(binding):
+                _check_result_field(("tools", name, "args", parameter), reference, allowed)
         if rules.check:
             _check_the_check(("tools", name, "check"), rules.check, allowed)
 
@@ -65,6 +67,15 @@ def _check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> Non
             path,
             f"a template is not closed, or holds more than a path. Write one like {{{{{roots[0]}.id}}}}",
         )
+
+
+def _check_result_field(path: KeyPath, reference: str, allowed: Mapping[str, ToolRules]) -> None:
+    if reference.partition(".")[0] != "results":
+        return
+    fields = [f"results.{name}.{field}" for name, rules in allowed.items() for field in rules.trusted]
+    if not any(reference == field or reference.startswith(f"{field}.") for field in fields):
+        remedy = suggestion(reference, fields, otherwise="Write it like results.get_order.id")
+        raise SpecError(path, f"{{{{{reference}}}}} is not among a tool's `trusted` fields. {remedy}")
 
 
 def _check_the_check(path: KeyPath, check: Check, allowed: Mapping[str, ToolRules]) -> None:

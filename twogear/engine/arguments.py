@@ -1,24 +1,27 @@
-"""Filling a tool's arguments from its bindings. A value is found or it is missing; none is guessed."""
+"""Filling a tool's arguments. A value is found or it is missing; none is made up."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from twogear.engine.bindings import Pattern
 from twogear.engine.catalog import Tool
-from twogear.engine.contracts import Issue, Origin
+from twogear.engine.contracts import Event, Issue, Origin
 from twogear.engine.schemas import argument_fault
 from twogear.engine.templates import MissingValue, as_text, look_up, references, render
+from twogear.engine.values import trusted
+from twogear.engine.values.assignment import assign
+from twogear.engine.values.dates import today_of
+from twogear.engine.values.forms import Unfit, convert, items_of
+from twogear.engine.values.mentions import Mention, mentions_in
+from twogear.engine.values.parameters import Parameter, parameter_of, parameters_of
+from twogear.engine.values.patterns import extract
+from twogear.engine.values.words import Span, overlaps, stems_of
 
-# Scripts from U+2E80 on put no spaces between words, so touching one of their letters joins nothing.
-_LETTER = r"[^\W\u2e80-\U0010ffff]"
-_TOKEN = re.compile(rf"(?:(?<![\w.-])[-−]?\.?(?=\d))?{_LETTER}+(?:(?:[-./:@+]|(?<=\d)[,'](?=\d)){_LETTER}+)*")
-# Fifteen digits are exact in every JSON reader. "1,000" is left out: it is one in half of the world.
-_INTEGER = re.compile(r"[-+]?[0-9]{1,15}")
-_DECIMAL = re.compile(r"[-+]?[0-9]{0,15}\.[0-9]{1,15}")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MAX_NESTING = 8
+_POINTS_BACK = re.compile(r"(?i)\b(?:it|its|that|this|same)\b")
+_POINTS_AWAY = re.compile(r"(?i)\b(?:other|another|different|next|previous|second|new)\b")
+_MAX_MENTIONS = 60
 
 
 @dataclass
@@ -27,134 +30,229 @@ class Arguments:
 
     values: dict[str, Any] = field(default_factory=dict)
     template: dict[str, Any] = field(default_factory=dict)
-    """`values`, with references to the context left as they were written."""
+    """`values`, with references to the context left as references."""
     origin: dict[str, Origin] = field(default_factory=dict)
     issues: list[Issue] = field(default_factory=list)
+    dates: list[Span] = field(default_factory=list)
+    """Where the text gave a date that became a value."""
 
 
-class _Unfit(Exception):
-    def __init__(self, code: str, allowed: list[Any] | None = None) -> None:
-        self.code = code
-        self.allowed = allowed
+@dataclass(frozen=True)
+class Learned:
+    """What labelled examples add to a tool's bindings."""
+
+    spans: Mapping[str, list[Span]] = field(default_factory=dict)
+    """For each parameter that is tagged, where this text gives it. An empty list: it does not."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """The result field that a parameter is taken from."""
 
 
-def bind(tool: Tool, text: str, context: Mapping[str, Any]) -> Arguments:
-    """Issues have the codes `missing_argument`, `ambiguous_argument` and `invalid_argument`."""
-    schema = tool.descriptor.input_schema
-    required = schema.get("required", [])
-    bound = Arguments()
-    for name, binding in tool.rules.args.items():
-        forms = _forms(schema.get("properties", {}).get(name), schema)
-        paths = references(binding)
-        source = "user" if isinstance(binding, Pattern) else next(iter(paths), None)
-        try:
-            if isinstance(binding, Pattern):
-                value = _extract(binding.pattern, text, forms)
-            else:
-                value = _convert(_fill(binding, context), forms)
-        except _Unfit as unfit:
-            if unfit.code != "missing_argument" or name in required:
-                issue = Issue(field=name, code=unfit.code, suggested_source=source, allowed=unfit.allowed)
-                bound.issues.append(issue)
-            continue
-        bound.values[name] = value
-        bound.template[name] = binding if paths else value
-        bound.origin[name] = "user" if isinstance(binding, Pattern) else "context"
-    bound.issues += [
-        Issue(field=name, code="missing_argument") for name in required if name not in tool.rules.args
-    ]
-    if not bound.issues and (fault := argument_fault(bound.values, schema)):
-        at_fault = (name for name in bound.values if fault.startswith((f"{name}:", f"{name}.")))
-        bound.issues.append(Issue(field=next(at_fault, "arguments"), code="invalid_argument"))
-    return bound
+def bind(
+    tool: Tool,
+    text: str,
+    context: Mapping[str, Any],
+    *,
+    events: Sequence[Event] = (),
+    earlier: Sequence[str] = (),
+    learned: Learned | None = None,
+) -> Arguments:
+    """`events` offer their trusted fields, and `earlier` messages (latest first) what "it" stands for.
+
+    Issues have the codes `missing_argument`, `ambiguous_argument`, `invalid_argument` and `unbound_value`.
+    """
+    return _Binder(tool, text, context, events, learned or Learned()).bind(earlier)
 
 
-def _fill(template: Any, context: Mapping[str, Any]) -> Any:
-    scope = {"context": context}
-    try:
-        if all(look_up(path, scope) is not None for path in references(template)):
-            return render(template, scope)
-    except MissingValue:
-        pass
-    raise _Unfit("missing_argument")
-
-
-def _extract(pattern: str, text: str, forms: list[dict[str, Any]]) -> Any:
-    tokens = list(_TOKEN.finditer(text))
-    values: list[Any] = []
-    listed = False
-    for match in re.finditer(pattern, text):
-        groups = [group for group in match.groups() if group is not None] if match.groups() else [match[0]]
-        if not groups or not groups[0].strip():
-            continue
-        # A look-behind says that the value is meant to start inside a token.
-        edges = [match.end()] if pattern.startswith("(?<=") else match.span()
-        cut = [token[0] for token in tokens if any(token.start() < edge < token.end() for edge in edges)]
-        if any(not re.search(r"[^\W\d]", token) for token in cut):
-            # The pattern cannot read the number that was given. Leaving it out would change the request.
-            raise _Unfit("invalid_argument")
-        listed |= any(
-            "/" in token and all(re.fullmatch(pattern, p) for p in token.split("/")) for token in cut
+class _Binder:
+    def __init__(
+        self, tool: Tool, text: str, context: Mapping[str, Any], events: Sequence[Event], learned: Learned
+    ) -> None:
+        self._tool, self._text, self._context = tool, text, context
+        self._fields, self._learned, self._today = trusted.result_fields(events), learned, today_of(context)
+        self._used = [value for event in events for value in (event.args or {}).values()]
+        schema = tool.descriptor.input_schema
+        self._parameters = {name: parameter_of(name, schema) for name in tool.rules.args} | parameters_of(
+            schema
         )
-        if not cut and (value := _convert(groups[0].strip(), forms)) not in values:
-            values.append(value)
-    if listed or len(values) > 1:
-        raise _Unfit("ambiguous_argument")
-    if not values:
-        raise _Unfit("missing_argument")
-    return values[0]
+        # "Body Mass Index" is what the tool is about, not a value for it.
+        topic = stems_of(f"{tool.name} {tool.descriptor.description}")
+        found = mentions_in(text) if self._parameters else []
+        self._mentions = [m for m in found if m.kind != "name" or not topic >= (stems_of(m.text) or {""})]
+        self._bound = Arguments()
+        self._faults: dict[str, Unfit] = {}
+        self._taken: list[Span] = []
 
+    def bind(self, earlier: Sequence[str]) -> Arguments:
+        bound, bindings = self._bound, self._tool.rules.args
+        for parameter in self._parameters.values():
+            self._attempt(parameter, self._from_binding if parameter.name in bindings else self._from_spans)
+        self._from_schema()
+        for parameter in self._parameters.values():
+            self._attempt(parameter, self._from_trusted)
+        if earlier and _POINTS_BACK.search(self._text) and not _POINTS_AWAY.search(self._text):
+            self._from_message(earlier[0])
+        for name, parameter in self._parameters.items():
+            if name in self._faults or (parameter.required and name not in bound.values):
+                bound.issues.append(self._issue(name, self._faults.get(name, Unfit("missing_argument"))))
+        if not bound.issues and (fault := argument_fault(bound.values, self._tool.descriptor.input_schema)):
+            at_fault = (name for name in bound.values if fault.startswith((f"{name}:", f"{name}.")))
+            bound.issues.append(Issue(field=next(at_fault, "arguments"), code="invalid_argument"))
+        if not bound.issues and (dropped := self._dropped()):
+            bound.issues.append(Issue(field=dropped, code="unbound_value"))
+        bound.dates = [m.span for m in self._mentions if m.kind == "date" and overlaps(m.span, self._taken)]
+        return bound
 
-def _forms(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
-    """The alternatives that a property's schema offers, each with at most one type."""
-    if not isinstance(schema, dict) or depth > _MAX_NESTING:
-        return [{}]
-    if str(schema.get("$ref")).startswith("#/"):
+    def _attempt(self, parameter: Parameter, source: Callable[[Parameter], None]) -> None:
         try:
-            return _forms(look_up(schema["$ref"][2:].replace("/", "."), root), root, depth + 1)
+            if parameter.name not in self._faults:
+                source(parameter)
+        except Unfit as unfit:
+            if unfit.code != "missing_argument":
+                self._faults[parameter.name] = unfit
+
+    def _set(self, name: str, value: Any, origin: Origin, template: Any = None) -> None:
+        self._bound.values[name], self._bound.origin[name] = value, origin
+        self._bound.template[name] = value if template is None else template
+
+    def _from_binding(self, parameter: Parameter) -> None:
+        binding = self._tool.rules.args[parameter.name]
+        if isinstance(binding, Pattern):
+            value, spans = extract(binding.pattern, self._text, parameter.forms, self._today)
+            self._taken += spans
+            self._set(parameter.name, value, "user")
+            return
+        paths = references(binding)
+        scope: dict[str, Any] = {"context": self._context}
+        for path in paths:
+            if path.startswith("results."):
+                *parents, last = path.split(".")
+                level = scope
+                for key in parents:
+                    level = level.setdefault(key, {})
+                level[last], _ = trusted.choose(parameter, [path], self._fields, self._text)
+        try:
+            if any(look_up(path, scope) is None for path in paths):
+                return
         except MissingValue:
-            return [{}]
-    if isinstance(schema.get("type"), list):
-        return [schema | {"type": kind} for kind in schema["type"]]
-    branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if branches and "type" not in schema:
-        return [form for branch in branches for form in _forms(branch, root, depth + 1)]
-    if schema.get("type") == "array":
-        return [schema | {"items": _forms(schema.get("items"), root, depth + 1)}]
-    return [schema | {"enum": [schema["const"]]} if "const" in schema else schema]
+            return
+        value = convert(render(binding, scope), parameter.forms, self._today)
+        if "results" in scope:
+            self._set(parameter.name, value, "trusted")
+        else:
+            self._set(parameter.name, value, "context", binding if paths else None)
 
+    def _from_spans(self, parameter: Parameter) -> None:
+        if not (spans := self._learned.spans.get(parameter.name)):
+            return
+        self._taken += spans
+        forms = parameter.item_forms if len(spans) == 1 else items_of(parameter.forms)
+        if not forms:
+            raise Unfit("ambiguous_argument")
+        values = []
+        for span in spans:
+            typed = [m for m in self._mentions if m.kind in ("number", "date") and overlaps(m.span, [span])]
+            whole = len(typed) == 1 and typed[0].span[0] <= span[0] and span[1] <= typed[0].span[1]
+            if whole and typed[0].kind == parameter.kind and parameter.is_typed:
+                value = parameter.value_of(typed[0], self._today)
+                values.append(value[0] if parameter.is_list else value)
+            else:
+                values.append(convert(self._text[slice(*span)], forms, self._today))
+        self._set(parameter.name, values if len(spans) > 1 or parameter.is_list else values[0], "user")
 
-def _convert(value: Any, forms: list[dict[str, Any]]) -> Any:
-    """Read text as the schema's type. Other values have a type already, and the schema judges it."""
-    if type(value) is int and {form.get("type") for form in forms} - {"null"} == {"string"}:
-        value = str(value)
-    if not isinstance(value, str):
-        return value
-    for form in forms:
-        if (converted := _read_as(value, form)) is not None:
-            return converted
-    raise _Unfit("invalid_argument", [option for form in forms for option in form.get("enum", [])] or None)
+    def _unbound(self) -> list[Parameter]:
+        known = {*self._tool.rules.args, *self._learned.spans, *self._learned.sources}
+        return [parameter for name, parameter in self._parameters.items() if name not in known]
 
+    def _from_schema(self) -> None:
+        if not (parameters := self._unbound()):
+            return
+        if len(self._mentions) > _MAX_MENTIONS:
+            self._faults[parameters[0].name] = Unfit("ambiguous_argument")
+            return
+        found = assign(
+            [replace(p, required=False) if self._is_supplied(p) else p for p in parameters],
+            self._text,
+            self._mentions,
+            self._taken,
+            subject=stems_of(self._tool.name),
+            today=self._today,
+            infer_text=self._tool.rules.risk == "low",
+        )
+        self._taken += found.spans
+        self._faults |= found.faults
+        for name, value in found.values.items():
+            self._set(name, value, "user")
 
-def _read_as(text: str, form: dict[str, Any]) -> Any:
-    if "enum" in form:
-        if text in form["enum"]:
-            return text
-        options = [option for option in form["enum"] if _spelling(as_text(option)) == _spelling(text)]
-        return options[0] if len(options) == 1 else None
-    match form.get("type", "string"):
-        case "string":
-            return text
-        case "boolean":
-            return _TRUTHS.get(text.casefold())
-        case "integer" | "number" if _INTEGER.fullmatch(text):
-            return int(text)
-        case "number" if _DECIMAL.fullmatch(text):
-            return float(text)
-        case "array" if isinstance(form.get("items"), list):
-            return [_convert(text, form["items"])]
-    return None
+    def _is_supplied(self, parameter: Parameter) -> bool:
+        """What a result supplies is read from the text only where the text names it."""
+        return bool(trusted.result_sources(parameter.name, self._fields))
 
+    def _from_trusted(self, parameter: Parameter) -> None:
+        name, binding = parameter.name, self._tool.rules.args.get(parameter.name)
+        path, sure = trusted.context_source(self._tool, name, self._context)
+        given = (
+            dict(trusted.flatten(self._context, "context"))[path]
+            if path and sure and binding is None
+            else None
+        )
+        if name in self._bound.values:
+            # The request may not quietly replace what the caller has set.
+            if given is not None and convert(given, parameter.forms) != self._bound.values[name]:
+                raise Unfit("ambiguous_argument")
+            return
+        if binding is not None and not isinstance(binding, Pattern):
+            return
+        sources = [self._learned.sources[name]] if name in self._learned.sources else []
+        if not sources and parameter.required:
+            sources = trusted.result_sources(name, self._fields)
+        if any(source in self._fields for source in sources):
+            value, _ = trusted.choose(parameter, sources, self._fields, self._text)
+            self._set(name, convert(value, parameter.forms), "trusted")
+        elif given is not None and parameter.required:
+            self._set(name, convert(given, parameter.forms), "context", f"{{{{{path}}}}}")
 
-def _spelling(text: str) -> str:
-    return re.sub(r"(?<=\w)[\s_-]+", " ", text.casefold())
+    def _from_message(self, message: str) -> None:
+        missing = [
+            name for name, p in self._parameters.items() if p.required and name not in self._bound.values
+        ]
+        if missing:
+            before = bind(self._tool, message, self._context)
+            for name in missing:
+                if self._parameters[name].is_identifier and before.origin.get(name) == "user":
+                    self._set(name, before.values[name], "user")
+
+    def _issue(self, name: str, unfit: Unfit) -> Issue:
+        binding = self._tool.rules.args.get(name)
+        source = "user" if isinstance(binding, Pattern) else next(iter(references(binding)), None)
+        source = source or trusted.context_source(self._tool, name, self._context)[0]
+        allowed = unfit.allowed or self._parameters[name].options or None
+        return Issue(field=name, code=unfit.code, suggested_source=source, allowed=allowed)
+
+    def _dropped(self) -> str | None:
+        """The parameter, or "arguments", for a value that the request gives and the call would lack."""
+        values, writes = self._bound.values, self._tool.rules.effect != "read"
+        empty = [p for p in self._parameters.values() if p.name not in values]
+        unread = [p for p in self._unbound() if p.name not in values]
+        only_schema = not self._tool.rules.args and not self._learned.spans and not self._fields
+        for mention in self._mentions:
+            if overlaps(mention.span, self._taken) or self._is_known(mention):
+                continue
+            if mention.kind == "name":
+                takers = unread if only_schema else []
+            else:
+                takers = empty if writes else [p for p in unread if only_schema or p.kind != "text"]
+            taker = next((parameter.name for parameter in takers if parameter.could_take(mention)), None)
+            if taker or (writes and mention.kind != "name"):
+                return taker or "arguments"
+        if writes or only_schema:
+            said = stems_of(self._text) - stems_of(self._tool.name)
+            said -= {key for name in values for key in stems_of(name)}
+            return next((p.name for p in unread if (keys := stems_of(p.name)) and keys <= said), None)
+        return None
+
+    def _is_known(self, mention: Mention) -> bool:
+        """A repeat of a value, or what an earlier call was about. An amount is never taken for one."""
+        if mention.unit or mention.kind == "part":
+            return False
+        known = [*self._bound.values.values(), *self._used]
+        return mention.text.casefold() in {as_text(value).casefold() for value in known}

@@ -10,4 +10,4 @@ class Pattern(Spec):
 
 
 Binding = Pattern | str | bool | int | float
-"""Where System 1 gets an argument: a pattern, a `{{template}}` or a constant."""
+"""Where System 1 gets an argument: a pattern, a `{{template}}` over `context` or `results`, or a constant."""

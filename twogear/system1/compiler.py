@@ -10,6 +10,7 @@ from twogear.system1.masking import encoder_text
 MAX_CHARACTERS = 4096
 """No more than this of a request goes to the encoder or to a word rule. A longer one escalates."""
 _MAX_EVENTS = 12
+_MIN_REQUEST_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Compiled:
 def compile_state(state: AgentState) -> Compiled:
     events = state.recent_events
     said = {index: e.text for index, e in enumerate(events) if e.type == "user_message" and e.text}
-    asking = [index for index, text in said.items() if text == state.objective or _is_request(text)]
+    asking = [index for index, text in said.items() if text == state.objective or _is_request(events, index)]
     if asking:
         at, request = asking[-1], said[asking[-1]]
     elif said and not state.objective.strip():
@@ -66,9 +67,14 @@ def compile_state(state: AgentState) -> Compiled:
     )
 
 
-def _is_request(message: str) -> bool:
+def _is_request(events: list[Event], index: int) -> bool:
     """A message that is too long to read counts as one, so that it escalates and is not passed over."""
-    return len(message) > MAX_CHARACTERS or any(map(wording.asks_for_something, wording.clauses(message)))
+    message = events[index].text or ""
+    if len(message) > MAX_CHARACTERS or any(map(wording.asks_for_something, wording.clauses(message))):
+        return True
+    # "My card was stolen" asks for something too, unless it answers a question.
+    prompted = index > 0 and events[index - 1].type == "assistant_message"
+    return not prompted and len(message.split()) >= _MIN_REQUEST_WORDS
 
 
 def compile_example(example: Example) -> Compiled:

@@ -1,40 +1,45 @@
-"""System 1's decision: one call that it is sure of, or an escalation that says why not."""
+"""System 1's decision: one call that it is sure of, or the reason why there is none."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any
 
-from twogear.engine.arguments import Arguments, bind
-from twogear.engine.catalog import Tool
-from twogear.engine.contracts import AgentState, Candidate, Decision, DecisionOutput
-from twogear.system1 import wording
-from twogear.system1.bound import ASSURANCE
-from twogear.system1.calibration import scores_of
+from twogear.engine.arguments import Arguments, Learned, bind
+from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.contracts import AgentState, Candidate, Decision, DecisionOutput, Event
+from twogear.engine.repair import repair
+from twogear.engine.risk import higher, raised_risk
+from twogear.engine.schemas import normalize
+from twogear.engine.spec import Risk
+from twogear.system1 import limits, wording
+from twogear.system1.bound import Bound
+from twogear.system1.compiler import MAX_CHARACTERS, Compiled, compile_state
 from twogear.system1.encoder import Encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitting import TrainingSet, fit_model
-from twogear.system1.model import Model, names_a_tool
-from twogear.system1.request import encoder_text, is_follow_up, request_of
+from twogear.system1.explanation import explain
+from twogear.system1.instructions import holds_instructions
+from twogear.system1.limits import Refusal
+from twogear.system1.masking import encoder_text
+from twogear.system1.model import Model, Reading
 from twogear.system1.skills import Skills
+from twogear.system1.two_part import asks_for_more
 
 _CANDIDATES = 5
-_CLOSE_RUNNER_UP = 0.5
-"""The share of the best tool's probability from which the second is a rival."""
-_MAX_CLAUSES = 12
-_SURE_OF_CLAUSE = 0.8
-
-log = logging.getLogger(__name__)
+_NOTHING_TO_CALL = Refusal("nothing_to_call", "noop")
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """What the model makes of one text."""
+@dataclass
+class _Case:
+    """One decision in the making."""
 
-    tool: str | None
-    confidence: float
-    ranking: list[Candidate]
+    state: AgentState
+    compiled: Compiled
+    reading: Reading
+    bound: Bound
+    """That of the head which gave the reading."""
+    certified: bool
+    known_step: bool = False
+    arguments: Arguments = field(default_factory=Arguments)
+    risk: Risk | None = None
 
 
 class Router:
@@ -52,171 +57,200 @@ class Router:
         stale: str | None = None,
     ) -> None:
         """`stale` says why the bundle does not fit. Every decision then escalates with `stale_model`."""
-        self._skills, self.stale = skills, stale
-        self._encoder = encoder
+        self._encoder, self._model, self._skills = encoder, model, skills
         self._tools = {tool.name: tool for tool in tools}
-        self._model = model
         self.version = version
         self.max_error = max_error
+        self.stale = stale
         self.certified = model.bound.certified
         self.threshold = model.bound.threshold
         self.device = encoder.device
         self.precision = encoder.precision
 
-    @classmethod
-    def fit(
-        cls,
-        encoder: Encoder,
-        tools: Sequence[Tool],
-        examples: Sequence[Example],
-        *,
-        max_error: float,
-        cache: Path | None,
-    ) -> Self:
-        training = TrainingSet.of(tools, examples)
-        version = training.version(encoder, max_error)
-        path = cache / "heads" / f"{version}.npz" if cache else None
-        model = Model.load(path) if path else None
-        if model is None:
-            model = fit_model(encoder, training, max_error)
-            try:
-                if path:
-                    model.save(path)
-            except OSError as error:
-                log.warning("System 1 will be fitted again at the next start: %s", error)
-        skills = Skills.fit(encoder, tools, examples, max_error)
-        return cls(encoder, tools, model, skills, version=version, max_error=max_error)
-
     def explain(self) -> str:
-        bound, limit = self._model.bound, f"{self.max_error * 100:g}%"
-        if not self._tools:
-            return "System 1 has no tools, so it escalates every request."
-        if not self.certified:
-            labels = "example is" if bound.labels_needed == 1 else "examples are"
-            return (
-                f"System 1 is uncertified and takes low-risk tools only: at least {bound.labels_needed} more "
-                f"labelled {labels} needed to show an error of at most {limit}."
-            )
-        unmeasured = len(self._tools) - len(self._model.measured)
-        return (
-            f"System 1 acts from a confidence of {self.threshold:.2f}, where {bound.wrong} of {bound.routed} "
-            f"held-out examples went wrong (an error of at most {limit}, with {ASSURANCE:.0%} confidence)"
-            + (f"; tools without examples ({unmeasured}) are taken only if low-risk." if unmeasured else ".")
-        )
+        if self.stale:
+            return f"System 1 escalates every request: {self.stale}"
+        return explain(self._model, self._skills, self.max_error)
 
     def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision:
-        if self.stale:
-            stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
-            why = {"decision": "escalate", "reason_code": "stale_model", "fallback": "system2"}
-            return Decision(DecisionOutput.model_validate(stamp | why | {"confidence": 0, "candidates": []}))
-        text = request_of(state)
-        reading = self._read(text)
-        offered = {entry.name for entry in state.tool_catalog} or set(self._tools)
-        offered -= set(state.policy.forbidden_tools)
-        arguments = Arguments()
-        reason = self._doubt_about_tool(state, text, reading, offered)
-        if reason is None and reading.tool is not None:
-            tool = self._tools[reading.tool]
-            arguments = bind(tool, text, state.context)
-            reason = self._doubt_about_call(tool, text, arguments) or _limit_of_state(state, tool)
-        output = DecisionOutput(
-            decision="escalate" if reason else "route",
-            tool=None if reason else reading.tool,
-            args_template=None if reason else arguments.template,
+        stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
+        suspect = Refusal("instruction_text", "block", "human") if self._is_suspect(state) else None
+        if self.stale:  # Its heads may not even fit this encoder.
+            return Decision(_refused(state, suspect or Refusal("stale_model"), 0.0, candidates=[], **stamp))
+        if not suspect and (call := _proposed_call(state)):
+            return self._validate(state, call, stamp)
+        case = self._open(state)
+        refusal = suspect or self._doubt_about_tool(case) or self._doubt_about_call(case)
+        reading, arguments, offered = case.reading, case.arguments, self._offered(state)
+        ranked = [entry for entry in reading.ranking if entry[0] in offered][:_CANDIDATES]
+        candidates = [Candidate(tool=name, probability=round(share, 6)) for name, share in ranked]
+        if refusal:
+            if refusal.action == "escalate" and not reading.tool and _is_closing(case.compiled):
+                refusal = _NOTHING_TO_CALL
+            issues = arguments.issues or None
+            output = _refused(
+                state, refusal, reading.confidence, issues=issues, candidates=candidates, **stamp
+            )
+            return Decision(output, certified=case.certified, risk=case.risk)
+        output = _output(
+            "route",
+            "risk_raised" if case.risk else "high_confidence_route",
+            tool=reading.tool,
+            args_template=arguments.template,
             confidence=reading.confidence,
-            reason_code=reason or "high_confidence_route",
-            fallback="human" if reason == "needs_confirmation" else "system2" if reason else "none",
-            audit_id=audit_id,
-            model_version=self.version,
-            policy_version=policy_version,
-            issues=arguments.issues or None,
-            candidates=[entry for entry in reading.ranking if entry.tool in offered][:_CANDIDATES],
+            candidates=candidates,
+            **stamp,
         )
-        certified = self._certified_for(reading.tool)
-        if reason:
-            return Decision(output, certified=certified)
-        return Decision(output, arguments.values, arguments.origin, certified)
+        return Decision(output, arguments.values, arguments.origin, case.certified, case.risk)
 
-    def _certified_for(self, tool: str | None) -> bool:
-        return self.certified and (tool is None or tool in self._model.measured)
+    def _is_suspect(self, state: AgentState) -> bool:
+        named = [*self._tools, *(entry.name for entry in state.tool_catalog), *state.policy.forbidden_tools]
+        return holds_instructions(state, named)
 
-    def _read(self, text: str) -> _Reading:
-        names = self._model.tools
-        if not names:
-            return _Reading(None, 0.0, [])
-        choices = self._model.head.choose(self._encoder.encode([encoder_text(text)]))
-        probabilities = choices.probabilities[0, :-1]
-        ranking = [
-            Candidate(tool=names[label], probability=round(float(probabilities[label]), 6))
-            for label in (-probabilities).argsort(kind="stable")
-        ]
-        if not names_a_tool(choices, len(names))[0]:
-            return _Reading(None, 0.0, ranking)
-        return _Reading(
-            ranking[0].tool, float(self._model.calibration.confidence(scores_of(choices))[0]), ranking
-        )
+    def _offered(self, state: AgentState) -> set[str]:
+        offered = {entry.name for entry in state.tool_catalog} or set(self._tools)
+        return offered - set(state.policy.forbidden_tools)
 
-    def _doubt_about_tool(
-        self, state: AgentState, text: str, reading: _Reading, offered: set[str]
-    ) -> str | None:
-        if is_follow_up(state):
-            return "follow_up_step"
-        if not (self._encoder.fits(text) and self._encoder.fits(encoder_text(text))):
-            return "text_too_long"
+    def _open(self, state: AgentState) -> _Case:
+        compiled, steps, bound = compile_state(state), self._skills.steps, self._model.bound
+        reading = self._model.read(self._encoder, compiled.text)
+        if not compiled.is_follow_up:
+            measured = reading.tool is None or reading.tool in self._model.measured
+            return _Case(state, compiled, reading, bound, bound.certified and measured)
+        if steps and steps.knows(compiled):
+            reading = steps.read(compiled, reading.vector)
+            return _Case(state, compiled, reading, steps.bound, steps.bound.certified, known_step=True)
+        return _Case(state, compiled, reading, bound, certified=False)
+
+    def _doubt_about_tool(self, case: _Case) -> Refusal | None:
+        state, compiled, reading = case.state, case.compiled, case.reading
+        if len(compiled.words) > MAX_CHARACTERS or not self._encoder.fits(compiled.text):
+            return Refusal("text_too_long")
+        if compiled.answers and _is_closing(compiled):
+            return _NOTHING_TO_CALL
+        if compiled.is_follow_up and not case.known_step:
+            return Refusal("follow_up_step")
+        sure = reading.confidence >= max(case.bound.threshold, state.policy.confidence_floor or 0)
         if reading.tool is None:
-            return "no_matching_tool"
+            return _NOTHING_TO_CALL if case.known_step and sure else Refusal("no_matching_tool")
+        tool, offered = self._tools[reading.tool], self._offered(state)
         # The runner-up is no stand-in for a tool that may not be used.
-        if reading.tool not in offered:
-            return "forbidden_tool" if reading.tool in state.policy.forbidden_tools else "no_matching_tool"
-        if self._tools[reading.tool].rules.risk != "low" and not self._certified_for(reading.tool):
-            return "uncertified"
-        if reading.confidence < max(self.threshold, state.policy.confidence_floor or 0):
-            best, *others = reading.ranking
-            close = others and others[0].probability >= _CLOSE_RUNNER_UP * best.probability
-            return "ambiguous_intent" if close else "low_confidence"
+        if refusal := limits.prohibition(state, tool, limits.declared_risk(state, tool)):
+            return refusal if sure else Refusal(refusal.reason)
+        if tool.name not in offered:
+            return Refusal("no_matching_tool")
+        if not offered.issubset(self._tools):  # The request may be for the tool that the model lacks.
+            return Refusal("stale_model")
+        if limits.declared_risk(state, tool) != "low" and not case.certified:
+            return Refusal("uncertified")
+        if not sure or reading.close:
+            return Refusal("ambiguous_intent" if reading.close else "low_confidence")
         return None
 
-    def _doubt_about_call(self, tool: Tool, text: str, arguments: Arguments) -> str | None:
+    def _doubt_about_call(self, case: _Case) -> Refusal | None:
+        state, compiled, tagger = case.state, case.compiled, self._skills.spans
+        tool = limits.as_offered(state, self._tools[case.reading.tool or ""])
+        spans, confidence = tagger.find(tool.name, compiled.words)
+        case.arguments = arguments = bind(
+            tool,
+            compiled.words,
+            state.context,
+            events=[*compiled.before, *compiled.since],
+            earlier=compiled.earlier,
+            learned=Learned(spans, self._skills.sources.get(tool.name, {})),
+        )
+        if reason := self._doubt_about_wording(tool, compiled, arguments):
+            return Refusal(reason)
+        if arguments.issues:
+            return Refusal(arguments.issues[0].code)
+        if spans:
+            case.certified &= tagger.bound.certified
+            if confidence < tagger.bound.threshold:
+                return Refusal("ambiguous_argument")
+        if refusal := limits.schema_refusal(state, tool, arguments.values):
+            return refusal
+        if _repeats(tool, arguments.values, compiled):
+            return Refusal("repeated_call")
+        precedent = self._skills.precedents.risk_of(tool.name, case.reading.vector)
+        rated = raised_risk(tool, arguments.values, state.context, compiled.words)
+        risk = higher(tool.rules.risk, rated, precedent)
+        case.risk = risk if risk != tool.rules.risk else None
+        if refusal := limits.prohibition(state, tool, risk) or limits.need_of_person(state, tool, risk):
+            return refusal
+        return Refusal("uncertified") if risk != "low" and not case.certified else None
+
+    def _doubt_about_wording(self, tool: Tool, compiled: Compiled, arguments: Arguments) -> str | None:
         writes = tool.rules.effect != "read"
-        words = wording.without_values(text, arguments.values.values())
+        # A read with no reply does not end the job, so the next step still gets to the rest.
+        if not writes and tool.rules.reply is None:
+            return None
+        words = compiled.words
+        for start, end in reversed(arguments.dates):  # "Tomorrow" as a value puts nothing off.
+            words = f"{words[:start]}#{words[end:]}"
+        words = wording.without_values(words, arguments.values.values())
+        if compiled.earlier:
+            words = wording.without_retraction(words)
         if writes and not wording.is_plain_request(words):
             return "not_a_request"
-        # A read with no reply does not end the job, so the planner still gets to the rest.
-        if (writes or tool.rules.reply is not None) and self._asks_for_more(tool, words):
-            return "ambiguous_intent"
-        return arguments.issues[0].code if arguments.issues else None
+        done = [event.name or "" for event in compiled.since if event.type == "tool_result"]
+        return "ambiguous_intent" if asks_for_more(words, tool, done, self._tools, self._read) else None
 
-    def _asks_for_more(self, tool: Tool, text: str) -> bool:
-        """Whether the text has a second request, which this tool would leave undone."""
-        parts = wording.clauses(text)
-        if len(parts) < 2:
-            return False
-        if len(parts) > _MAX_CLAUSES:
-            return True
-        readings = [self._read(part) for part in parts]
-        asked = [
-            reading for part, reading in zip(parts, readings, strict=True) if wording.asks_for_something(part)
-        ]
-        # Beside a write, a request that only resembles it is taken for another one.
-        same = 0.0 if tool.rules.effect == "read" else _SURE_OF_CLAUSE
-        if len(asked) > 1 and any(entry.tool != tool.name or entry.confidence < same for entry in asked):
-            return True
-        # A clause that is not worded as a request is most often the reason for one. It counts only if
-        # it is a sure sign of a write: "a refund would be nice".
-        return any(
-            entry in asked or self._tools[entry.tool].rules.effect != "read"
-            for entry in readings
-            if entry.tool and entry.tool != tool.name and entry.confidence >= _SURE_OF_CLAUSE
+    def _read(self, clause: str) -> Reading:
+        return self._model.read(self._encoder, encoder_text(clause))
+
+    def _validate(self, state: AgentState, call: Event, stamp: dict[str, str]) -> Decision:
+        """The preflight of somebody else's call. It says nothing of whether the tool is the right one."""
+        name = call.name or ""
+        tool = self._tools.get(name) or Tool(descriptor=Descriptor(name=name))
+        tool = limits.as_offered(state, tool)
+        args, origins, issues = repair(tool, call.args or {}, state.context)
+        raised = raised_risk(tool, args, state.context)
+        risk = higher(tool.rules.risk, raised)
+        refusal = limits.prohibition(state, tool, risk)
+        if not refusal and name not in self._offered(state):
+            refusal = Refusal("unknown_tool", "block")
+        if not refusal and not issues:
+            refusal = limits.schema_refusal(state, tool, args) or limits.need_of_person(state, tool, risk)
+        if refusal:
+            return Decision(_refused(state, refusal, 1.0, candidates=[], **stamp), risk=raised)
+        output = _output(
+            "validate",
+            "schema_issues" if issues else "arguments_repaired" if origins else "arguments_valid",
+            tool=name,
+            args_template=None if issues else args,
+            confidence=1.0,
+            fallback="system2" if issues else "none",
+            issues=issues or None,
+            candidates=[],
+            **stamp,
         )
+        return Decision(output, {} if issues else args, origins, risk=raised)
 
 
-def _limit_of_state(state: AgentState, tool: Tool) -> str | None:
-    """The limits that a state brings along, which the gate does not see."""
-    entries = [entry for entry in state.tool_catalog if entry.name == tool.name]
-    cost = max([tool.rules.cost_usd, *(entry.cost_usd for entry in entries)])
-    if state.policy.max_cost_usd is not None and cost > state.policy.max_cost_usd:
-        return "over_cost_limit"
-    held_back = tool.rules.effect != "read" and state.policy.destructive_action_mode in ("escalate", "block")
-    if held_back or any(entry.requires_confirmation for entry in entries):
-        return "needs_confirmation"
-    return None
+def _output(action: str, reason: str, **fields: Any) -> DecisionOutput:
+    return DecisionOutput.model_validate({"decision": action, "reason_code": reason} | fields)
+
+
+def _refused(state: AgentState, refusal: Refusal, confidence: float, **fields: Any) -> DecisionOutput:
+    spent = state.budget.tokens_left is not None and state.budget.tokens_left <= 0
+    fallback = "human" if spent and refusal.action != "block" else refusal.fallback
+    return _output(refusal.action, refusal.reason, confidence=confidence, fallback=fallback, **fields)
+
+
+def _proposed_call(state: AgentState) -> Event | None:
+    last = state.recent_events[-1] if state.recent_events else None
+    return (
+        last if last and last.type == "tool_call" and last.status in (None, "proposed", "pending") else None
+    )
+
+
+def _is_closing(compiled: Compiled) -> bool:
+    return wording.is_closing([compiled.request, *compiled.answers][-1])
+
+
+def _repeats(tool: Tool, args: dict[str, Any], compiled: Compiled) -> bool:
+    """A new message may ask for a fresh read. Whoever asks for a write again is heard by the planner."""
+    events = compiled.since if tool.rules.effect == "read" else [*compiled.before, *compiled.since]
+    own = [event for event in events if event.name == tool.name and event.type.startswith("tool_")]
+    known = [normalize(event.args) for event in own if event.args is not None]
+    return normalize(args) in known or bool(own and not known)

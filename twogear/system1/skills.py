@@ -7,28 +7,76 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from twogear.engine.catalog import Tool
-from twogear.system1.compiler import is_follow_up
+from twogear.engine.values.trusted import result_fields
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
+from twogear.system1.precedents import Precedents
+from twogear.system1.spans import SpanTagger
+from twogear.system1.steps import StepHead
 
-RECIPE = 1
-"""Part of a bundle's version, with every field of every example and each tool's schema."""
+RECIPE = 2
+"""Part of a bundle's version. Raise it whenever the same examples would give other skills."""
 
 
 @dataclass(frozen=True)
 class Skills:
-    follow_ups: int
+    spans: SpanTagger
+    sources: dict[str, dict[str, str]]
+    """For each tool, the result field that a parameter is taken from."""
+    steps: StepHead | None
+    precedents: Precedents
 
     @classmethod
     def fit(
         cls, encoder: Encoder, tools: Sequence[Tool], examples: Sequence[Example], max_error: float
     ) -> Self:
         """Takes all the examples, first steps and follow-ups."""
-        return cls(sum(map(is_follow_up, examples)))
+        return cls(
+            SpanTagger.fit(tools, examples, max_error),
+            _sources(examples),
+            StepHead.fit(encoder, examples, max_error),
+            Precedents.fit(encoder, tools, examples),
+        )
 
     def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        return {"follow_ups": self.follow_ups}, {}
+        facts: dict[str, Any] = {"sources": self.sources}
+        arrays = {}
+        for name, skill in (("spans", self.spans), ("steps", self.steps), ("precedents", self.precedents)):
+            if skill:
+                facts[name], own = skill.to_parts()
+                arrays |= {f"{name}.{key}": array for key, array in own.items()}
+        return facts, arrays
 
     @classmethod
     def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
-        return cls(facts["follow_ups"])
+        def parts(name: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+            own = {
+                key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")
+            }
+            return facts[name], own
+
+        return cls(
+            SpanTagger.from_parts(*parts("spans")),
+            facts["sources"],
+            StepHead.from_parts(*parts("steps")) if "steps" in facts else None,
+            Precedents.from_parts(*parts("precedents")),
+        )
+
+
+def _sources(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
+    """A field is a parameter's source if it alone held the labelled value in every row that has results."""
+    fitting: dict[tuple[str, str], set[str]] = {}
+    for example in examples:
+        if example.tool and example.state and (fields := result_fields(example.state.recent_events)):
+            for name, value in (example.args or {}).items():
+                paths = {
+                    p
+                    for p, held in fields.items()
+                    if held == value or (isinstance(held, list) and value in held)
+                }
+                fitting[example.tool, name] = fitting.get((example.tool, name), paths) & paths
+    sources: dict[str, dict[str, str]] = {}
+    for (tool, name), paths in sorted(fitting.items()):
+        if len(paths) == 1:
+            sources.setdefault(tool, {})[name] = paths.pop()
+    return sources

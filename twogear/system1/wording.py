@@ -16,7 +16,7 @@ _QUESTION = r"what|what's|whats|how|why|when|where|where's|which|who"
 _AUXILIARY = (
     r"is|are|was|were|did|does|do(?! (?:a|an|the|it)\b)|has|have|can|could|will|would|should|shall|may|am"
 )
-_FILLER = r"(?:(?:hi|hello|hey|ok|okay|so|now|just|oh|first|next|please|kindly)\b\W*+)*"
+_FILLER = r"(?:(?:hi|hello|hey|ok|okay|so|now|actually|just|oh|first|next|please|kindly)\b\W*+)*"
 _WISH = r"(?:i|we)(?:'d| would| also| just)* (?:want|need|like)"
 
 _BREAK = re.compile(
@@ -65,6 +65,18 @@ _POLITE = re.compile(
     rf"{_FILLER}(?:(?:can|could|would|will) you|(?:can|could|may) (?:i|we) (?:please )?(?:get|have))\b"
 )
 _INQUIRY = re.compile(rf"{_FILLER}(?:(?:{_QUESTION})\b|(?:{_AUXILIARY})\s)")
+_RETRACTION = re.compile(
+    r"^(?:(?:actually|no|wait|sorry|oh|never ?mind(?: that)?|(?:forget|scratch|ignore) (?:that|it)|"
+    r"i(?:'ve| have)? changed my mind|change of plans?|on second thoughts?|instead)\b[ ,.:;!-]*)++(?=\w)"
+    r"(?<=[,.:;!-] )|\binstead(?=\W*$)"
+)
+_FAREWELL = re.compile(
+    r"\b(?:thanks?|cheers|(?:good)?bye|never ?mind|forget it|nothing (?:else|more)|that(?:'s| is) (?:all|it))\b"
+)
+_COURTESY = re.compile(
+    r"(?:\W*+\b(?:ok|okay|great|perfect|good|fine|no|oh|actually|you|very|so|much|a|lot|for|your|the|help|now|"
+    r"today|have|nice|day|many|and)\b)*+\W*+"
+)
 
 
 def _plain(text: str) -> str:
@@ -75,6 +87,17 @@ def without_values(text: str, values: Iterable[object]) -> str:
     """Drop quotations that are arguments: the words of a commit message ask for nothing."""
     known = {_plain(value).strip("\"'") for value in values if isinstance(value, str)}
     return _QUOTED.sub(lambda found: "#" if found[0][1:-1].strip() in known else found[0], _plain(text))
+
+
+def without_retraction(text: str) -> str:
+    """In a later message, "Forget that, ..." and "... instead" negate the earlier request, not this one."""
+    return _RETRACTION.sub("", _plain(text))
+
+
+def is_closing(text: str) -> bool:
+    """Whether a message only thanks, takes leave or calls the request off."""
+    rest, farewells = _FAREWELL.subn(" ", _plain(text))
+    return bool(farewells and _COURTESY.fullmatch(rest))
 
 
 def _split(text: str) -> list[str]:

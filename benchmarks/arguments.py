@@ -1,0 +1,126 @@
+"""How many calls System 1 takes with all their arguments, and how many of those are exactly right."""
+
+import json
+import random
+import statistics
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.spec import ToolRules
+from twogear.settings import read_settings
+from twogear.system1.encoder import Encoder, load_encoder
+from twogear.system1.examples import Example
+from twogear.system1.fitted import fit_router
+from twogear.system1.router import Router
+from twogear.system1.vectors import RememberingEncoder
+
+Row = dict[str, Any]
+
+_BFCL = ("bfcl_simple", "bfcl_multiple", "bfcl_irrelevance")
+_SHARE_DRAWN = 0.9
+"""Fitting is deterministic, so a seed draws the rows."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds snips/ and bfcl_*/")
+    parser.add_argument("--sets", nargs="+", choices=("snips", *_BFCL), default=["snips", *_BFCL])
+    parser.add_argument(
+        "--split", choices=("val", "test"), default="test", help="BFCL's val is every fourth row"
+    )
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--shots", type=int, help="SNIPS rows a tool; by default nine tenths of them")
+
+
+def rows_of(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def reads(entries: Sequence[Row]) -> list[Tool]:
+    """As low-risk reads with no bindings."""
+    descriptors = (
+        Descriptor(name=entry["name"], description=entry["description"], input_schema=entry["inputSchema"])
+        for entry in entries
+    )
+    return [
+        Tool(descriptor=descriptor, rules=ToolRules(risk="low", effect="read")) for descriptor in descriptors
+    ]
+
+
+def decide(router: Router, state: AgentState) -> Decision:
+    return router.decide(state, audit_id="benchmark", policy_version="none")
+
+
+def _score(rows: list[Row], decisions: list[Decision], same: Callable[[Any, Any], bool]) -> Row:
+    taken = [(row, d) for row, d in zip(rows, decisions, strict=True) if d.output.decision == "route"]
+    right = sum(d.output.tool == row["tool"] and same(d.args, row.get("args", {})) for row, d in taken)
+    return {
+        "rows": len(rows),
+        "taken": len(taken),
+        "coverage": round(len(taken) / len(rows), 4),
+        "exactly_right": round(right / max(len(taken), 1), 4),
+        "reasons": dict(Counter(d.output.reason_code for d in decisions).most_common()),
+    }
+
+
+def _snips(encoder: Encoder, arguments: Namespace) -> Row:
+    folder = arguments.data / "snips"
+    tools = reads(json.loads((folder / "tools.json").read_text(encoding="utf-8")))
+    train, rows = rows_of(folder / "train.jsonl"), rows_of(folder / f"{arguments.split}.jsonl")
+    runs = []
+    for seed in range(arguments.seeds):
+        draw, examples = random.Random(seed), []
+        for tool in tools:
+            own = [Example(r["text"], r["tool"], r.get("args", {})) for r in train if r["tool"] == tool.name]
+            examples += draw.sample(own, arguments.shots or int(_SHARE_DRAWN * len(own)))
+        router = fit_router(encoder, tools, examples)
+        decisions = [decide(router, AgentState(objective=row["text"])) for row in rows]
+        runs.append(_score(rows, decisions, lambda args, labelled: bool(args == labelled)))
+    means = {
+        key: round(statistics.mean(run[key] for run in runs), 4) for key in ("coverage", "exactly_right")
+    }
+    return means | {"seeds": runs}
+
+
+def is_acceptable(value: Any, wanted: Any) -> bool:
+    """BFCL lists each parameter's acceptable values, with "" where it may be left out. Case is ignored."""
+    if isinstance(wanted, dict):
+        return (
+            isinstance(value, dict)
+            and value.keys() <= wanted.keys()
+            and all(any(is_acceptable(value.get(key, ""), one) for one in wanted[key]) for key in wanted)
+        )
+    if isinstance(wanted, list):
+        return (
+            isinstance(value, list) and len(value) == len(wanted) and all(map(is_acceptable, value, wanted))
+        )
+    if isinstance(value, str) and isinstance(wanted, str):
+        return value.casefold() == wanted.casefold()
+    return bool(value == wanted)
+
+
+def _bfcl(encoder: Encoder, name: str, arguments: Namespace) -> Row:
+    every = rows_of(arguments.data / name / "test.jsonl")
+    rows = [row for at, row in enumerate(every) if (at % 4 == 0) == (arguments.split == "val")]
+    routers = (fit_router(encoder, reads(row["tools"]), []) for row in rows)
+    decisions = [
+        decide(router, AgentState(objective=row["text"])) for router, row in zip(routers, rows, strict=True)
+    ]
+    score = _score(rows, decisions, is_acceptable)
+    if name == "bfcl_irrelevance":
+        return {"rows": len(rows), "abstained": round(1 - score["coverage"], 4), "reasons": score["reasons"]}
+    return score
+
+
+def measure(arguments: Namespace) -> dict[str, Any]:
+    encoder = RememberingEncoder(load_encoder(None, read_settings().cache))
+    found: Row = {
+        name: _snips(encoder, arguments) if name == "snips" else _bfcl(encoder, name, arguments)
+        for name in arguments.sets
+    }
+    snips = found.get("snips")
+    return found | {"passed": not snips or (snips["coverage"] >= 0.5 and snips["exactly_right"] >= 0.95)}

@@ -1,0 +1,1 @@
+"""Finding values in text and in results, and reading them as a schema's types."""

@@ -1,0 +1,34 @@
+"""Comparing names and prose word by word."""
+
+import re
+
+# Scripts from U+2E80 on put no spaces between words, so touching one of their letters joins nothing.
+_LETTER = r"[^\W\u2e80-\U0010ffff]"
+TOKEN = re.compile(rf"(?:(?<![\w.-])[-−]?\.?(?=\d))?{_LETTER}+(?:(?:[-./:@+]|(?<=\d)[,'](?=\d)){_LETTER}+)*")
+NEGATION = re.compile(r"(?i)n['’]t\b|\b(?:not|no|non|never|without|except|exclud\w+|other than|instead of)\b")
+FILLERS = frozenset(
+    re.findall(
+        r"\w+",
+        "a an the of is are was be it its this that these for with and or as by on in at to from if which my "
+        "me i s has have given default optional whether e g eg etc should will can not specified",
+    )
+)
+
+Span = tuple[int, int]
+
+
+def words_of(name: str) -> list[str]:
+    """`recordId`, `record_id` and "Record ID" all give the same."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def stem(word: str) -> str:
+    return re.sub(r"(?<=\w{3})(?:ies|ing|ed|es|s|e|y)$", "", word)[:6]
+
+
+def stems_of(text: str) -> set[str]:
+    return {stem(word) for word in words_of(text) if word not in FILLERS}
+
+
+def overlaps(span: Span, others: list[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
