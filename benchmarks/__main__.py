@@ -1,13 +1,17 @@
 import argparse
 import json
+import sys
 from importlib import import_module
 
 # Each module has `configure(parser)`, and `measure(arguments)`, which returns its figures.
 BENCHMARKS = {
     "banking_jobs": "BANKING77 requests as whole jobs, through Temporal and Postgres",
+    "routing": "accuracy, calibration and coverage of the tool head, beside semantic-router",
     "chaos": "payments under random kills, judged by the bank's own ledger",
     "recovery": "how soon the jobs of a killed worker go on",
     "long_job": "the cost of a step early and late in a job of 5,000",
+    "steps": "the CPU cost of a durable step, beside pydantic-ai and LangGraph",
+    "scale": "10,000 waiting jobs, and listings over a million audit rows",
 }
 
 
@@ -15,11 +19,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
     for name, summary in BENCHMARKS.items():
-        module = import_module(f"benchmarks.{name}")
-        command = commands.add_parser(name.replace("_", "-"), help=summary, description=summary)
+        word = name.replace("_", "-")
+        command = commands.add_parser(word, help=summary, description=summary)
         command.add_argument("--json", action="store_true", help="print the figures on one line")
-        command.set_defaults(measure=module.measure)
-        module.configure(command)
+        if sys.argv[1:2] == [word]:
+            module = import_module(f"benchmarks.{name}")
+            command.set_defaults(measure=module.measure)
+            module.configure(command)
     arguments = parser.parse_args()
     figures = arguments.measure(arguments)
     print(json.dumps(figures, indent=None if arguments.json else 2))

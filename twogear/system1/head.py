@@ -1,45 +1,79 @@
-"""The tool head: which tool a vector asks for, and the evidence for that choice."""
+"""The tool head: which tool a text asks for, and the evidence for that choice."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twogear.system1.encoder import Floats
+from twogear.system1.kernel import fit_kernel, kernel_of
 from twogear.system1.logistic import Labels, fit_weights, log_softmax
+
+EVIDENCE = 5
+# The middle layer keeps wording that the last one, trained for paraphrase, has thrown away.
+_LAYER_WEIGHTS = np.array([1.0, 0.8], dtype=np.float32)
+_KERNEL_WEIGHT = 8.0
+_MIN_SIMILARITY = 0.3
+_ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
 class Choices:
-    """One entry for each vector that was scored."""
+    """One entry for each text that was scored."""
 
     label: Labels
+    """The best tool, even where "none" is better still."""
+    fits: NDArray[np.bool_]
+    """False where "none" wins, or nothing like the text has been seen."""
     probabilities: Floats
-    margin: Floats
-    """The chosen class's logit, less the runner-up's."""
-    similarity: Floats
-    """The cosine to the chosen class's nearest row. A softmax cannot tell that every class is far away."""
-    lead: Floats
-    """That cosine, less the one to the nearest row of any other class."""
+    evidence: Floats
+    """The tool's log odds. Then, since a softmax cannot tell that every class is far away, the cosine to its
+    nearest row and its kernel score, each followed by its lead over the other classes."""
 
 
 @dataclass(frozen=True)
 class Head:
-    """Classes are the tools in order of name, then "none"."""
+    """A logistic and a kernel regression, added up. Classes are the tools by name, then "none"."""
 
     weights: Floats
     vectors: Floats
     labels: Labels
+    """Ascending."""
+    landmarks: Labels
+    landmark_weights: Floats
 
     @classmethod
-    def fit(cls, vectors: Floats, labels: Labels, classes: int) -> Self:
-        return cls(fit_weights(vectors, labels, classes), vectors, labels)
+    def fit(cls, layers: Floats, labels: Labels, classes: int) -> Self:
+        order = np.argsort(labels, kind="stable")
+        weights, vectors = fit_weights(_joined(layers), labels, classes), layers[order, 0]
+        return cls(weights, vectors, labels[order], *fit_kernel(vectors, labels[order], classes))
 
-    def choose(self, vectors: Floats) -> Choices:
-        log_p = log_softmax(vectors @ self.weights)
-        label = log_p.argmax(axis=1)
-        best_two = np.sort(log_p, axis=1)[:, -2:]
-        cosines, own = vectors @ self.vectors.T, self.labels == label[:, None]
-        similarity = cosines.max(axis=1, where=own, initial=0)
-        lead = similarity - cosines.max(axis=1, where=~own, initial=0)
-        return Choices(label, np.exp(log_p), best_two[:, -1] - best_two[:, 0], similarity, lead)
+    def choose(self, layers: Floats) -> Choices:
+        """Needs at least one tool."""
+        nearest, kernel = self._compare(layers[:, 0])
+        log_p = log_softmax(_joined(layers) @ self.weights + _KERNEL_WEIGHT * kernel)
+        label = log_p[:, :-1].argmax(axis=1)
+        own = np.arange(log_p.shape[1]) == label[:, None]
+        evidence = [log_p[own] - np.logaddexp.reduce(np.where(own, -np.inf, log_p), axis=1)]
+        for scores in (nearest, kernel):
+            evidence += [scores[own], scores[own] - scores.max(axis=1, where=~own, initial=0)]
+        fits = (log_p[own] > log_p[:, -1]) & (nearest[own] >= _MIN_SIMILARITY)
+        return Choices(label, fits, np.exp(log_p), np.column_stack(evidence))
+
+    def _compare(self, vectors: Floats) -> tuple[Floats, Floats]:
+        """For each class, the cosine to its nearest row, and its kernel score."""
+        starts = np.flatnonzero(np.diff(self.labels, prepend=-1))
+        nearest, kernel = np.zeros((2, len(vectors), self.weights.shape[1]), dtype=np.float32)
+        for first in range(0, len(vectors), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            cosines = vectors[rows] @ self.vectors.T
+            nearest[rows, self.labels[starts]] = np.maximum.reduceat(cosines, starts, axis=1)
+            kernel[rows] = kernel_of(cosines[:, self.landmarks]) @ self.landmark_weights
+        return nearest, kernel
+
+
+def _joined(layers: Floats) -> Floats:
+    weights = _LAYER_WEIGHTS[: layers.shape[1]]
+    scaled = layers * (weights / np.linalg.norm(weights))[:, None]
+    return np.asarray(scaled.reshape(len(layers), layers.shape[1] * layers.shape[2]))
