@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -21,6 +22,9 @@ class Settings(BaseSettings):
     url: str | None = None
     api_key: str | None = Field(default=None, repr=False)
     database_url: str | None = Field(default=None, repr=False)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["onnx", "tensorrt", "torch"] = "onnx"
+    """Where and how System 1's encoder runs."""
     signing_key: Path | None = None
     """Signs audit exports. Unset: a key that is made in the home on first use."""
     rate_limit: float = Field(default=1000, gt=0)

@@ -13,7 +13,15 @@ from tests.support.world import refund, with_system1
 from twogear.engine.errors import Forbidden, Unauthenticated
 from twogear.store.database import Database
 
-SHARED_TABLES = {"migrations", "definitions", "policies", "catalog", "fallbacks"}
+SHARED_TABLES = {
+    "migrations",
+    "definitions",
+    "policies",
+    "catalog",
+    "fallbacks",
+    "agents",
+    "decision_workers",
+}
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from twogear.activities.plan import plan
 from twogear.activities.record import abandon, record
 from twogear.activities.runtime import Runtime
 from twogear.engine import machine
-from twogear.engine.commands import FAULT, Abandon, Command, JobRef, Outcome
+from twogear.engine.commands import FAULT, Abandon, Command, JobRef, Outcome, decision_queue
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job import Job
 from twogear.faults import log, log_fault
@@ -27,40 +27,15 @@ from twogear.system2.planner import Planner
 HEARTBEAT_SECONDS = 1.0
 
 
-class Activities:
-    """The names of these methods are in stored histories, and never change."""
+class DecisionActivities:
+    """The names of these methods, here and below, are in stored histories, and never change."""
 
-    def __init__(
-        self, runtime: Runtime, decider: Decider, planner: Planner | None, executor: Executor
-    ) -> None:
-        self._runtime, self._decider, self._planner, self._executor = runtime, decider, planner, executor
-
-    def all(self) -> list[Callable[..., Any]]:
-        return [self.decide, self.plan, self.gate, self.execute, self.record, self.abandon]
+    def __init__(self, runtime: Runtime, decider: Decider) -> None:
+        self._runtime, self._decider = runtime, decider
 
     @activity.defn
     async def decide(self, ref: JobRef) -> Command:
         return await self._run(ref, self._decider.decide(ref))
-
-    @activity.defn
-    async def plan(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(plan(self._runtime, self._planner, ref)))
-
-    @activity.defn
-    async def gate(self, ref: JobRef) -> Command:
-        return await self._run(ref, gate(self._runtime, ref))
-
-    @activity.defn
-    async def execute(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(self._executor.execute(ref)))
-
-    @activity.defn
-    async def record(self, ref: JobRef) -> Command:
-        return await self._run(ref, record(self._runtime, ref))
-
-    @activity.defn
-    async def abandon(self, request: Abandon) -> Command:
-        return await self._run(request.job, abandon(self._runtime, request))
 
     async def _run(self, ref: JobRef, work: Awaitable[Job]) -> Command:
         try:
@@ -85,9 +60,46 @@ class Activities:
                 longest = max(job.state.longest_call, planner.timeout if planner else 0)
                 # Calls have their own time-outs. This one is only a backstop, with room to start a
                 # server before the call and to wait for Postgres after it.
-                return replace(machine.next_command(job.state, job.now), timeout=3 * longest + 600)
+                command = replace(machine.next_command(job.state, job.now), timeout=3 * longest + 600)
+                elsewhere = command.do == "decide" and await self._decider.has_workers()
+                return replace(command, queue=decision_queue(job.state.agent)) if elsewhere else command
         async with self._runtime.journal.database.transaction(ref.tenant) as connection:
             return Command("record", outcome=await jobs.outcome(connection, ref))
+
+
+class JobActivities(DecisionActivities):
+    def __init__(
+        self, runtime: Runtime, decider: Decider, planner: Planner | None, executor: Executor
+    ) -> None:
+        super().__init__(runtime, decider)
+        self._planner, self._executor = planner, executor
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.decide, self.plan, self.gate, self.execute, self.record, self.escalate, self.abandon]
+
+    @activity.defn
+    async def escalate(self, ref: JobRef) -> Command:
+        return await self._run(ref, self._decider.escalate(ref))
+
+    @activity.defn
+    async def plan(self, ref: JobRef) -> Command:
+        return await self._run(ref, _with_heartbeats(plan(self._runtime, self._planner, ref)))
+
+    @activity.defn
+    async def gate(self, ref: JobRef) -> Command:
+        return await self._run(ref, gate(self._runtime, ref))
+
+    @activity.defn
+    async def execute(self, ref: JobRef) -> Command:
+        return await self._run(ref, _with_heartbeats(self._executor.execute(ref)))
+
+    @activity.defn
+    async def record(self, ref: JobRef) -> Command:
+        return await self._run(ref, record(self._runtime, ref))
+
+    @activity.defn
+    async def abandon(self, request: Abandon) -> Command:
+        return await self._run(request.job, abandon(self._runtime, request))
 
 
 async def _with_heartbeats(work: Awaitable[Job]) -> Job:

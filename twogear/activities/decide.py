@@ -1,6 +1,7 @@
 """decide: ask System 1 for the next call, or for a value that a playbook needs."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,33 +16,52 @@ from twogear.engine.commands import JobRef
 from twogear.engine.contracts import Decision
 from twogear.engine.job import Job
 from twogear.faults import log_fault
-from twogear.store import switches
+from twogear.store import decision_workers, switches
+from twogear.store.database import NO_TENANT
 from twogear.store.journal import Edit
 from twogear.system1.choosing import choose
 from twogear.system1.router import Router
 
 _FAILURES_TO_TRIP = 5
 _TRIPPED_SECONDS = 30.0
+_LOOK_AGAIN_SECONDS = 0.5
 
 Question = Callable[[], Decision | Choice]
 
 
 class Decider:
-    def __init__(self, runtime: Runtime, router: Router | None, *, shadow: bool) -> None:
-        self._runtime, self._router, self._shadow = runtime, router, shadow
+    def __init__(
+        self, runtime: Runtime, router: Router | None, *, shadow: bool, dedicated: bool = False
+    ) -> None:
+        """`dedicated` is for a decision worker. Without it, decisions are left to one if there is any."""
+        self._runtime, self._router, self._shadow, self._dedicated = runtime, router, shadow, dedicated
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="system1")
         self._failures = 0
         self._tripped_until = 0.0
+        self._has_workers, self._looked_at = False, -math.inf
+
+    async def has_workers(self) -> bool:
+        if self._router and time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
+            async with self._runtime.journal.database.transaction(NO_TENANT) as connection:
+                self._has_workers = await decision_workers.any_for(connection, self._runtime.spec.name)
+            self._looked_at = time.monotonic()
+        return self._has_workers
+
+    async def escalate(self, ref: JobRef) -> Job:
+        """No decision worker answered in time."""
+        async with self._runtime.edit(ref) as edit:
+            if machine.due(edit.job.state, edit.job.now) == "decide":
+                await self._escalate_outage(edit, "decision_worker_unavailable", _facts(edit))
+                await judge_due_calls(self._runtime, edit)
+        return edit.job
 
     async def decide(self, ref: JobRef) -> Job:
+        elsewhere = not self._dedicated and await self.has_workers()
         async with self._runtime.edit(ref) as edit:
             job, state = edit.job, edit.job.state
-            if machine.due(state, job.now) != "decide":
+            if machine.due(state, job.now) != "decide" or elsewhere:
                 return job
-            facts: dict[str, Any] = {
-                "input_hash": decisions.input_hash(state),
-                "policy_version": edit.policy_version,
-            }
+            facts = _facts(edit)
             if self._router is None or edit.switches.system1:
                 decisions.add_escalation(
                     job, "system1", "system1_halted" if self._router else "system1_off", facts
@@ -49,50 +69,55 @@ class Decider:
                 await judge_due_calls(self._runtime, edit)
                 return job
             question, position = _question(self._router, edit), state.records
-        answer, latency_ms = await self._ask(question)
+        began = time.perf_counter()
+        answer = await self._ask(question)
+        latency_ms = round((time.perf_counter() - began) * 1000, 2)
         facts |= {"latency_ms": latency_ms, "model_version": self._router.version}
         facts |= {"device": self._router.device, "precision": self._router.precision}
         async with self._runtime.edit(ref) as edit:
             if edit.job.state.records == position and not edit.switches.system1:
                 if isinstance(answer, Decision):
                     decisions.add_system1_decision(edit.job, answer, facts, shadow=self._shadow)
-                elif answer:
+                elif isinstance(answer, Choice):
                     decisions.add_choice(edit.job, answer, facts, shadow=self._shadow)
                 else:
-                    await self._escalate_outage(edit, facts)
+                    await self._escalate_outage(edit, answer, facts)
                 await judge_due_calls(self._runtime, edit)
         return edit.job
 
-    async def _ask(self, question: Question) -> tuple[Decision | Choice | None, float]:
-        def timed() -> tuple[Decision | Choice, float]:
-            began = time.perf_counter()
-            return question(), round((time.perf_counter() - began) * 1000, 2)
-
+    async def _ask(self, question: Question) -> Decision | Choice | str:
+        """The answer, or the reason why there is none."""
         if time.monotonic() < self._tripped_until:
-            return None, 0.0
+            return "system1_error"
+        budget_ms = self._runtime.spec.system1.latency_budget_ms
         try:
-            answer = await asyncio.get_running_loop().run_in_executor(self._thread, timed)
+            async with asyncio.timeout(budget_ms and budget_ms / 1000):
+                answer = await asyncio.get_running_loop().run_in_executor(self._thread, question)
+        except TimeoutError:
+            return "latency_budget"
         except Exception as error:
             log_fault("System 1", error)
             self._failures += 1
             if self._failures >= _FAILURES_TO_TRIP:
                 self._tripped_until = time.monotonic() + _TRIPPED_SECONDS
-            return None, 0.0
+            return "system1_error"
         self._failures = 0
         return answer
 
-    async def _escalate_outage(self, edit: Edit, facts: dict[str, Any]) -> None:
+    async def _escalate_outage(self, edit: Edit, reason: str, facts: dict[str, Any]) -> None:
         planner = self._runtime.spec.system2
         if (
             planner
             and await switches.count_fallback(edit.connection, edit.job.state.agent) > planner.outage_cap
         ):
-            detail = (
-                "System 1 is failing, and this hour's `system2.outage_cap` is used up. See the worker's log."
-            )
+            detail = f"System 1 gave no answer ({reason}), and this hour's `system2.outage_cap` is used up."
             decisions.add_escalation(edit.job, "system1", "outage_cap", facts, to="human", detail=detail)
         else:
-            decisions.add_escalation(edit.job, "system1", "system1_error", facts)
+            decisions.add_escalation(edit.job, "system1", reason, facts)
+
+
+def _facts(edit: Edit) -> dict[str, Any]:
+    return {"input_hash": decisions.input_hash(edit.job.state), "policy_version": edit.policy_version}
 
 
 def _question(router: Router, edit: Edit) -> Question:

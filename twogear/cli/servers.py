@@ -7,7 +7,7 @@ import time
 from collections.abc import Coroutine
 from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -109,7 +109,19 @@ def serve(
 
 
 @app.command()
-def worker(agent: AgentPath = None, as_json: AsJson = False) -> None:
+def worker(
+    decisions: Annotated[
+        bool, typer.Option("--decisions", help="Serve only System 1, for the agent's job workers.")
+    ] = False,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Where System 1 runs. [default: auto]")
+    ] = None,
+    backend: Annotated[
+        Literal["onnx", "tensorrt", "torch"] | None, typer.Option(help="What it runs on. [default: onnx]")
+    ] = None,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
     """Run an agent's worker, on your own Temporal and Postgres."""
     from twogear.agent import Agent
     from twogear.local import production
@@ -120,7 +132,7 @@ def worker(agent: AgentPath = None, as_json: AsJson = False) -> None:
 
     with redirect_stdout(sys.stderr):
         loaded = Agent.load(agent or ".")
-    _until_stopped(production.work(loaded, ready))
+    _until_stopped(production.work(loaded, ready, decisions=decisions, device=device, backend=backend))
 
 
 @app.command()

@@ -17,6 +17,8 @@ _WHY_NOT_SYSTEM1 = {
     "system1_off": "`system1.mode` is off",
     "system1_halted": "it is switched off; `twogear resume --system1` brings it back",
     "system1_error": "it failed; see the worker's log",
+    "decision_worker_unavailable": "no `twogear worker --decisions` answered",
+    "latency_budget": "it took longer than `system1.latency_budget_ms`",
     "uncertified": "there are too few examples to bound its error, so it takes only low-risk calls",
 }
 _WHY_HELD = {

@@ -44,6 +44,8 @@ class Command:
     after: float | None = 0.0
     """Seconds to wait first, unless a signal comes sooner. None: until a signal comes."""
     timeout: float = 60.0
+    queue: str | None = None
+    """Set if the activity is for a decision worker."""
     outcome: Outcome | None = None
     """Set once the job has ended; there is nothing more to do."""
 
@@ -57,3 +59,7 @@ class Abandon:
 
 def task_queue(agent: str) -> str:
     return f"twogear/{agent}"
+
+
+def decision_queue(agent: str) -> str:
+    return f"twogear/{agent}/decisions"

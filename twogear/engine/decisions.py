@@ -5,6 +5,7 @@ from typing import Any
 
 from twogear.engine.choice import Choice
 from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.effects import excerpt
 from twogear.engine.job import Job
 from twogear.engine.records import Source
 from twogear.engine.state import JobState
@@ -18,6 +19,7 @@ def agent_state(state: JobState) -> AgentState:
         session_id=state.uid,
         step_id=str(state.usage.steps + 1),
         recent_events=list(state.events),
+        unseen_events=min(state.unseen_events, len(state.events)),
         context=state.context,
     )
 
@@ -56,24 +58,34 @@ def add_system1_decision(job: Job, decision: Decision, facts: dict[str, Any], *,
         "policy_version": output.policy_version,
         "confidence": output.confidence,
         "certified": decision.certified,
+        "raised_risk": decision.risk,
         "tool": output.tool,
         "candidates": [candidate.model_dump() for candidate in output.candidates or ()],
     }
     content: dict[str, Any] = {"decision_output": output.model_dump(mode="json", exclude_none=True)}
-    if output.decision == "route" and not shadow:
+    standing = job.state.escalation
+    if output.decision == "route" and not shadow and not standing:
         call = {"id": job.state.next_id("call"), "tool": output.tool, "args": decision.args}
         content["calls"] = [call | {"origin": decision.origin}]
         add_decision(job, "system1", data | {"output": "calls"}, content)
         return
-    to = "human" if output.fallback == "human" else "system2"
-    if output.decision == "block" and output.fallback == "human":
-        to = "quarantine"
-    reason = output.reason_code
-    if shadow:
+    to, reason = "human" if output.fallback == "human" else "system2", output.reason_code
+    if output.decision == "block" and output.fallback == "human" and not shadow:
+        to, content["detail"] = "quarantine", _suspect_text(job.state)
+    elif standing:
+        # System 1 only screened the results. What the planner must hear of is still the refusal or the answer.
+        to, reason = "system2", standing.reason
+    elif shadow:
         to, reason = "system2", "shadow_mode"
     add_decision(
         job, "system1", data | {"output": "escalate", "to": to, "escalation_reason": reason}, content
     )
+
+
+def _suspect_text(state: JobState) -> str:
+    unseen = list(state.events)[-state.unseen_events :] if state.unseen_events else []
+    texts = [f"{event.name or 'the user'}: {event.text}" for event in unseen if event.text] or [state.goal]
+    return excerpt("\n".join(["This text seems to give the agent instructions:", *texts]))
 
 
 def add_escalation(

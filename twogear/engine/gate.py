@@ -9,9 +9,10 @@ from twogear.engine.contracts import Origin
 from twogear.engine.job import Job
 from twogear.engine.policy import ConditionError, Policy
 from twogear.engine.records import Source
+from twogear.engine.repair import repair
 from twogear.engine.schemas import argument_fault, normalize
 from twogear.engine.spec import Approval
-from twogear.engine.state import Call, Ending, JobState
+from twogear.engine.state import Call, Ending, JobState, fingerprint_of
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,37 @@ def origins(state: JobState, call: Call) -> dict[str, Origin]:
     return {name: call.origin.get(name) or state.provenance.origin_of(args[name]) for name in args}
 
 
-def _in_light_of_job(state: JobState, call: Call, tool: Tool, verdict: Verdict, digest: str) -> Verdict:
+def _proposal(state: JobState, call: Call, tool: Tool) -> tuple[Proposal, bool]:
+    """The call as it will be judged, shown and run, and whether its arguments had to be repaired."""
+    args, origin = normalize(call.exchange.args), origins(state, call)
+    repaired = False
+    if call.source == "system2":
+        mended, changed, issues = repair(tool, args, state.context)
+        # A missing value is filled, and an option respelled. A value of the wrong type goes back to the planner.
+        if (
+            changed
+            and not issues
+            and all(args.get(name) is None or type(args[name]) is type(mended[name]) for name in changed)
+        ):
+            args, origin, repaired = mended, origin | changed, True
+    if call.raised_risk:
+        waived = tool.rules.approval == "none"
+        raised = {"risk": call.raised_risk} | (
+            {"approval": None} if waived and call.raised_risk == "critical" else {}
+        )
+        tool = Tool(
+            descriptor=tool.descriptor, rules=tool.rules.model_copy(update=raised), server=tool.server
+        )
+    return Proposal(tool, args, origin, call.source, call.confidence, call.certified), repaired
+
+
+def _in_light_of_job(
+    state: JobState, call: Call, proposal: Proposal, verdict: Verdict, digest: str
+) -> Verdict:
+    tool = proposal.tool
     if verdict.outcome == "block":
         return verdict
-    fingerprint, by_machine = call.fingerprint, call.source != "human"
+    fingerprint, by_machine = fingerprint_of(tool.name, proposal.args), call.source != "human"
     if by_machine and fingerprint in state.rejected:
         return Verdict("block", "already_rejected", "a person has rejected this very call")
     if by_machine and (fingerprint == state.last_write or fingerprint in state.handed_over_writes):
@@ -149,10 +177,11 @@ def gate(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> No
         }
         job.add("verdict", {**data, "tool": None, "outcome": "block", "reason": "unknown_tool"}, why)
         return
-    proposal = Proposal(tool, args, origins(state, call), call.source, call.confidence, call.certified)
+    proposal, repaired = _proposal(state, call, tool)
+    args = proposal.args
     digest = state.call_digest(step, tool, args)
     verdict = (None if call.sent_for_approval else unsure(proposal, policy)) or _in_light_of_job(
-        state, call, tool, judge(proposal, policy, tenant, state.context), digest
+        state, call, proposal, judge(proposal, policy, tenant, state.context), digest
     )
     over_budget = state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd)
     if over_budget and verdict.outcome in ("allow", "approval") and not call.doubt:
@@ -160,6 +189,8 @@ def gate(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> No
         return
     data |= {"tool": tool.name, "tool_version": tool.version, "digest": digest, "tenant_scope": tenant.scope}
     data |= {"outcome": verdict.outcome, "reason": verdict.reason, "rule": verdict.rule}
+    if repaired:
+        data["repaired"] = True
     if tool.name in definition.playbooks:
         data["playbook"] = True
     if verdict.reason == "approved":

@@ -27,7 +27,7 @@ def _activity(state: JobState) -> Activity:
         return "plan" if state.need.data["kind"] == "generate" else "decide"
     if state.call:
         return "gate" if state.call.phase in ("proposed", "playing") else "execute"
-    return "plan" if state.escalation else "decide"
+    return "plan" if state.escalation and not state.awaits_screening else "decide"
 
 
 def next_command(state: JobState, now: float) -> Command:

@@ -69,6 +69,8 @@ class System1Spec(Spec):
     encoder: str | None = None
     model: str | None = None
     """A bundle from `twogear train`."""
+    latency_budget_ms: float | None = Field(default=None, gt=0)
+    """A decision that takes longer escalates."""
     out_of_scope: float | None = Field(default=None, ge=0, lt=1)
     """The expected share of requests that no tool fits. Unset: as among the examples."""
 

@@ -10,7 +10,7 @@ from twogear.engine.catalog import Tool
 from twogear.engine.contracts import Event, Origin
 from twogear.engine.provenance import Provenance
 from twogear.engine.records import ItemKind, Record, Source, Status
-from twogear.engine.spec import Budget, Effect
+from twogear.engine.spec import Budget, Effect, Risk
 from twogear.engine.transcript import Exchange, Turn
 
 # Bounded, so that a job's five-thousandth step costs what its two-hundredth did.
@@ -22,6 +22,11 @@ Phase = Literal["proposed", "allowed", "claimed", "unknown", "undecidable", "pla
 `playing`: the call is to a playbook, whose own calls go ahead of it in the queue."""
 
 
+def fingerprint_of(tool: str, args: dict[str, Any]) -> str:
+    """The same for the same call, in any step."""
+    return digest([tool, args])
+
+
 @dataclass
 class Call:
     exchange: Exchange
@@ -30,6 +35,7 @@ class Call:
     routed_by_system1: bool = False
     confidence: float = 1.0
     certified: bool = False
+    raised_risk: Risk | None = None
     origin: dict[str, Origin] = field(default_factory=dict)
     authors: tuple[str, ...] = ()
     """The people who wrote or edited it. Under four-eyes they cannot approve it."""
@@ -42,7 +48,8 @@ class Call:
     sent_for_approval: bool = False
     approved_digest: str | None = None
     approved_by: str | None = None
-    edited_by: str | None = None
+    changed_by: str | None = None
+    """Who altered the arguments, in words for the proposer."""
     effect: Effect = "once"
     role: str | None = None
     """Who may resolve an unknown outcome."""
@@ -56,7 +63,7 @@ class Call:
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.exchange.tool, self.exchange.args])
+        return fingerprint_of(self.exchange.tool, self.exchange.args)
 
 
 @dataclass
@@ -141,6 +148,8 @@ class JobState:
     turns: deque[Turn] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TURNS))
     turn_count: int = 0
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=REMEMBERED_EVENTS))
+    unseen_events: int = 0
+    """How many of the last events System 1 has not yet screened for instructions."""
     provenance: Provenance = field(default_factory=lambda: Provenance(REMEMBERED_TURNS))
 
     calls: deque[Call] = field(default_factory=deque)
@@ -185,6 +194,13 @@ class JobState:
     def need(self) -> Record | None:
         """The `value_needed` record that a playbook waits on."""
         return self.run.need if self.run else None
+
+    @property
+    def awaits_screening(self) -> bool:
+        """Whether the planner is next, and would read text that System 1 has not seen."""
+        return bool(
+            self.unseen_events and self.has_planner and self.escalation and self.escalation.to == "system2"
+        )
 
     def next_id(self, prefix: str) -> str:
         """An id for the next record's subject, the same whenever that record is written."""

@@ -66,8 +66,8 @@ def _decision(state: JobState, record: Record) -> None:
     source = data["source"]
     if source == "system2":
         state.reservation, state.llm_failures = None, 0
-    elif source == "system1":
-        state.candidates = data.get("candidates", [])
+    elif source == "system1" and not state.need:
+        state.candidates, state.unseen_events = data.get("candidates", []), 0
     match data["output"]:
         case "calls":
             _begin_turn(state, record)
@@ -100,6 +100,7 @@ def _begin_turn(state: JobState, record: Record) -> None:
                 routed_by_system1=source == "system1",
                 confidence=data["confidence"],
                 certified=data.get("certified", False),
+                raised_risk=data.get("raised_risk"),
                 origin=proposed.get("origin", {}),
                 authors=(data["by"],) if source == "human" else (),
             )
@@ -215,6 +216,8 @@ def _verdict(state: JobState, record: Record) -> None:
         return
     _take_up(state, call)
     call.exchange.args = record.content["args"]
+    if data.get("repaired"):
+        call.changed_by, call.origin = "The schema check", record.content["origin"]
     if data["outcome"] == "allow" and data.get("playbook"):
         call.phase = "playing"
         state.run = Run(data["tool"], record.content["args"], record.content["origin"], call.step)
@@ -240,8 +243,8 @@ def _refuse(state: JobState, reason: str, told: str) -> None:
 
 def _settle(state: JobState, told: str, result: Record | None = None) -> None:
     call = state.calls.popleft()
-    if call.edited_by:
-        told = f"An approver changed the arguments to {as_text(call.exchange.args)}. {told}"
+    if call.changed_by:
+        told = f"{call.changed_by} changed the arguments to {as_text(call.exchange.args)}. {told}"
     call.exchange.outcome = told
     if state.run:
         _step_settled(state.run, call, told, result)
@@ -274,7 +277,7 @@ def _answered(state: JobState, record: Record) -> None:
                 state.run.guessed = False
             if data["edited"]:
                 call.source, call.confidence, call.origin = "human", 1.0, content["origin"]
-                call.edited_by, call.authors = data["by"], (*call.authors, data["by"])
+                call.changed_by, call.authors = "An approver", (*call.authors, data["by"])
                 call.exchange.args = content["args"]
         case "approval", "reject":
             state.rejected.add(state.calls[0].fingerprint)
@@ -283,6 +286,7 @@ def _answered(state: JobState, record: Record) -> None:
         case "question", "answer":
             state.provenance.add_user_text(content["text"])
             state.events.append(Event(type="user_message", text=content["text"]))
+            state.unseen_events += 1
             _settle(state, content["text"])
         case "quarantine", "approve":
             state.escalation = Escalation("released_from_quarantine")
@@ -345,6 +349,7 @@ def _hear(state: JobState, call: Call, record: Record) -> None:
     status = "ok" if succeeded else "error"
     state.events.append(Event(type="tool_call", name=tool, status=status, args=call.exchange.args))
     state.events.append(Event(type="tool_result", name=tool, status=status, text=told, trusted=trusted))
+    state.unseen_events += 2
     if "reply" in content:
         state.ending = state.ending or Ending("completed", output=content["reply"], completed_by="code")
     _settle(state, told, record)

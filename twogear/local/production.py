@@ -40,10 +40,18 @@ async def serve(host: str, port: int, default_agent: str | None, ready: Callable
         await asyncio.Event().wait()
 
 
-async def work(agent: Agent, ready: Callable[[str], None]) -> None:
+async def work(
+    agent: Agent, ready: Callable[[str], None], *, decisions: bool, device: str | None, backend: str | None
+) -> None:
+    from twogear.worker.decisions import decision_worker
     from twogear.worker.jobs import job_worker
 
-    async with _connected() as connections, job_worker(agent, *connections) as running:
+    start = decision_worker if decisions else job_worker
+    chosen = {name: value for name, value in (("device", device), ("backend", backend)) if value}
+    async with (
+        _connected() as (settings, database, client),
+        start(agent, settings.model_copy(update=chosen), database, client) as running,
+    ):
         ready(running.system1)
         await asyncio.wait([running.failed])
         raise Unavailable("The worker has stopped by itself. See the log above, and start it again.")

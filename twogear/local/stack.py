@@ -19,7 +19,7 @@ from twogear.worker.services import Services
 
 if TYPE_CHECKING:
     from twogear.agent import Agent
-    from twogear.worker.jobs import Running
+    from twogear.worker.running import Running
 
 T = TypeVar("T")
 

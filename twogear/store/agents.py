@@ -40,8 +40,19 @@ async def save(connection: Connection, definition: Definition) -> None:
     )
 
 
+async def announce(connection: Connection, definition: Definition) -> None:
+    await save(connection, definition)
+    upsert = "INSERT INTO agents VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET version = $2"
+    await connection.execute(upsert, definition.name, definition.version)
+
+
+async def registered(connection: Connection, agent: str) -> Definition | None:
+    version = await connection.fetchval("SELECT version FROM agents WHERE name = $1", agent)
+    return None if version is None else await Versions().definition(connection, version)
+
+
 async def names(connection: Connection) -> list[str]:
-    return [row[0] for row in await connection.fetch("SELECT DISTINCT agent FROM definitions ORDER BY 1")]
+    return [row[0] for row in await connection.fetch("SELECT name FROM agents ORDER BY name")]
 
 
 async def has_tool(connection: Connection, tool: str) -> bool:

@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from twogear.activities.boundary import HEARTBEAT_SECONDS, Activities
+from twogear.activities.boundary import HEARTBEAT_SECONDS, JobActivities
 from twogear.activities.decide import Decider
 from twogear.activities.execute import Executor
 from twogear.activities.runtime import Runtime
@@ -25,18 +24,11 @@ from twogear.store.journal import Journal
 from twogear.system2.planner import Planner
 from twogear.tools.toolbox import Toolbox
 from twogear.worker.reconciler import Reconciler
+from twogear.worker.running import Running, running
 from twogear.worker.system1 import load_system1
 from twogear.workflows.job import JobWorkflow
 
 _AGENT_FILE = Principal(DEFAULT_TENANT, "agent file")
-
-
-@dataclass(frozen=True)
-class Running:
-    system1: str
-    """What System 1 will act on, in a sentence."""
-    failed: asyncio.Future[None]
-    """Done only if the worker has died."""
 
 
 async def _register(database: Database, agent: Agent, definition: Definition) -> Definition:
@@ -51,7 +43,7 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
                 pinned = await catalog.pinned(connection, agent.name, tool.descriptor, signed_by)
                 if pinned != tool.descriptor:
                     definition = definition.describing(pinned or Descriptor(name=name))
-        await agents.save(connection, definition)
+        await agents.announce(connection, definition)
     return definition
 
 
@@ -67,7 +59,7 @@ async def job_worker(
         if planner:
             stack.push_async_callback(planner.close)
         runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
-        activities = Activities(
+        activities = JobActivities(
             runtime, Decider(runtime, router, shadow=shadow), planner, Executor(runtime, toolbox)
         )
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
@@ -85,12 +77,5 @@ async def job_worker(
             # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
             graceful_shutdown_timeout=timedelta(seconds=longest_call + 5),
         )
-        working = asyncio.ensure_future(worker.run())
-        reconciling = asyncio.ensure_future(Reconciler(runtime, temporal).run())
-        try:
-            yield Running(explanation, working)
-        finally:
-            reconciling.cancel()
-            if not working.done():
-                await worker.shutdown()
-            await asyncio.gather(working, reconciling, return_exceptions=True)
+        async with running(worker, Reconciler(runtime, temporal).run(), explanation) as state:
+            yield state

@@ -22,6 +22,8 @@ _RETRIES = RetryPolicy(
 )
 _LOCAL_TIMEOUT = timedelta(minutes=2)
 _HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_DECISION_PICKUP = timedelta(seconds=3)
+_DECISION_TIMEOUT = timedelta(seconds=10)
 _LONGEST_OUTAGE_PAUSE = 30
 # Short histories keep replay on a cold worker quick.
 _HISTORY_EVENTS = 1000
@@ -75,7 +77,27 @@ async def _local(activity: str, argument: JobRef | Abandon) -> Command:
     return command
 
 
+async def _decide_elsewhere(queue: str, job: JobRef) -> Command:
+    try:
+        following: Command = await workflow.execute_activity(
+            "decide",
+            job,
+            result_type=Command,
+            task_queue=queue,
+            schedule_to_start_timeout=_DECISION_PICKUP,
+            start_to_close_timeout=_DECISION_TIMEOUT,
+            retry_policy=RetryPolicy(maximum_attempts=1),
+        )
+    except ActivityError as error:
+        if is_cancelled_exception(error):
+            raise
+        return await _local("escalate", job)
+    return following
+
+
 async def _perform(command: Command, job: JobRef) -> Command:
+    if command.queue:
+        return await _decide_elsewhere(command.queue, job)
     # Local activities are cheap but have no heartbeat, so only those that touch nothing outside are local.
     if command.do not in ("plan", "execute"):
         return await _local(command.do, job)

@@ -115,6 +115,12 @@ CREATE TABLE halts (
 
 CREATE TABLE definitions (version text PRIMARY KEY, agent text NOT NULL, body text NOT NULL);
 
+-- The definition that each agent's newest job worker started with.
+CREATE TABLE agents (name text PRIMARY KEY, version text NOT NULL REFERENCES definitions);
+
+-- While an agent has a row here that is fresh, its job workers leave System 1 to its decision workers.
+CREATE TABLE decision_workers (id uuid PRIMARY KEY, agent text NOT NULL, seen_at timestamptz NOT NULL);
+
 CREATE TABLE policies (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     agent text NOT NULL,
@@ -215,4 +221,5 @@ GRANT USAGE ON SCHEMA twogear TO twogear_app;
 GRANT SELECT ON migrations TO twogear_app;
 GRANT SELECT, INSERT ON audit, definitions, policies TO twogear_app;
 GRANT SELECT, INSERT, DELETE ON content, halts TO twogear_app;
-GRANT SELECT, INSERT, UPDATE ON tenants, keys, jobs, inbox, effects, catalog, fallbacks TO twogear_app;
+GRANT SELECT, INSERT, UPDATE ON tenants, keys, jobs, inbox, effects, catalog, fallbacks, agents TO twogear_app;
+GRANT SELECT, INSERT, UPDATE, DELETE ON decision_workers TO twogear_app;
