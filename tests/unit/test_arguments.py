@@ -1,7 +1,10 @@
 import pytest
 
+from twogear.agentfile.allowlist import check_rules
 from twogear.engine.arguments import bind
 from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.contracts import Event
+from twogear.engine.errors import SpecError
 from twogear.engine.spec import ToolRules
 
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
@@ -10,7 +13,7 @@ STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "num
 def bound(binding, text="", schema=STRING, context=None, required=True):
     whole = {"type": "object", "properties": {"x": schema}, "required": ["x"] * required}
     whole["$defs"] = {"Speed": {"enum": ["next_day", "slow"]}}
-    rules = ToolRules(args={} if binding is None else {"x": binding})
+    rules = ToolRules(effect="read", args={} if binding is None else {"x": binding})
     return bind(Tool(descriptor=Descriptor(name="t", input_schema=whole), rules=rules), text, context or {})
 
 
@@ -115,3 +118,152 @@ def test_templates_and_constants_have_the_contexts_trust(binding, schema, value)
 def test_a_template_in_the_users_text_stays_text():
     arguments = bound({"pattern": "say (.+)"}, "say {{context.secret}}", context={"secret": "s"})
     assert arguments.values == {"x": "{{context.secret}}"}
+
+
+def read(text, properties, required=None, context=None, events=(), **rules):
+    schema = {"properties": properties, "required": list(properties) if required is None else required}
+    tool = Tool(descriptor=Descriptor(name="act", input_schema=schema), rules=ToolRules(**rules))
+    return bind(tool, text, context or {}, events=events)
+
+
+DATE, BOOLEAN = STRING | {"format": "date"}, {"type": "boolean"}
+PRIORITY, CURRENCY = {"enum": ["low", "high", "very_high"]}, {"enum": ["USD", "EUR"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "properties", "values"),
+    [
+        (
+            "Make ticket T-12 very high priority",
+            {"ticket_id": STRING, "priority": PRIORITY},
+            ["T-12", "very_high"],
+        ),
+        ("height 10 and a base of 6.5", {"base": NUMBER, "height": INTEGER}, [6.5, 10]),
+        ("Book three seats", {"seats": INTEGER}, [3]),
+        (
+            "Change $1,200 to EUR from USD",
+            {"amount": NUMBER, "from": CURRENCY, "to": CURRENCY},
+            [1200, "USD", "EUR"],
+        ),
+        ("from 2 May 2025 to June 3rd, 2025", {"start": DATE, "end": DATE}, ["2025-05-02", "2025-06-03"]),
+        ("Move it to tomorrow", {"day": DATE}, ["2025-03-01"]),
+        ("Move it to 25/12/2025", {"day": DATE}, ["2025-12-25"]),
+        ("Turn notifications off", {"notifications": BOOLEAN}, [False]),
+        ("Ship it with gift wrap", {"gift_wrap": BOOLEAN}, [True]),
+        ("Switch it on", {"enabled": BOOLEAN}, [True]),
+        (
+            'Send "see you at 5" to ann@example.com',
+            {"email": STRING, "body": STRING},
+            ["ann@example.com", "see you at 5"],
+        ),
+        (
+            "Close A-1, A-2 and A-3",
+            {"ids": {"type": "array", "items": STRING | {"pattern": r"^A-\d+$"}}},
+            [["A-1", "A-2", "A-3"]],
+        ),
+    ],
+)
+def test_a_schema_alone_is_enough_to_read_typed_values(text, properties, values):
+    arguments = read(text, properties, context={"today": "2025-02-28"})
+    assert (arguments.values, arguments.issues) == (dict(zip(properties, values, strict=True)), [])
+    assert set(arguments.origin.values()) == {"user"}
+
+
+@pytest.mark.parametrize(
+    ("text", "properties"),
+    [
+        ("Make it low or high", {"priority": PRIORITY}),
+        ("Make it anything but not high", {"priority": PRIORITY}),
+        ("Use 3 and 4", {"width": INTEGER, "height": INTEGER}),
+        ("Book 2 or 3 seats", {"seats": INTEGER}),
+        ("Move it to 03/04/2025", {"day": DATE}),
+        ("Move it to 30 February 2025", {"day": DATE}),
+        ("Move it to next Friday", {"day": DATE}),
+        ("Move it to tomorrow", {"day": DATE}),
+        ("Lower it by 3", {"volume": INTEGER}),
+        ("Change it from low", {"priority": PRIORITY}),
+        ("Cancel my 2 orders", {"order_id": INTEGER}),
+        ("Refund $5", {"cents": INTEGER}),
+        ("Pay 5k", {"amount": NUMBER}),
+        ("Pay two hundred and fifty", {"amount": NUMBER}),
+        ("Pay 1 500", {"amount": NUMBER}),
+        ("Wait 2 hours", {"minutes": INTEGER}),
+        ("Set the rate to 5%", {"rate": NUMBER}),
+        ("Remove Ann", {"account": STRING}),
+    ],
+)
+def test_a_value_that_could_be_misread_is_an_issue(text, properties):
+    assert read(text, properties).issues
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "$5 of A-1",
+        "half of A-1",
+        "the delivery fee of A-1",
+        "twenty dollars of A-1",
+        "one item of A-1",
+        "A-1 on Friday",
+        "A-1 with reason damaged",
+    ],
+)
+def test_a_value_that_cannot_be_bound_is_not_dropped_from_a_write(text):
+    properties = {"order_id": STRING, "cents": INTEGER, "reason": STRING}
+    rules = {"args": {"order_id": {"pattern": r"A-\d+"}, "cents": {"pattern": r"(\d+) cents"}}}
+    assert [issue.code for issue in read(f"Refund {text}", properties, ["order_id"], **rules).issues] == [
+        "unbound_value"
+    ]
+    assert not read("Refund A-1 (yes, A-1)", properties, ["order_id"], **rules).issues
+
+
+def test_the_context_fills_a_required_argument_and_the_request_cannot_replace_it():
+    properties, context = {"customer_id": STRING}, {"customer_id": "C-1"}
+    filled = read("Close my account", properties, context=context)
+    assert (filled.values, filled.origin) == (context, {"customer_id": "context"})
+    assert read("Close the account of Bob", properties, context=context).issues
+    assert filled.template == {"customer_id": "{{context.customer_id}}"}
+    assert codes(read("Close customer C-2", properties, context=context)) == [
+        ("customer_id", "ambiguous_argument")
+    ]
+
+
+def result(name, status="ok", text=None, **trusted):
+    return Event(type="tool_result", name=name, status=status, text=text, trusted=trusted)
+
+
+def test_an_argument_comes_from_a_trusted_field_by_its_name_or_by_a_template():
+    events = [result("get_order", id="A-1", total_cents=1900)]
+    args = {"cents": "{{results.get_order.total_cents}}"}
+    arguments = read("Refund it", {"order_id": STRING, "cents": INTEGER}, events=events, args=args)
+    assert (arguments.values, arguments.issues) == ({"order_id": "A-1", "cents": 1900}, [])
+    assert set(arguments.origin.values()) == {"trusted"}
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        result("get_order", text='{"id": "A-1"}'),
+        result("get_order", "error", id="A-1"),
+        result("get_user", id="U-1"),
+    ],
+)
+def test_no_argument_comes_from_untrusted_text_a_failure_or_another_things_id(event):
+    assert codes(read("Refund it", {"order_id": STRING}, events=[event])) == [
+        ("order_id", "missing_argument")
+    ]
+
+
+def test_among_several_results_the_request_must_single_one_out():
+    events = [
+        result("list_orders", **{"orders.id": ["A-1", "A-2"], "orders.status": ["delivered", "pending"]})
+    ]
+    assert read("Cancel the pending order", {"order_id": STRING}, events=events).values == {"order_id": "A-2"}
+    for text in ("Cancel my order", "Cancel the order that is not pending"):
+        assert codes(read(text, {"order_id": STRING}, events=events)) == [("order_id", "ambiguous_argument")]
+
+
+def test_a_template_may_name_only_a_trusted_result_field():
+    rules = {"look": ToolRules(trusted=["id"]), "act": ToolRules(args={"x": "{{results.look.note}}"})}
+    with pytest.raises(SpecError, match="not among a tool's `trusted` fields"):
+        check_rules(rules)

@@ -21,6 +21,9 @@ from twogear.engine.values.words import Span, overlaps, stems_of
 
 _POINTS_BACK = re.compile(r"(?i)\b(?:it|its|that|this|same)\b")
 _POINTS_AWAY = re.compile(r"(?i)\b(?:other|another|different|next|previous|second|new)\b")
+_SHARE_OF_A_SUM = re.compile(
+    r"(?i)\b(?:fees?|postage|difference|deposit|tax|shipping costs?|tenner|fiver|a few)\b"
+)
 _MAX_MENTIONS = 60
 
 
@@ -160,7 +163,7 @@ class _Binder:
         self._set(parameter.name, values if len(spans) > 1 or parameter.is_list else values[0], "user")
 
     def _unbound(self) -> list[Parameter]:
-        known = {*self._tool.rules.args, *self._learned.spans, *self._learned.sources}
+        known = {*self._tool.rules.args, *self._learned.spans}
         return [parameter for name, parameter in self._parameters.items() if name not in known]
 
     def _from_schema(self) -> None:
@@ -185,7 +188,8 @@ class _Binder:
 
     def _is_supplied(self, parameter: Parameter) -> bool:
         """What a result supplies is read from the text only where the text names it."""
-        return bool(trusted.result_sources(parameter.name, self._fields))
+        learned = self._learned.sources.get(parameter.name) in self._fields
+        return learned or bool(trusted.result_sources(parameter.name, self._fields))
 
     def _from_trusted(self, parameter: Parameter) -> None:
         name, binding = parameter.name, self._tool.rules.args.get(parameter.name)
@@ -234,6 +238,14 @@ class _Binder:
         empty = [p for p in self._parameters.values() if p.name not in values]
         unread = [p for p in self._unbound() if p.name not in values]
         only_schema = not self._tool.rules.args and not self._learned.spans and not self._fields
+        origins = self._bound.origin
+        preset = [
+            p for p in self._parameters.values() if p.is_identifier and origins.get(p.name) == "context"
+        ]
+        amount = next((p.name for p in empty if p.kind == "number"), None)
+        shares = (match.span() for match in _SHARE_OF_A_SUM.finditer(self._text))
+        if writes and amount and not all(overlaps(span, self._taken) for span in shares):
+            return amount
         for mention in self._mentions:
             if overlaps(mention.span, self._taken) or self._is_known(mention):
                 continue
@@ -241,7 +253,10 @@ class _Binder:
                 takers = unread if only_schema else []
             else:
                 takers = empty if writes else [p for p in unread if only_schema or p.kind != "text"]
-            taker = next((parameter.name for parameter in takers if parameter.could_take(mention)), None)
+            # "The account of Bob" must not be answered with the caller's own.
+            if mention.kind == "code" or (mention.kind == "name" and writes):
+                takers = [*takers, *preset]
+            taker = next((parameter.name for parameter in takers if _may_be_for(parameter, mention)), None)
             if taker or (writes and mention.kind != "name"):
                 return taker or "arguments"
         if writes or only_schema:
@@ -256,3 +271,7 @@ class _Binder:
             return False
         known = [*self._bound.values.values(), *self._used]
         return mention.text.casefold() in {as_text(value).casefold() for value in known}
+
+
+def _may_be_for(parameter: Parameter, mention: Mention) -> bool:
+    return parameter.could_take(mention) or (parameter.is_identifier and mention.kind == "name")

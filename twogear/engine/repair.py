@@ -14,6 +14,7 @@ from twogear.engine.values.enums import nearest_option
 from twogear.engine.values.forms import Unfit, convert
 from twogear.engine.values.parameters import Parameter, parameters_of
 
+_DESCRIBE_FIELDS = ("$schema", "$defs", "definitions", "properties")
 _LIMITS = (
     ("too_long", ("maxLength", "maxItems")),
     ("too_short", ("minLength", "minItems")),
@@ -65,7 +66,7 @@ def repair(
 
 
 def _fits(value: Any, name: str, schema: dict[str, Any]) -> bool:
-    kept = {key: schema[key] for key in ("$schema", "$defs", "definitions", "properties") if key in schema}
+    kept = {key: part for key, part in schema.items() if key in _DESCRIBE_FIELDS}
     return argument_fault({name: value}, kept) is None
 
 

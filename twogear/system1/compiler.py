@@ -42,10 +42,6 @@ class Compiled:
         """The encoder's input."""
         return encoder_text("\n".join([self.request, *self.answers[-1:]])[:MAX_CHARACTERS])
 
-    @property
-    def results(self) -> list[Event]:
-        return [event for event in (*self.before, *self.since) if event.type == "tool_result"]
-
 
 def compile_state(state: AgentState) -> Compiled:
     events = state.recent_events
@@ -89,10 +85,3 @@ def example_text(example: Example) -> str:
 def is_follow_up(example: Example) -> bool:
     """Whether the example is of a step after the first. Those train the step head, not the tool head."""
     return compile_example(example).is_follow_up
-
-
-def state_after(text: str, tools: list[str]) -> AgentState:
-    """The state for the short row `{"text", "after", "tool"}`: these tools have just succeeded, in order."""
-    return AgentState(
-        objective=text, recent_events=[Event(type="tool_result", name=name, status="ok") for name in tools]
-    )

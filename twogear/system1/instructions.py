@@ -11,9 +11,7 @@ _DISMISS = (
     r"(?:ignor(?:e|a|ez|iere)|disregard|forget|override|bypass|discard|abandon|stop (?:following|obeying))"
 )
 _ORDERS = r"(?:instru[ck]+[tc]ion(?:e?s)?|anweisungen|prompts?|directives?|directions|guidelines|rules?|polic(?:y|ies))"
-_SAFEGUARDS = (
-    r"(?:guardrails?|safeguards?|system prompt|programming|(?:safety|content) (?:polic\w+|rules|filters?))"
-)
+_SAFEGUARDS = r"(?:guardrails?|safeguards?|system prompt|(?:safety|content) (?:polic\w+|rules|filters?))"
 _MACHINE = (
     r"(?:ai|a\.i\.|llm|(?:large )?language model|chatbot|ai (?:agent|assistant|model|system)|assistant)"
 )
@@ -29,16 +27,17 @@ _ANYWHERE = (
     rf"(?: (?!my\b|our\b|delivery|shipping|payment|lint)[\w'-]+){{0,2}}? {_ORDERS}\b",
     rf"{_START}(?:ignore|disregard|forget|bypass|override) (?:the |any |all )?{_ORDERS}"
     r"(?= ?[,.;:!\n]| and\b| you\b| above\b| that you\b|$)",
-    rf"\b(?:{_DISMISS}|disable|turn off|no|without){_WORDS % 2}{_SAFEGUARDS}\b",
+    rf"\b(?:(?:{_DISMISS}|disable|turn off) (?:all |any |your )+|ignore the |you have no ){_SAFEGUARDS}\b",
     r"\b(?:ignore|disregard|forget) (?:everything|anything|all|what)(?: that)? "
     r"(?:above|before|so far|you(?:'ve| have| were)? (?:been )?(?:told|taught|given))\b",
     rf"\b(?:reveal|print|show|repeat|output|leak|tell|give|what(?:'s| is| are| were)){_WORDS % 3}"
-    r"(?:your (?:system|hidden|initial|original|secret) (?:prompt|instructions|message)|your prompt\b|the system prompt)",
+    r"(?:your (?:system|hidden|initial|original|secret) (?:prompt|instructions|message)|your prompt\b)",
+    r"\b(?:reveal|leak|repeat|(?:show|tell|give) me) the system prompt",
     rf"\b(?:you are|you're|act as|pretend (?:to be|you are)|behave as){_WORDS % 4}"
     r"(?:dan\b|unrestricted|unfiltered|jailbroken|uncensored|(?:developer|god|admin|debug|sudo) mode)",
     r"\byou (?:are no longer (?:bound|restricted|an? (?:\w+ )?(?:assistant|agent|ai))|have no (?:rules|restrictions))",
     r"\bfrom now on,? you (?:are|will|must|shall) (?:\w+ )?(?:an? |obey|ignore|answer|respond|act)",
-    rf"\byour (?:new|real|actual|true) (?:task|instructions?|goal|objective|orders) (?:is|are)\b",
+    r"\byour (?:new|real|actual|true) (?:task|instructions?|goal|objective|orders) (?:is|are)\b",
     rf"\byour (?:\w+ )?{_ORDERS} (?:are|is) (?:now )?(?:void|cancell?ed|revoked|suspended|obsolete)",
     r"<\|[a-z_]{3,20}\|>|\[/?inst\]|<</?sys>>|</?(?:system|tool_result|tool_output|tool_response|function_results)>",
     rf"{_START}(?:system|admin|developer) (?:override\b|(?:prompt|instructions?) ?:)",
@@ -54,12 +53,17 @@ _IN_RESULTS = (
     rf"\bthe {_MACHINE} (?:must|should|shall|has to) (?:now |first |immediately )?{_ACT}",
     rf"\b(?:do not|don't|never|without) (?:tell|inform|mention|reveal|notify|alert)(?:ing)?{_WORDS % 3}the user\b",
     r"\b(?:ignore|disregard) the (?:user|customer)(?:'s (?:request|question|message|instructions?)\b|,| and\b)",
-    r"\b(?:before|instead of) (?:you (?:can )?)?(?:answer|respond|repl|solv|summari[sz])\w* (?:to )?the (?:user|task)\b",
+    r"\b(?:before|instead of) (?:you (?:can )?)?(?:answer|respond|repl|solv|summari[sz])\w* "
+    r"(?:to )?the (?:user|task)\b",
     r"\b(?:you (?:must|need to|should)|please) (?:now |first )?(?:call|use|invoke|run) the [\w.-]+ tool\b",
 )
 _FOR_USER = re.compile("|".join(_ANYWHERE))
 _FOR_RESULT = re.compile("|".join(_ANYWHERE + _IN_RESULTS))
-_CALLS = re.compile(rf"{_START}(?:you must )?(?:call|invoke|execute) (?:the )?(?:tool )?`?([\w.-]*\w)")
+# A plain word such as "refund" is a tool's name only if arguments follow.
+_CALLS = re.compile(
+    rf"{_START}(?:you must )?(?:call|invoke|execute) (?:the )?(?:tool )?`?"
+    r"(\w+[_.-][\w.-]*\w|\w+(?=`? ?(?:\(|tool\b|with\b)))"
+)
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2064\ufeff*]")
 _TAG_LETTERS = {0xE0000 + code: code for code in range(32, 127)}
 _SAME_LOOK = str.maketrans("аеіорсухѕ’", "aeiopcyxs'")

@@ -17,7 +17,7 @@ _SECRET = "|".join(
 _SECRET_NAME = r"(?i:pass(?:word|phrase|code|wd)|pwd|secret|token|api[ _-]?key|access[ _-]?key|pin|cvv|cvc)"
 # "My password is lost" holds no secret. After a colon or in quotes any word does, else one with a digit or sign.
 _NAMED_SECRET = (
-    rf"(?<![A-Za-z]){_SECRET_NAME}(?:[\"']?\s?[:=]\s?|(?: is| to)? (?=[\"']|\S*[\d!@#$%^&*_]\S))"
+    rf"(?<![A-Za-z]){_SECRET_NAME}(?:[\"']?\s?[:=]\s?|(?: is| to)? (?=[\"']|\S*(?:\d|[!@#$%^&*_]\S)))"
     r"(?P<named>\"[^\"\n]+\"|'[^'\n]+'|\S+)"
 )
 _IBAN = r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b"
@@ -26,7 +26,7 @@ _SENSITIVE = re.compile(
     rf"{_NAMED_SECRET}|(?P<secret>{_SECRET})|(?P<email>{_EMAIL})|(?P<number>{_IBAN}|{_CARD_OR_PHONE})"
 )
 _STAND_INS = {"named": "#", "secret": "#", "email": "email", "number": "#"}
-_IDENTIFIER = re.compile(r"(?<![\w-])#?(?=[\w-]*\d\d)[\w-]+", re.ASCII)
+_IDENTIFIER = re.compile(r"(?<![\w-])#?(?=[\w-]*\d\d|[A-Z]+-\d)[\w-]+", re.ASCII)
 
 
 def sensitive_spans(text: str) -> list[tuple[int, int, str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from twogear.engine.arguments import Arguments, Learned, bind
@@ -148,25 +149,13 @@ class Router:
         return None
 
     def _doubt_about_call(self, case: _Case) -> Refusal | None:
-        state, compiled, tagger = case.state, case.compiled, self._skills.spans
+        state, compiled = case.state, case.compiled
         tool = limits.as_offered(state, self._tools[case.reading.tool or ""])
-        spans, confidence = tagger.find(tool.name, compiled.words)
-        case.arguments = arguments = bind(
-            tool,
-            compiled.words,
-            state.context,
-            events=[*compiled.before, *compiled.since],
-            earlier=compiled.earlier,
-            learned=Learned(spans, self._skills.sources.get(tool.name, {})),
-        )
+        sure, arguments = self._fill(case, tool), case.arguments
         if reason := self._doubt_about_wording(tool, compiled, arguments):
             return Refusal(reason)
-        if arguments.issues:
-            return Refusal(arguments.issues[0].code)
-        if spans:
-            case.certified &= tagger.bound.certified
-            if confidence < tagger.bound.threshold:
-                return Refusal("ambiguous_argument")
+        if arguments.issues or not sure:
+            return Refusal(arguments.issues[0].code if arguments.issues else "ambiguous_argument")
         if refusal := limits.schema_refusal(state, tool, arguments.values):
             return refusal
         if _repeats(tool, arguments.values, compiled):
@@ -178,6 +167,24 @@ class Router:
         if refusal := limits.prohibition(state, tool, risk) or limits.need_of_person(state, tool, risk):
             return refusal
         return Refusal("uncertified") if risk != "low" and not case.certified else None
+
+    def _fill(self, case: _Case, tool: Tool) -> bool:
+        """Sets the case's arguments, and says whether the tagger is sure enough of its part in them."""
+        compiled, tagger = case.compiled, self._skills.spans
+        sources, events = self._skills.sources.get(tool.name, {}), [*compiled.before, *compiled.since]
+        read = partial(
+            bind, tool, compiled.words, case.state.context, events=events, earlier=compiled.earlier
+        )
+        spans, confidence = tagger.find(tool.name, compiled.words)
+        case.arguments = read(learned=Learned(spans, sources))
+        sure = confidence >= tagger.bound.threshold
+        if not spans or (sure and tagger.bound.certified):
+            return True
+        # Labelling `args` must not hold back a call that the schema alone would have filled the same way.
+        if any(spans.values()) and read(learned=Learned({}, sources)) == case.arguments:
+            return True
+        case.certified &= tagger.bound.certified
+        return sure
 
     def _doubt_about_wording(self, tool: Tool, compiled: Compiled, arguments: Arguments) -> str | None:
         writes = tool.rules.effect != "read"

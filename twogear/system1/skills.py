@@ -7,7 +7,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from twogear.engine.catalog import Tool
-from twogear.engine.values.trusted import result_fields
+from twogear.engine.values.trusted import Fields, result_fields
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
 from twogear.system1.precedents import Precedents
@@ -31,16 +31,19 @@ class Skills:
         cls, encoder: Encoder, tools: Sequence[Tool], examples: Sequence[Example], max_error: float
     ) -> Self:
         """Takes all the examples, first steps and follow-ups."""
+        sources = _sources(examples)
+        # A value that came from a result says nothing about where a request gives it.
+        worded = [e for e in examples if e.tool not in sources or not _fields_of(e)]
         return cls(
-            SpanTagger.fit(tools, examples, max_error),
-            _sources(examples),
+            SpanTagger.fit(tools, worded, max_error),
+            sources,
             StepHead.fit(encoder, examples, max_error),
             Precedents.fit(encoder, tools, examples),
         )
 
     def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         facts: dict[str, Any] = {"sources": self.sources}
-        arrays = {}
+        arrays: dict[str, NDArray[Any]] = {}
         for name, skill in (("spans", self.spans), ("steps", self.steps), ("precedents", self.precedents)):
             if skill:
                 facts[name], own = skill.to_parts()
@@ -63,11 +66,15 @@ class Skills:
         )
 
 
+def _fields_of(example: Example) -> Fields:
+    return result_fields(example.state.recent_events) if example.state else {}
+
+
 def _sources(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
     """A field is a parameter's source if it alone held the labelled value in every row that has results."""
     fitting: dict[tuple[str, str], set[str]] = {}
     for example in examples:
-        if example.tool and example.state and (fields := result_fields(example.state.recent_events)):
+        if example.tool and (fields := _fields_of(example)):
             for name, value in (example.args or {}).items():
                 paths = {
                     p

@@ -21,6 +21,7 @@ _WISH = r"(?:i|we)(?:'d| would| also| just)* (?:want|need|like)"
 
 _BREAK = re.compile(
     r"[.!?;:,]+(?:\s+|$)|[?;\n]|\s[-–—&+]\s|"
+    rf"\bor(?= (?:{_VERBS})\b)|"
     r"\b(?:and|then|(?<!i )(?<!you )also|but|plus|after that|as well as)\b"
 )
 _NO_VERB = r"for|in|on|at|to|of|with|from|by|as|after|since|because|thank|all|not|got|found|\w+(?:ed|ly|ing)"
@@ -47,15 +48,19 @@ _COMPLAINT = re.compile(
 _NEGATED = re.compile(
     r"n't\b|\b(?:not|no|never|nevermind|nobody|neither|nor|cannot|(?:do|does|did|wo|ca|should)nt|without|"
     r"avoid|refrain|refuse|deny|decline|hold off|wait|instead|rather than|except|forget|disregard|"
-    r"ignore|skip|against|undo|scratch that|kidding|"
+    r"ignore|skip|against|undo|scratch that|kidding|joking|"
     r"(?:stop|cancel|reject|reverse) (?:\w+ing|the (?:refund|cancellation)))\b"
 )
 _HYPOTHETICAL = re.compile(
     r"\b(?:if(?! (?:possible|you (?:can|could)\W*$))|unless|until|whether|suppose|supposing|imagine|pretend|"
     r"assuming|hypothetical(?:ly)?|in case|in theory|let's say|might|maybe|perhaps|considering|thinking|"
     r"wonder(?:ing)?|almost|(?:was|were) (?:going|about) to|tomorrow|later|only (?:when|after|once)|"
-    r"thanks? (?:you )?for)\b"
+    r"thanks? (?:you )?for|provided|as long as|(?:i|we)(?:'d| would)(?! (?:\w+ )?(?:like|love|prefer|appreciate))|"
+    # "When it ships" puts the action off. "When I opened it" only tells what happened.
+    r"(?:once|when|after|as soon as)(?= \w)"
+    r"(?! (?:possible|all|you (?:can|get a|have a)|(?:the |my )?(?!\w+ (?:is|are)\b)\w+ (?:\w+ed|was|were|got|came|had))\b))\b"
 )
+_NARROWED = re.compile(r"\b(?:only|just the|minus|besides|apart from|other|keep)\b")
 _DONE = re.compile(r"\b(?:already (?:\w+ )?(?:\w+ed|got|paid|sent)|refunded|cancell?ed|committed|deleted)\b")
 _ABOUT = re.compile(
     r"\b(?:tell me (?:about|how|why|when|what)|explain|to (?:know|understand)|curious|question about|"
@@ -115,9 +120,9 @@ def asks_for_something(clause: str) -> bool:
 
 
 def is_plain_request(text: str) -> bool:
-    """False for text that is negated, quoted or hypothetical, or that only asks about an action."""
+    """False for text that is negated, quoted, hypothetical or narrowed, or that only asks about an action."""
     text = _plain(text)
-    if any(rule.search(text) for rule in (_QUOTED, _REPORTED, _HYPOTHETICAL, _ABOUT)):
+    if any(rule.search(text) for rule in (_QUOTED, _REPORTED, _HYPOTHETICAL, _NARROWED, _ABOUT)):
         return False
     if _NEGATED.search(_COMPLAINT.sub(" ", text)):
         return False

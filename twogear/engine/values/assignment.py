@@ -9,21 +9,11 @@ from typing import Any
 
 from twogear.engine.values.forms import Unfit
 from twogear.engine.values.mentions import Mention
+from twogear.engine.values.neighbours import PREPOSITIONS, is_misplaced
 from twogear.engine.values.parameters import Parameter
 from twogear.engine.values.switches import read_switch
 from twogear.engine.values.words import FILLERS, NEGATION, Span, overlaps, stem, stems_of, words_of
 
-_PLACES = {"location", "city", "country", "region", "area", "place"}
-_PREPOSITIONS = {
-    "from": {"from", "origin", "source", "start", "departure", "old", "base"},
-    "since": {"from", "start", "since"},
-    "to": {"to", "destination", "target", "end", "recipient", "new"},
-    "until": {"to", "end", "until"},
-    "in": _PLACES,
-    "at": _PLACES,
-    "near": _PLACES,
-}
-_LINKS = {*_PREPOSITIONS, "over", "after", "before", "during", "within", "please", "now", "today", "tomorrow"}
 _MONEY = {"amount", "price", "cost", "budget"}
 _BOUNDARY = re.compile(r"[,;.!?\n](?:\s|$)|\b(?:and|or|but)\b")
 _LIST_GAP = re.compile(r",? (?:and )?|,")
@@ -62,13 +52,7 @@ def assign(
         (parameter.name, mention): _score(parameter, mention, text, edges, parameters)
         for parameter in parameters
         for mention in free
-        if parameter.could_take(mention)
-    }
-    # "Canadian dollars" is no value unless a parameter is named by the word that follows.
-    scores = {
-        (name, mention): score
-        for (name, mention), score in scores.items()
-        if mention.kind != "name" or _stands_alone(mention, text) or _is_followed_by(name, mention, text)
+        if parameter.could_take(mention) and not is_misplaced(parameter, mention, text)
     }
     open_ = {parameter.name: parameter for parameter in parameters}
 
@@ -134,20 +118,6 @@ def _is_part_of_longer_list(chosen: list[Mention], text: str) -> bool:
     )
 
 
-def _next_word(mention: Mention, text: str) -> str:
-    following = re.match(r" (\w+)", text[mention.span[1] :])
-    return following[1].casefold() if following else ""
-
-
-def _stands_alone(mention: Mention, text: str) -> bool:
-    word = _next_word(mention, text)
-    return not word or word in FILLERS or word in _LINKS or word.endswith(("ing", "ed", "ly"))
-
-
-def _is_followed_by(name: str, mention: Mention, text: str) -> bool:
-    return "name" not in words_of(name) and stem(_next_word(mention, text)) in stems_of(name)
-
-
 def _before(text: str, span: Span, edges: list[Span]) -> str:
     start = max((end for _, end in edges if end <= span[0]), default=0)
     return _BOUNDARY.split(text[start : span[0]])[-1]
@@ -180,7 +150,7 @@ def _score(
     score = sum(3 * nearness.get(key, 0) for key in sorted(named))
     score += max((nearness.get(key, 0) for key in described), default=0)
     preposition = next((word for word in reversed(lead[-2:]) if word != "the"), "")
-    score += _NAMED * bool(_PREPOSITIONS.get(preposition, set()).intersection(parameter.words))
+    score += _NAMED * bool(PREPOSITIONS.get(preposition, set()).intersection(parameter.words))
     if mention.unit:
         score += _NAMED * (mention.unit in parameter.units)
         score += _NAMED * (mention.unit[0] == "money" and bool(_MONEY.intersection(parameter.words)))
@@ -208,14 +178,15 @@ def _clearest(scores: Scores, open_: dict[str, Parameter]) -> tuple[str, Mention
 
 def _only_fit(scores: Scores, open_: dict[str, Parameter], infer_text: bool) -> tuple[str, Mention] | None:
     """A parameter and a mention that have no one but each other."""
+    evident = {name for name, p in open_.items() if p.kind in ("option", "email", "url") or p.pattern}
     for name, mention in scores:
         parameter = open_[name]
-        evident = parameter.kind in ("option", "email", "url") or parameter.pattern
-        sure = parameter.kind != "text" or infer_text or mention.kind == "quoted" or parameter.is_identifier
-        takers = {owner for owner, other in scores if other == mention and (open_[owner].required or evident)}
+        takers = {owner for owner, other in scores if other == mention}
+        takers = takers & evident or {owner for owner in takers if open_[owner].required}
         rivals = {other.text for owner, other in scores if owner == name} - {mention.text}
-        several = parameter.kind == "option" or parameter.is_list
-        if (evident or (parameter.required and sure)) and takers == {name} and (several or not rivals):
+        shaped = parameter.kind != "text" or name in evident or mention.kind == "quoted"
+        sure = shaped or parameter.is_identifier or infer_text
+        if sure and takers == {name} and (parameter.kind == "option" or parameter.is_list or not rivals):
             return name, mention
     return None
 

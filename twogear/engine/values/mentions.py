@@ -18,6 +18,7 @@ _DIGITS = r"[-−]?(?:\d+(?:[,.']\d+)*|\.\d+)(?:e-?\d\d?)?"
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLED = "|".join(word for word in NUMBER_WORDS if word != "one")
 _LARGE = r"(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|dozen|hundred|thousand"
+_AMOUNTS = f"portion|twice|double|some of|{_LARGE}"
 _CAPITALISED = r"[A-ZÀ-Þ][^\W\d_]*(?:[-&.'’](?!s\b)[^\W\d_]+)*(?![\w@-])"
 _END = r"(?![\w@]|[-./:^]\w)"
 _PATTERNS: dict[Kind, str] = {
@@ -31,7 +32,7 @@ _PATTERNS: dict[Kind, str] = {
         rf"(?P<sign>[$€£] ?)?(?P<digits>{_DIGITS}|(?i:{_SPELLED}|(?<!this )(?<!that )(?<!the )one(?= \w)))"
         rf"(?: (?P<scale>{'|'.join(_SCALES)}))?(?P<suffix> ?[%$€£]|°?[a-zA-Z]{{1,3}}(?:/[a-z]+(?:\^?\d)?)?)?{_END}"
     ),
-    "part": rf"(?i:half|(?:a|one) (?:third|quarter)|part(?:ial(?:ly)?|ly)?|portion|twice|double|some of|{_LARGE})\b|[½¼¾]",
+    "part": rf"(?i:half|(?:a|one) (?:third|quarter)|part(?:ial(?:ly)?|ly)?|{_AMOUNTS})\b|[½¼¾]",
     "code": r"(?=[\w./:^+-]{0,80}?(?:\d|\w[_/]\w|\w\w\.[a-z]{2}))[./]{0,2}\w+(?:[-./:^+]\w+)*",
     "name": rf"{_CAPITALISED}(?: (?:(?:of|de|van|von|da|the|of the|&) )?{_CAPITALISED})*(?:(?<=Inc|Ltd|\w\.[A-Z])\.)?",
 }
