@@ -129,6 +129,7 @@ services:
   worker-gpu:
     <<: *worker
     profiles: [gpu]
+    command: [twogear, worker, --decisions, --device, cuda, --agent, /agent]
     build:
       context: .
       args: {EXTRA: gpu}

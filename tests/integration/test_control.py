@@ -9,7 +9,9 @@ import pytest
 from tests.support.scripted_llm import answer, calls, failure, hang_up
 from tests.support.world import KEY, refund, until, with_system1
 from twogear.engine.errors import Forbidden, NotFound, TwogearError
+from twogear.settings import Settings
 from twogear.system1.router import Router
+from twogear.worker.services import Services
 
 UNGATED = {"approval": "none"}
 
@@ -163,6 +165,20 @@ def test_a_workflow_that_is_ended_in_temporal_gets_its_final_record(world, actio
 
     assert (job.status, job.stop_reason) == ending
     assert (client.inbox(), client.audit_verify().ok) == ([], True)
+
+
+def test_jobs_go_on_from_their_audit_when_temporal_has_lost_them(world, tmp_path):
+    client = world.start(refund(1), refund(2))
+    waiting, running = world.approve(client.run("Refund")), world.approve(client.run("Refund"))
+    world.start(worker=False).approve(running.pending[0].id)
+    world.sql("UPDATE jobs SET wake_at = NULL")  # As if the lost Temporal had taken the signal.
+
+    with Services(Settings(home=tmp_path / "new", database_url=world.settings.database_url)) as empty:
+        world.settings = world.settings.model_copy(update={"temporal_address": empty.temporal_address})
+        client = world.start()
+        assert client.wait(running.id).status == world.approve(waiting).status == "completed"
+        world.stop()
+    assert sorted(cents for _, cents in world.bank.payments) == [1, 1, 2, 2]
 
 
 def test_a_fault_in_twogear_ends_the_job_instead_of_hanging_it(world, monkeypatch):
