@@ -3,11 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self
 from urllib.parse import quote
 
 from twogear.engine.errors import RateLimited, Unavailable
+from twogear.engine.insights import Draft, Replay, Report
 from twogear.engine.views import (
     AuditRecord,
     CatalogTool,
@@ -20,6 +22,7 @@ from twogear.engine.views import (
     Verification,
 )
 from twogear.local.endpoint import Endpoint
+from twogear.local.replaying import replay
 from twogear.local.transport import Transport
 from twogear.settings import read_settings
 
@@ -159,6 +162,32 @@ class Client:
 
     def audit_erase(self, job_id: str) -> Job:
         return Job(**self._api.send("DELETE", f"/jobs/{_segment(job_id)}/content"))
+
+    def replay(
+        self,
+        under: "Agent | str | os.PathLike[str] | None" = None,
+        *,
+        job: str | None = None,
+        on_progress: Callable[[int, int, int], None] | None = None,
+    ) -> Replay:
+        """Decide and judge past jobs again: under the recorded versions, or `under` another agent.
+
+        `on_progress` is given the decisions so far, the jobs so far, and the jobs in all.
+        """
+        return replay(self._api, None if under else self._endpoint.agent_name(), under, job, on_progress)
+
+    def report(self, *, since: datetime | None = None) -> Report:
+        """Figures for the jobs that began at `since` or later."""
+        start = since and since.astimezone().isoformat()
+        return Report(
+            **self._api.send("GET", "/report", agent=self._endpoint.agent_name(), since=start, patient=True)
+        )
+
+    def playbook_propose(self, *, min_jobs: int = 3) -> list[Draft]:
+        """Drafts of playbooks, each from at least `min_jobs` completed jobs. Nothing is applied."""
+        agent = self._endpoint.agent_name()
+        drafts = self._api.send("GET", "/playbooks/drafts", agent=agent, min_jobs=min_jobs, patient=True)
+        return [Draft(**draft) for draft in drafts]
 
     def halt(
         self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False

@@ -1,0 +1,96 @@
+"""Keeping each System 1 in Postgres by version, and making a router of it again."""
+
+import asyncio
+import hashlib
+import json
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from twogear.engine.catalog import Tool
+from twogear.engine.errors import ConfigError
+from twogear.store import models
+from twogear.store.database import NO_TENANT, Database
+from twogear.store.models import StoredModel
+from twogear.system1.encoder import Encoder
+from twogear.system1.fitted import Fitted
+from twogear.system1.lessons import Lessons
+from twogear.system1.router import Router
+from twogear.system1.tensors import pack, unpack
+
+
+class Registry:
+    """Loads each encoder once. Routers are not kept: whoever loads one holds on to it."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._encoders: dict[str, Encoder] = {}
+        self._loading = asyncio.Lock()
+
+    async def store(self, agent: str, router: Router | None, *, tenant: str = NO_TENANT) -> None:
+        """With `tenant`, only that tenant can load it. One that is already there costs one query."""
+        # A stale router is not what its version stands for, and decides nothing.
+        if router is None or router.stale:
+            return
+        encoder = self._encoders.setdefault(router._encoder.identity, router._encoder)
+        async with self._database.transaction(tenant) as connection:
+            if await models.exists(connection, agent, router.version):
+                return
+            if not await models.has_encoder(connection, encoder.identity):
+                files = await asyncio.to_thread(_files_of, encoder)
+                await models.save_encoder(connection, encoder.identity, *files)
+            facts, arrays = Fitted(router.version, router._model, router._skills).to_parts()
+            heads = pack(arrays, {"facts": json.dumps(facts)})
+            await models.save(
+                connection, agent, router.version, StoredModel(encoder.identity, router.max_error, heads)
+            )
+
+    async def load(
+        self, agent: str, version: str, tools: Sequence[Tool], *, tenant: str = NO_TENANT
+    ) -> Router | None:
+        """None if there is no such model among the agent's and this tenant's."""
+        async with self._database.transaction(tenant) as connection:
+            stored = await models.find(connection, agent, version)
+        if stored is None:
+            return None
+        try:
+            arrays, metadata = unpack(stored.heads)
+            fitted = Fitted.from_parts(json.loads(metadata["facts"]), arrays)
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(
+                f"The stored model {version} is damaged, or another release of Twogear fitted it. "
+                "Use that release, or restore the table `models`."
+            ) from None
+        encoder = await self._encoder(stored.encoder, tenant)
+        return fitted.router(encoder, Lessons(tools, (), stored.max_error))
+
+    async def _encoder(self, identity: str, tenant: str) -> Encoder:
+        async with self._loading:
+            if identity not in self._encoders:
+                folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+                async with self._database.transaction(tenant) as connection:
+                    await models.write_encoder(connection, identity, folder)
+                graph, tokenizer = folder / models.GRAPH, folder / models.TOKENIZER
+                if _identity(graph.read_bytes(), tokenizer.read_bytes()) != identity:
+                    raise ConfigError(
+                        f"The stored encoder {identity[:16]} is damaged. Restore the table `encoders`."
+                    )
+                self._encoders[identity] = await asyncio.to_thread(Encoder, graph, tokenizer)
+        return self._encoders[identity]
+
+    @cached_property
+    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        """Not the shared cache: an encoder may be one tenant's own."""
+        return tempfile.TemporaryDirectory(prefix="twogear-encoders-")
+
+
+def _identity(graph: bytes, tokenizer: bytes) -> str:
+    return hashlib.sha256(hashlib.sha256(graph).digest() + tokenizer).hexdigest()
+
+
+def _files_of(encoder: Encoder) -> tuple[bytes, bytes]:
+    files = encoder.graph.read_bytes(), encoder.tokenizer.read_bytes()
+    if _identity(*files) != encoder.identity:
+        raise ConfigError(f"The encoder in {encoder.graph.parent} changed while it was in use. Start again.")
+    return files

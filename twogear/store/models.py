@@ -1,0 +1,65 @@
+"""Fitted models and their encoders, as bytes. A transaction sees the shared ones and its own tenant's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from twogear.store.database import Connection
+
+GRAPH, TOKENIZER = "model.onnx", "tokenizer.json"
+_PART_BYTES = 8 * 2**20
+_OWNER = "current_setting('twogear.tenant')"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    encoder: str
+    """The encoder's identity."""
+    max_error: float
+    heads: bytes
+
+
+async def exists(connection: Connection, agent: str, version: str) -> bool:
+    query = "SELECT EXISTS (SELECT FROM models WHERE (agent, version) = ($1, $2))"
+    return bool(await connection.fetchval(query, agent, version))
+
+
+async def save(connection: Connection, agent: str, version: str, model: StoredModel) -> None:
+    await connection.execute(
+        f"INSERT INTO models VALUES ({_OWNER}, $1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+        *(agent, version, model.encoder, model.max_error, model.heads),
+    )
+
+
+async def find(connection: Connection, agent: str, version: str) -> StoredModel | None:
+    row = await connection.fetchrow(
+        "SELECT encoder, max_error, heads FROM models WHERE (agent, version) = ($1, $2) ORDER BY stored_at LIMIT 1",
+        *(agent, version),
+    )
+    return None if row is None else StoredModel(*row)
+
+
+async def has_encoder(connection: Connection, identity: str) -> bool:
+    query = "SELECT EXISTS (SELECT FROM encoders WHERE identity = $1)"
+    return bool(await connection.fetchval(query, identity))
+
+
+async def save_encoder(connection: Connection, identity: str, graph: bytes, tokenizer: bytes) -> None:
+    for file, body in ((GRAPH, graph), (TOKENIZER, tokenizer)):
+        for part, start in enumerate(range(0, len(body), _PART_BYTES)):
+            await connection.execute(
+                f"INSERT INTO encoders VALUES ({_OWNER}, $1, $2, $3, $4) ON CONFLICT DO NOTHING",
+                *(identity, file, part, body[start : start + _PART_BYTES]),
+            )
+
+
+async def write_encoder(connection: Connection, identity: str, folder: Path) -> None:
+    """Writes GRAPH and TOKENIZER into the folder."""
+    for file in (GRAPH, TOKENIZER):
+        parts = connection.cursor(
+            "SELECT DISTINCT ON (part) body FROM encoders WHERE (identity, file) = ($1, $2) ORDER BY part",
+            *(identity, file),
+            prefetch=1,
+        )
+        with (folder / file).open("wb") as out:
+            async for row in parts:
+                out.write(row[0])
