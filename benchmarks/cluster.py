@@ -25,7 +25,8 @@ class Cluster:
         try:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 self._port = free.getsockname()[1]
-            self._key = json.loads(self._start("keys", "create", "benchmark").communicate()[0])["api_key"]
+            self.url = f"http://127.0.0.1:{self._port}"
+            self.key = json.loads(self._start("keys", "create", "benchmark").communicate()[0])["api_key"]
             self.api = self.ready(self.start_api())
         except BaseException:
             self.__exit__()
@@ -38,8 +39,8 @@ class Cluster:
             process.wait()
         self.services.stop()
 
-    def client(self) -> twogear.Client:
-        return twogear.Client(f"http://127.0.0.1:{self._port}", self._key, agent=self.folder)
+    def client(self, agent: Path | None = None) -> twogear.Client:
+        return twogear.Client(self.url, self.key, agent=agent or self.folder)
 
     def start_api(self) -> subprocess.Popen[bytes]:
         return self._start("serve", "--port", str(self._port), "--agent", ".")
@@ -48,9 +49,14 @@ class Cluster:
         return self._start("worker", *options)
 
     def ready(self, process: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-        if not (process.stdout and process.stdout.readline()):
-            raise RuntimeError(f"It did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
+        self.greeting(process)
         return process
+
+    def greeting(self, process: subprocess.Popen[bytes]) -> bytes:
+        """The line that a process prints once it is ready."""
+        if not (line := process.stdout and process.stdout.readline()):
+            raise RuntimeError(f"It did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
+        return line
 
     def _start(self, *words: str) -> subprocess.Popen[bytes]:
         environment = {
@@ -60,7 +66,10 @@ class Cluster:
         }
         environment["TWOGEAR_DATABASE_URL"] = self.services.database_url
         environment["TWOGEAR_TEMPORAL_ADDRESS"] = self.services.temporal_address or ""
-        command = [sys.executable, "-m", "twogear", *words, "--json"]
+        return self.start_other([sys.executable, "-m", "twogear", *words, "--json"], environment)
+
+    def start_other(self, command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+        """Any program that should share the cluster's folder and log, and end with it."""
         with (self.folder / "log").open("ab") as log:
             process = subprocess.Popen(
                 command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=log
