@@ -129,7 +129,7 @@ services:
   worker-gpu:
     <<: *worker
     profiles: [gpu]
-    command: [twogear, worker, --decisions, --device, cuda, --agent, /agent]
+    command: [worker, --decisions, --device, cuda, --agent, /agent]
     build:
       context: .
       args: {EXTRA: gpu}

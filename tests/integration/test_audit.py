@@ -39,6 +39,8 @@ TAMPERINGS = {
     f" head = (SELECT hash FROM audit WHERE chain = {ENDED} AND seq = 4) WHERE id = 'ended'": ("ended", 5),
     f"DELETE FROM audit WHERE chain = {ENDED}; DELETE FROM jobs WHERE id = 'ended'": ("ended", None),
     f"DELETE FROM audit WHERE chain = {OPEN}; DELETE FROM jobs WHERE id = 'open'": ("open", None),
+    "UPDATE jobs SET agent = 'other' WHERE id = 'ended'": ("ended", 0),
+    "UPDATE jobs SET usage = usage || '{\"tokens\": 0}' WHERE id = 'ended'": ("ended", 14),
     "UPDATE jobs SET status = 'failed' WHERE id = 'ended'": ("ended", None),
     "DELETE FROM audit WHERE kind = 'job_started' AND data ->> 'job' = 'ended'": (None, 1),
     "DELETE FROM audit WHERE kind = 'job_started' AND data ->> 'job' = 'open'": (None, 3),
@@ -75,6 +77,22 @@ def test_verification_names_the_first_broken_record(world, client):
         for table in TABLES:
             world.sql(f"DELETE FROM {table}")
             world.sql(f"INSERT INTO {table} OVERRIDING SYSTEM VALUE TABLE public.{table}")
+
+
+@pytest.mark.parametrize(
+    ("tampering", "cause"),
+    [
+        ("UPDATE definitions SET body = replace(body, 'high', 'low')", "record 1: the agent or policy"),
+        ('UPDATE policies SET body = \'{"policy_id": "other"}\'', "the agent or policy"),
+        ("DELETE FROM keys; DELETE FROM tenants WHERE id = 'other'", "other has been deleted"),
+    ],
+)
+def test_verification_covers_what_the_chains_refer_to(world, client, tampering, cause):
+    client.keys_create("someone", tenant="other")
+    for statement in tampering.split(";"):
+        world.sql(statement)
+
+    assert cause in client.audit_verify().broken.message
 
 
 def test_erased_content_is_gone_and_its_chain_still_verifies(world, client):

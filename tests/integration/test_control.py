@@ -49,6 +49,17 @@ def test_a_halt_stops_only_what_it_names(world):
     assert [halt.tool for halt in other.resume(tool="get_order")] == [None, "get_order"]
 
 
+def test_a_tenant_cannot_lift_an_operators_halt_and_the_operator_sees_it_stand(world):
+    client = world.start()
+    admin = world.person("admin", "admin", tenant="other")
+    client.halt(tenant="other")
+    with pytest.raises(Forbidden, match="operator"):
+        admin.resume()
+
+    assert [halt.tenant for halt in client.resume()] == ["other"]
+    assert admin.run("Go").held == "halted"
+
+
 def test_no_effect_is_claimed_after_a_halt_commits(world):
     world.llm.script = lambda seen: refund(len(seen.results), seen.goal)
     client = world.start(refund=UNGATED, budget={"steps": 1000, "tokens": 10**7})

@@ -1,5 +1,6 @@
 """No write is repeated unless its tool says that repeating is safe."""
 
+import asyncio
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import twogear
 from tests.support.scripted_llm import calls
 from tests.support.world import CHECK, refund, until
+from twogear.activities.execute import Executor
 from twogear.engine.errors import Forbidden
 
 UNGATED = {"approval": "none"}
@@ -133,17 +135,66 @@ def test_no_other_job_sends_a_call_whose_outcome_is_unknown(world):
     assert len(world.bank.payments) == 1
 
 
-def test_a_planner_cannot_repeat_a_write_by_asking_for_it_again(world):
+@pytest.mark.parametrize("effect", ["once", "idempotent"])
+def test_a_planner_cannot_repeat_a_write_by_asking_for_it_again(world, effect):
     lookup = calls(("get_order", {"order_id": "A-1"}))
-    job = world.start(refund(5), lookup, refund(5.0), refund(6), refund(5), refund=UNGATED).run("Refund")
+    job = world.start(
+        refund(5), lookup, refund(5.0), refund(6), refund(5), refund=UNGATED | {"effect": effect}
+    ).run("Refund")
 
     assert "already_done" in world.llm.requests[-1].results[2]
     assert (job.pending[0].reason, world.bank.payments) == ("repeated_write", [("A-1", 5), ("A-1", 6)])
 
 
-def test_a_job_that_is_cancelled_in_doubt_says_so(world):
+def test_cancelling_a_job_in_doubt_does_not_free_its_call_for_others(world):
     world.bank.after = failing()
     client = world.start(refund(), refund=UNGATED)
-
     assert client.cancel(client.run("Refund").id).unresolved_step == 1
     assert ledger(world) == [("unknown", 1)]
+
+    job = client.run("Refund again")
+    assert (job.pending[0].reason, len(world.bank.payments)) == ("unresolved_twin", 1)
+    assert world.approve(job).status == client.run("And again").status == "completed"
+
+
+def test_blocking_a_call_that_is_in_doubt_does_not_lose_the_doubt(world):
+    (policy := world.folder / "policy.yaml").write_text("rules: [{if: 'true', then: block}]")
+
+    def lose_the_answer():
+        world.client.policy_apply(policy)
+        raise OSError("504 Gateway Timeout")
+
+    world.bank.after = lose_the_answer
+    client = world.start(refund(), refund=UNGATED | {"effect": "idempotent"})
+    job = client.run("Refund")
+    assert (job.pending[0].kind, len(world.bank.keys)) == ("unknown_outcome", 1)
+
+    client.resolve(job.pending[0].id, "done")
+    assert (client.wait(job.id).status, ledger(world)) == ("completed", [("done", 1)])
+
+
+def test_sending_a_four_eyes_call_again_takes_a_second_person_too(world):
+    world.bank.after = failing()
+    client = world.start(refund(), refund={"approval": {"four_eyes": True}})
+    job = client.run("Refund")
+    world.person("second").approve(job.pending[0].id)
+
+    with pytest.raises(Forbidden, match="four eyes"):
+        client.resolve(client.wait(job.id).pending[0].id, "retry")
+
+
+@pytest.mark.parametrize("options", [{}, {"check": CHECK, "timeout": "9s"}], ids=["answers", "times out"])
+def test_a_worker_that_only_seemed_dead_is_still_heard(world, monkeypatch, options):
+    # A retry that does not find the call in this process is what another worker's would be.
+    monkeypatch.setattr(Executor, "execute", lambda self, ref: asyncio.shield(self._execute(ref)))
+    monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
+    slow_bank = threading.Event()
+    world.bank.before = slow_bank.wait
+    client = world.start(refund(), refund=UNGATED | options)
+    job = client.run("Refund")
+    slow_bank.set()
+
+    assert (job.pending[0].reason, len(world.bank.keys)) == ("timeout" if options else "interrupted", 1)
+    if not options:
+        until(lambda: client.show(job.id).status == "completed")
+        assert (client.inbox(), ledger(world)) == ([], [("done", 1)])

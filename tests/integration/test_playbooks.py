@@ -104,6 +104,21 @@ def test_conditions_skip_steps_and_loops_are_bounded(world):
     assert (job.stop_reason, job.usage.steps) == ("budget_steps", 2)
 
 
+def test_a_long_run_of_skipped_steps_is_committed_in_slices(world):
+    skip = {
+        "tool": "note",
+        "for_each": "{{context.rows}}",
+        "if": "item.n < 0",
+        "max_items": 5000,
+        "args": {"text": "x"},
+    }
+    job = world.start(**options(world, skip)).run(
+        "Refund order A-1042", context={"rows": [{"n": n} for n in range(5000)]}
+    )
+
+    assert (job.status, len(world.records(job, "step_skipped"))) == ("completed", 5000)
+
+
 def test_system1_picks_the_order_that_is_meant_or_hands_over(world):
     world.llm.script = lambda seen: answer(seen.results[0]) if seen.results else calls(("settle", {}))
     book = options(world, *PICK, PAY, inputs={}, refund=UNGATED | {"risk": "medium"})

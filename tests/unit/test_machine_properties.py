@@ -193,8 +193,8 @@ class Model:
             if probe := checks.begin(self.job, self.definition, self.policy, TENANT):
                 assert not self.blocks(probe.args["n"]) and not self.holds(probe.args["n"])
                 checks.conclude(self.job, tool, probe, found := self.draw.random() < 0.3, {"latency_ms": 0})
-                if not found:
-                    self.in_doubt.discard(call.step)
+                self.in_doubt.discard(call.step)
+                self.done.update([call.step] * found)
         elif (
             cause := self.draw.choice(["ok", "ok", "refused", "unsent", "error", "timeout", "interrupted"])
         ) == "ok":
@@ -235,6 +235,8 @@ def test_no_order_of_events_breaks_a_promise(seeds):
         except AssertionError as failure:
             failure.add_note(f"seed {seed}: {model.job.new_records}")
             raise
+        unresolved = model.job.new_records[-1].data.get("unresolved_step")
+        assert not model.state.ended or model.in_doubt - model.done <= {unresolved}
         assert model.state.usage.steps <= model.budget.steps
         assert "ended" not in [record.kind for record in model.job.new_records[:-1]]
         seen[model.state.ending and model.state.ending.stop_reason] += 1

@@ -16,7 +16,7 @@ from twogear.activities.plan import plan
 from twogear.activities.record import abandon, record
 from twogear.activities.runtime import Runtime
 from twogear.engine import machine
-from twogear.engine.commands import FAULT, Abandon, Command, JobRef, Outcome, decision_queue
+from twogear.engine.commands import FAULT, Abandon, Command, JobRef, decision_queue
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job import Job
 from twogear.faults import log, log_fault
@@ -41,8 +41,10 @@ class DecisionActivities:
         try:
             return await self._next(ref, work)
         except NotFound:
-            # Started by hand, or Postgres was restored to before this job. There is nothing to drive.
-            return Command("record", outcome=Outcome("failed", "unknown_job", 0, ""))
+            log.error(
+                "Job %s is not in this database. Does another one share this Temporal namespace?", ref.uid
+            )
+            failure = ApplicationError("the job is not in this worker's database", type="Unavailable")
         except Unavailable as error:
             log.warning("Job %s waits: %s", ref.uid, error)
             failure = ApplicationError("a service is unavailable", type="Unavailable")

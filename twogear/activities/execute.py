@@ -97,6 +97,11 @@ class Executor:
     ) -> Work | None:
         job, call, live = edit.job, edit.job.state.calls[0], sighting.descriptor
         tool = definition.tools[sighting.name]
+        twin = (
+            None
+            if tool.rules.effect == "read"
+            else await ledger.twin(edit.connection, ref.uid, call.fingerprint)
+        )
         if edit.switches.stop(tool.name) or (job.state.run and edit.switches.stop(job.state.run.name)):
             machine.hold(job, "halted")
         elif live is None and sighting.outage is None:
@@ -105,11 +110,13 @@ class Executor:
             machine.hold(job, "tool_changed")
         elif live and live != tool.descriptor:
             await self._adopt(edit, definition, live)
-        elif tool.rules.effect != "read" and await ledger.unresolved_elsewhere(
-            edit.connection, ref.uid, call.fingerprint
-        ):
+        elif twin == "open":
             machine.hold(job, "same_call_unresolved")
+        elif twin and not call.has_twin:
+            job.add("rejudged", {"step": call.step, "has_twin": True})
         elif effects.claim(job, tool, edit.policy_version, edit.tenant):
+            if twin:
+                await ledger.dismiss_twins(edit.connection, ref.uid, call.fingerprint)
             if sighting.outage is None:
                 return self._call(ref, job.state, tool)
             effects.stumble(job, tool, "unsent", sighting.outage, {})
@@ -153,10 +160,11 @@ class Executor:
                     or (now.step, now.attempts) != attempt
                 ):
                     return
-                late = now.phase != "claimed"
+                # Late: another worker has given this attempt up, and the workflow no longer waits for it.
+                late = edit.wake = now.phase != "claimed"
                 if outcome.status == "ok":
                     effects.succeed(edit.job, tool, effects.storable(outcome.value), timing | {"late": late})
-                elif not late:
+                elif not late or (outcome.status == "timeout" and now.phase == "unknown"):
                     effects.stumble(edit.job, tool, outcome.status, outcome.error or "", timing)
                 await judge_due_calls(self._runtime, edit)
 

@@ -1,5 +1,7 @@
 """gate: judge the job's next call under the live policy."""
 
+import time
+
 from twogear.activities.runtime import Runtime
 from twogear.engine import gate as engine
 from twogear.engine import machine, playing
@@ -7,12 +9,16 @@ from twogear.engine.commands import JobRef
 from twogear.engine.job import Job
 from twogear.store.journal import Edit
 
+# A long run of skipped or blocked calls goes on in the next activity, and holds no lock or event loop for long.
+_SLICE_SECONDS = 0.25
+
 
 async def judge_due_calls(runtime: Runtime, edit: Edit) -> None:
     """Other activities end with this, so that a proposal and its verdict share one commit."""
     job = edit.job
     machine.settle(job)
-    while machine.due(job.state, job.now) == "gate":
+    deadline = time.monotonic() + _SLICE_SECONDS
+    while machine.due(job.state, job.now) == "gate" and time.monotonic() < deadline:
         if job.state.calls[0].phase == "playing":
             playing.advance(job, await runtime.pinned(edit), edit.policy_version)
             machine.settle(job)

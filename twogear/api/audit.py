@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import ExitStack, aclosing
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -17,7 +18,7 @@ from twogear.engine.chain import Link
 from twogear.engine.export import Exporter
 from twogear.engine.verification import Broken, Verifier
 from twogear.engine.views import AuditRecord, Job, RecordPage, Verification
-from twogear.store import audit, jobs, keys, links, register
+from twogear.store import agents, audit, jobs, keys, links, register
 from twogear.store.signing import load_signer
 
 router = APIRouter()
@@ -82,14 +83,18 @@ async def verify(who: Caller, service: Shared, job: str | None = None) -> Respon
     tenants = [who.tenant]
     if job is None and who.has(OPERATOR):
         async with service.transaction(who) as connection:
-            tenants = await keys.tenants(connection)
-    verifier, problem = Verifier(only_job=job), None
+            tenants = await keys.tenants(connection) or tenants
+    verifier, problem, tenant = Verifier(only_job=job), None, who.tenant
     try:
         for tenant in tenants:
-            async with aclosing(audit.entries(service.database, tenant, job)) as entries:
+            async with service.long_reads, aclosing(audit.entries(service.database, tenant, job)) as entries:
                 async for entry in entries:
                     verifier.feed(entry)
             verifier.finish()
+            async with service.transaction(who) as connection:
+                verifier.check_against(
+                    await agents.intact_versions(connection), await keys.tenants(connection)
+                )
     except Broken as broken:
         problem = broken.summary()
         if tenant != who.tenant:
@@ -107,14 +112,20 @@ async def export(who: Caller, service: Shared, job: str | None = None) -> Respon
     named = service.settings.signing_key
     exporter = Exporter(load_signer(named or service.settings.home / "signing.key", create=named is None))
 
-    async def lines() -> AsyncIterator[bytes]:
-        chunk = bytearray(exporter.header(who.tenant, job, who.name, datetime.now(UTC)))
-        async with aclosing(audit.entries(service.database, who.tenant, job)) as entries:
+    with ExitStack() as cleanup:
+        # Written out first, so that a slow reader holds no connection and a failure is an error, not a cut file.
+        spool = cleanup.enter_context(tempfile.TemporaryFile())
+        spool.write(exporter.header(who.tenant, job, who.name, datetime.now(UTC)))
+        async with service.long_reads, aclosing(audit.entries(service.database, who.tenant, job)) as entries:
             async for entry in entries:
-                chunk += exporter.entry(entry)
-                if len(chunk) > 2**16:
-                    yield bytes(chunk)
-                    chunk.clear()
-        yield bytes(chunk) + exporter.signature()
+                spool.write(exporter.entry(entry))
+        spool.write(exporter.signature())
+        spool.seek(0)
+        cleanup.pop_all()
 
-    return StreamingResponse(lines(), media_type="application/jsonl")
+    def chunks() -> Iterator[bytes]:
+        with spool:
+            while chunk := spool.read(2**18):
+                yield chunk
+
+    return StreamingResponse(chunks(), media_type="application/jsonl")

@@ -72,7 +72,7 @@ async def _flip(switch: Switch, who: Principal, service: Service, *, halt: bool)
 @router.get("/halts", response_model=list[Halt])
 async def list_halts(who: Caller, service: Shared) -> Response:
     async with service.transaction(who) as connection:
-        return reply(await switches.halts(connection))
+        return reply(await switches.halts(connection, who))
 
 
 @router.post("/halt", response_model=list[Halt])

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 import hmac
 import re
 from collections.abc import AsyncIterator
@@ -38,6 +39,8 @@ class Service:
     def __post_init__(self) -> None:
         self.journal = Journal(self.database)
         self.rate_limiter = RateLimiter(self.settings.rate_limit)
+        self.long_reads = asyncio.Semaphore(2)
+        """Verifications and exports take turns, and leave the pool to everything else."""
         self._agents: list[str] = []
 
     def transaction(self, who: Principal) -> AbstractAsyncContextManager[Connection]:

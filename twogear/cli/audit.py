@@ -91,6 +91,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Export the audit as signed JSON Lines."""
+    if out and out.is_dir():
+        raise ConfigError(f"{out} is a folder. Give --out the name of a file.")
     stdout = sys.stdout.buffer
     with client(agent) as twogear:
         if out is None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twogear.cli.options import AgentPath, AsJson, Tenant, client
-from twogear.cli.terminal import say, say_json, say_table, tell
-from twogear.engine.errors import NotFound
+from twogear.cli.terminal import say, say_json, say_table
+from twogear.engine.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
     from twogear.engine.views import CatalogTool, Halt
@@ -102,7 +102,7 @@ def _say_catalog(tools: list["CatalogTool"], as_json: bool) -> None:
     rows = ((each.tool, "HELD" if each.held else "pinned", each.accepted_by) for each in tools)
     say_table(("TOOL", "STATE", "ACCEPTED BY"), rows, empty="This agent has no MCP tools.")
     for held in (each for each in tools if each.held):
-        say(f"\n{held.tool} (`twogear catalog accept {held.tool}` releases it)\n{held.diff}")
+        say(f"\n{held.tool} (`twogear catalog accept {held.tool} {held.version}` releases it)\n{held.diff}")
 
 
 @catalog.command()
@@ -115,16 +115,20 @@ def show(agent: AgentPath = None, as_json: AsJson = False) -> None:
 @catalog.command()
 def accept(
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
+    version: Annotated[str, typer.Argument(metavar="VERSION", help="As `catalog show` gave it.")],
     key: Annotated[Path | None, typer.Option(help="Sign it with this Ed25519 private key (PEM).")] = None,
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pin a tool as its server offers it now."""
+    """Pin the version of a tool that you have reviewed."""
     with client(agent) as twogear:
         offered = next((each for each in twogear.catalog_show() if each.tool == tool), None)
         if offered is None:
             raise NotFound(f"There is no MCP tool {tool!r}. `twogear catalog show` lists them.")
-        tell(offered.diff or "It has not changed.")
+        if offered.version != version:
+            raise Conflict(
+                f"{tool} is not at version {version}. Review it again with `twogear catalog show`."
+            )
         _say_catalog(twogear.catalog_accept(offered, key=key), as_json)
 
 

@@ -144,7 +144,13 @@ def migrate(agent: AgentPath = None, as_json: AsJson = False) -> None:
     from twogear.store.migrate import migrate
     from twogear.worker.services import Services
 
-    with Services(read_settings(), temporal=False) as services:
+    settings = read_settings()
+    if settings.database_url is None:
+        tell(
+            f"TWOGEAR_DATABASE_URL is not set, so this is the local database in {settings.home}.",
+            color="yellow",
+        )
+    with Services(settings, temporal=False) as services:
         applied = asyncio.run(migrate(services.database_url))
     if as_json:
         say_json({"applied": applied})

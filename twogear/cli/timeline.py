@@ -22,7 +22,7 @@ _WHY_NOT_SYSTEM1 = {
     "uncertified": "there are too few examples to bound its error, so it takes only low-risk calls",
 }
 _WHY_HELD = {
-    "halted": "the kill switch is on. `twogear resume` lifts it",
+    "halted": "the kill switch is on. `twogear resume`, with the options that `halt` was given, lifts it",
     "tool_changed": "a tool is not as it was pinned. `twogear catalog show` has the difference",
     "same_call_unresolved": "another job sent this very call, and its outcome is unknown. See `twogear inbox`",
 }

@@ -69,7 +69,10 @@ def begin(job: Job, definition: Definition, policy: Policy, tenant: Tenant) -> P
 def _quiet_at(call: Call, tool: Tool) -> float:
     if call.doubt == "error":
         return call.doubted_at + _SETTLING_SECONDS
-    return (call.doubted_at if call.doubt == "timeout" else call.claimed_at) + tool.timeout
+    if call.doubt == "timeout":
+        return call.doubted_at + tool.timeout
+    # A worker that only seemed dead has until then to report that the call timed out.
+    return call.claimed_at + tool.timeout + _SETTLING_SECONDS
 
 
 def conclude(job: Job, tool: Tool, probe: Probe, value: Any, facts: dict[str, Any]) -> None:
@@ -87,7 +90,7 @@ def conclude(job: Job, tool: Tool, probe: Probe, value: Any, facts: dict[str, An
         _add_finding(job, "not_yet", facts | {"retry_in": pause + 0.05}, {"result": value})
     elif done:
         _add_finding(job, "done", facts, {"result": value})
-        effects.succeed(job, tool, value, {"settled_by": "check"})
+        effects.succeed(job, tool, value, {"settled_by": "check"}, answered_by=probe.tool)
     elif call.doubt == "timeout":
         _add_finding(job, "cannot_tell", facts, {"result": value, "error": "the call may still be running"})
     else:

@@ -52,6 +52,7 @@ def claim(job: Job, tool: Tool, policy_version: str, tenant: Tenant) -> bool:
             "effect": tool.rules.effect,
             "attempt": call.attempts + 1,
             "role": approval_terms(tool).role,
+            "four_eyes": approval_terms(tool).four_eyes,
             "digest": state.call_digest(call.step, tool, call.exchange.args),
             "policy_version": call.policy_version,
             "cost_usd": tool.rules.cost_usd,
@@ -88,10 +89,12 @@ def storable(value: Any) -> Any:
     return value
 
 
-def succeed(job: Job, tool: Tool, value: Any, facts: dict[str, Any]) -> None:
+def succeed(
+    job: Job, tool: Tool, value: Any, facts: dict[str, Any], *, answered_by: Tool | None = None
+) -> None:
     """`facts["settled_by"]` is set when a check or a person speaks in the tool's place."""
     call, secondhand = job.state.calls[0], "settled_by" in facts
-    fields = {path: _field(path.split("."), value) for path in tool.rules.trusted}
+    fields = {path: _field(path.split("."), value) for path in (answered_by or tool).rules.trusted}
     text = excerpt(as_text(value))
     content = {
         "result": value,

@@ -148,12 +148,13 @@ def _in_light_of_job(
         return Verdict(
             "approval", "approval_void", "the call or its tool has changed since it was first shown"
         )
-    if (
-        verdict.outcome == "allow"
-        and by_machine
-        and tool.rules.effect == "once"
-        and fingerprint in state.writes
-    ):
+    if call.has_twin:
+        return Verdict(
+            "approval",
+            "unresolved_twin",
+            "a job that has ended sent this very call, and its outcome is unknown",
+        )
+    if verdict.outcome != "escalate" and by_machine and fingerprint in state.writes:
         return Verdict("approval", "repeated_write", "this job has made this very call before")
     if verdict.outcome == "allow" and state.run and state.run.guessed and tool.rules.risk != "low":
         return Verdict(

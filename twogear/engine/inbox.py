@@ -13,12 +13,16 @@ def _ask(job: Job, kind: ItemKind, data: dict[str, Any], content: dict[str, Any]
     job.add("asked", {"item": job.state.next_id("item"), "kind": kind, **terms, **data}, content)
 
 
+def _authors(job: Job, call: Call) -> list[str]:
+    return sorted({job.state.started_by, *call.authors})
+
+
 def ask_for_approval(
     job: Job, call: Call, terms: Approval, verdict: dict[str, Any], why: dict[str, Any]
 ) -> None:
     data = {key: verdict[key] for key in ("step", "tool", "digest", "reason")}
     data["role"] = terms.role
-    data["not_by"] = sorted({job.state.started_by, *call.authors}) if terms.four_eyes else []
+    data["not_by"] = _authors(job, call) if terms.four_eyes else []
     data["expires_at"] = job.now + terms.expires if terms.expires else None
     _ask(job, "approval", data, why)
 
@@ -32,7 +36,13 @@ def ask_for_outcome(job: Job, call: Call) -> None:
     _ask(
         job,
         "unknown_outcome",
-        {"step": call.step, "tool": call.exchange.tool, "reason": call.doubt, "role": call.role},
+        {
+            "step": call.step,
+            "tool": call.exchange.tool,
+            "reason": call.doubt,
+            "role": call.role,
+            "not_by": _authors(job, call) if call.four_eyes else [],
+        },
         {
             "args": call.exchange.args,
             "message": f"This call may or may not have taken effect: {call.error}",

@@ -54,6 +54,7 @@ def _environment(variables: tuple[str, ...]) -> cel.Env:
 class Condition:
     def __init__(self, source: str, variables: Sequence[str], returns: str = "BOOL") -> None:
         self.source = source
+        self._named = set(re.findall(r"\w+", source))
         try:
             self._expression = _environment(tuple(variables)).compile(source)
         except RuntimeError as error:
@@ -69,7 +70,9 @@ class Condition:
 
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            result = self._expression.eval(data=_readable(values))
+            result = self._expression.eval(
+                data={name: _readable(values[name]) for name in self._named & values.keys()}
+            )
             # An error comes back as a value, and that value is truthy.
             if result.type() == cel.Type.ERROR:
                 raise ConditionError(str(result.value()))
@@ -89,7 +92,9 @@ compiled = lru_cache(maxsize=2048)(Condition)
 class Policy:
     def __init__(self, spec: PolicySpec) -> None:
         self.spec = spec
-        content = version_of(spec.model_dump(mode="json", by_alias=True))
+        # Defaults are left out, so that a release that adds a key changes no stored policy's version.
+        self.body = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        content = version_of(self.body)
         self.version = f"{spec.policy_id}@{content}" if spec.policy_id else content
         self.conditions: list[Condition] = []
         for index, rule in enumerate(spec.rules):

@@ -53,6 +53,9 @@ class Call:
     effect: Effect = "once"
     role: str | None = None
     """Who may resolve an unknown outcome."""
+    four_eyes: bool = False
+    has_twin: bool = False
+    """Whether a job that has ended sent this same call, and never learned its outcome."""
     attempts: int = 0
     claimed_at: float = 0.0
     doubt: str | None = None

@@ -59,6 +59,8 @@ def _pinned(state: JobState, record: Record) -> None:
 def _rejudged(state: JobState, record: Record) -> None:
     if state.call and state.call.phase == "allowed":
         state.call.phase = "proposed"
+        if record.data.get("has_twin"):
+            state.call.has_twin, state.call.sent_for_approval, state.call.approved_digest = True, False, None
 
 
 def _decision(state: JobState, record: Record) -> None:
@@ -235,8 +237,10 @@ def _verdict(state: JobState, record: Record) -> None:
 
 
 def _refuse(state: JobState, reason: str, told: str) -> None:
-    if state.calls[0].doubt:
-        told += " An earlier attempt at this call may have taken effect."
+    if (call := state.calls[0]).doubt:
+        # It may not be sent again, but an earlier attempt may have taken effect. Somebody must find out.
+        call.phase = "undecidable"
+        return
     state.last_refusal = Escalation(reason, detail=told)
     _settle(state, told)
 
@@ -301,7 +305,9 @@ def _answered(state: JobState, record: Record) -> None:
 
 def _turn_down(state: JobState, reason: str, told: str) -> None:
     # With no planner to tell, handing a person's "no" to a person again would help nobody.
-    if any(call.routed_by_system1 for call in state.calls) and not state.has_planner:
+    if any(call.routed_by_system1 for call in state.calls) and not (
+        state.has_planner or state.calls[0].doubt
+    ):
         state.ending = Ending("stopped", reason)
     _refuse(state, reason, told)
 
@@ -318,6 +324,7 @@ def _held(state: JobState, record: Record) -> None:
 def _claimed(state: JobState, record: Record) -> None:
     call = state.calls[0]
     call.phase, call.effect, call.role = "claimed", record.data["effect"], record.data["role"]
+    call.four_eyes = record.data["four_eyes"]
     call.attempts, call.claimed_at, call.checks = record.data["attempt"], state.last_at, 0
 
 

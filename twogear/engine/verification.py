@@ -22,6 +22,8 @@ class Heading:
     status: str | None
     records: int
     head: str
+    agent: str | None = None
+    usage: dict[str, Any] | None = None
 
 
 class Broken(Exception):
@@ -49,6 +51,10 @@ class Verifier:
     only_job: str | None = None
     jobs: int = 0
     records: int = 0
+    cited: dict[str, tuple[str | None, int]] = field(default_factory=dict)
+    """Each definition and policy that a record rests on, with the first such job and record."""
+    tenants: set[str] = field(default_factory=set)
+    """Those that a register says were given a key."""
     _registered: dict[str, _Registered] = field(default_factory=dict)
     _heading: Heading | None = None
     _last: Link | None = None
@@ -70,6 +76,16 @@ class Verifier:
         for registered in self._registered.values():
             if self.only_job in (None, registered.job):
                 raise Broken(registered.job, None, "the job is in the register, but has been deleted")
+
+    def check_against(self, intact_versions: dict[str, bool], tenants: list[str]) -> None:
+        """What the chains refer to must still be in the database, unchanged."""
+        for version, (job, seq) in self.cited.items():
+            if not intact_versions.get(version):
+                raise Broken(
+                    job, seq, f"the agent or policy {version} that it rests on has been altered or removed"
+                )
+        for tenant in sorted(self.tenants.difference(tenants)):
+            raise Broken(None, None, f"the tenant {tenant} has been deleted")
 
     def _check_link(self, link: Link) -> None:
         heading = self._heading
@@ -96,11 +112,21 @@ class Verifier:
             self._note(link)
         elif registered and seq == 0 and link.hash != registered.first_hash:
             raise Broken(heading.job, seq, "the chain is not the one that the register lists")
+        elif seq == 0 and link.data.get("agent") != heading.agent:
+            raise Broken(heading.job, seq, "the job's row names another agent than its chain")
+        elif link.kind == "ended" and link.data["usage"] != heading.usage:
+            raise Broken(heading.job, seq, "the job's row gives another usage than its chain")
+        if cited := link.data.get(
+            {"pinned": "agent_version", "verdict": "policy_version"}.get(link.kind, "")
+        ):
+            self.cited.setdefault(cited, (heading.job, seq))
         self._last = link
         self.records += 1
 
     def _note(self, link: Link) -> None:
-        if link.kind == "job_started":
+        if link.kind == "key_created":
+            self.tenants.add(link.data["tenant"])
+        elif link.kind == "job_started":
             self._registered[link.data["uid"]] = _Registered(link.data["job"], link.data["head"])
         elif link.kind == "job_ended" and link.data["uid"] in self._registered:
             self._registered[link.data["uid"]].ending = link.data

@@ -132,6 +132,7 @@ class CatalogTool(View):
     tool: str
     held: bool
     diff: str | None
+    version: str | None
     descriptor: dict[str, Any] | None
     """As it is offered now."""
     accepted_by: str | None

@@ -7,9 +7,10 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from twogear.engine.errors import ConfigError
+from twogear.engine.errors import ConfigError, TwogearError
 from twogear.engine.fields import NAME_PATTERN
 from twogear.engine.spec import PolicySpec
+from twogear.faults import log
 from twogear.local.home import Home
 from twogear.settings import Settings
 
@@ -67,17 +68,21 @@ class Endpoint:
         return agent.name
 
     def prepare_to_continue(self, name: str) -> bool:
-        """See that a worker serves the agent of an existing job. False if its file is not known."""
+        """See that a worker serves the agent of an existing job. False if none can be started."""
         if self.is_served(name) or (self._stack and name in self._stack.workers):
             return True
         from twogear.agent import Agent
 
         remembered = self._home.agent_file(name)
-        if (self._agent or self._path != Path() or not remembered) and self.agent_name() == name:
-            self._start(self._load(self._path or Path()))
-        elif remembered:
-            self._start(Agent.load(remembered))
-        else:
+        try:
+            if self.agent_name() == name:
+                self._start(self._load(self._path or Path()))
+            elif remembered:
+                self._start(Agent.load(remembered))
+            else:
+                raise ConfigError(f"The file of the agent {name!r} is not known. Name it with --agent.")
+        except TwogearError as error:
+            log.warning("The job is stored, and goes on when a worker for %s next runs. %s", name, error)
             return False
         return True
 

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from twogear.engine.errors import ConfigError
+from twogear.faults import log
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ class Home:
         return path.read_text(encoding="utf-8").strip() or fresh
 
     def remember_agent(self, name: str, source: Path) -> None:
+        if (last := self.agent_file(name)) not in (None, source):
+            log.warning(
+                "On this home, %s was last run from %s. Its open jobs go on with %s.", name, last, source
+            )
         _write_private(self.folder / "agents" / name, str(source))
 
     def agent_file(self, name: str) -> Path | None:

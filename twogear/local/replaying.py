@@ -1,15 +1,19 @@
-"""A client's side of replay."""
+"""A client's side of replay. The server has the recorded versions; another agent file is only here."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from twogear.engine.insights import Change, Replay, ReplayPage
+from twogear.engine.errors import ConfigError, Unavailable
+from twogear.engine.insights import Change, Replay
 from twogear.local.transport import Transport
+from twogear.settings import read_settings
 
 if TYPE_CHECKING:
     from twogear.agent import Agent
+    from twogear.engine.catalog import Definition
 
 
 def replay(
@@ -19,15 +23,63 @@ def replay(
     job: str | None,
     on_progress: Callable[[int, int, int], None] | None,
 ) -> Replay:
+    path, read = "/replay", Replay.model_validate
+    if under is not None:
+        path, (agent, read) = "/history", _replayer(api, under)
     changed: list[Change] = []
     skipped: Counter[str] = Counter()
     decisions = jobs = 0
-    after: int | None = 0
-    while after is not None:
-        page = ReplayPage(**api.send("GET", "/replay", agent=agent, job=job, after=after, patient=True))
-        decisions, jobs, after = decisions + page.decisions, jobs + page.jobs, page.after
-        changed += page.changed
-        skipped.update(page.skipped)
+    lines = _lines(api, path, agent, job)
+    total = next(lines)["jobs"]
+    for part in map(read, lines):
+        decisions, jobs = decisions + part.decisions, jobs + part.jobs
+        changed += part.changed
+        skipped.update(part.skipped)
         if on_progress:
-            on_progress(decisions, jobs, jobs + page.remaining)
+            on_progress(decisions, jobs, total)
     return Replay(decisions=decisions, changed=changed, jobs=jobs, skipped=dict(skipped))
+
+
+def _lines(api: Transport, path: str, agent: str | None, job: str | None) -> Iterator[Any]:
+    with api.stream("GET", path, patient=True, agent=agent, job=job) as response:
+        for line in response.iter_lines():
+            try:
+                part = json.loads(line)
+            except ValueError:
+                break
+            if part is None:
+                return
+            yield part
+    raise Unavailable("The server stopped before the replay was complete. See its log, and run it again.")
+
+
+def _replayer(api: Transport, under: "Agent | str | os.PathLike[str]") -> tuple[str, Callable[[Any], Replay]]:
+    from twogear.agent import Agent
+    from twogear.engine.policy import Policy
+    from twogear.engine.replay import PastRecord, Replayer
+    from twogear.learning.terms import OtherTerms
+    from twogear.worker.system1 import load_system1
+
+    agent = under if isinstance(under, Agent) else Agent.load(under)
+    definition = _definition(api, agent)
+    router, shadow, _ = load_system1(agent, definition, read_settings())
+    replayer = Replayer(OtherTerms(definition, Policy(agent.spec.policy), router, shadow))
+    return agent.name, lambda batch: replayer.feed([PastRecord(**past) for past in batch])
+
+
+def _definition(api: Transport, agent: "Agent") -> "Definition":
+    """MCP tools are described as a worker last pinned them, so no server is started."""
+    from twogear.engine.catalog import Definition
+    from twogear.tools.toolbox import Offer
+
+    offers = [Offer(function.descriptor) for function in agent.functions]
+    if remote := sorted(agent.spec.tools.keys() - {offer.descriptor.name for offer in offers}):
+        recorded = Definition.model_validate(api.send("GET", "/definition", agent=agent.name)).tools
+        for name in remote:
+            if name not in recorded or recorded[name].server not in agent.spec.mcp:
+                raise ConfigError(
+                    f"No worker has described the tool {name!r} from one of this file's MCP servers, and replay "
+                    "starts none. Leave the tool out of the file that you replay under, or start a worker with it."
+                )
+            offers.append(Offer(recorded[name].descriptor, recorded[name].server))
+    return agent.define(offers)

@@ -4,11 +4,36 @@ import json
 from typing import Any
 
 from twogear.engine.access import Principal
+from twogear.engine.canonical import version_of
 from twogear.engine.catalog import Definition
+from twogear.engine.errors import Unavailable
 from twogear.engine.policy import Policy
 from twogear.engine.spec import PolicySpec
 from twogear.store import register
 from twogear.store.database import Connection, Database
+
+
+def _is_intact(version: str, body: str | None) -> bool:
+    try:
+        return body is not None and version_of(json.loads(body)) == version.rpartition("@")[2]
+    except ValueError:
+        return False
+
+
+def _intact(version: str, body: str) -> Any:
+    if not _is_intact(version, body):
+        raise Unavailable(f"The stored agent or policy {version} has been altered. Restore it from a backup.")
+    return json.loads(body)
+
+
+async def intact_versions(connection: Connection) -> dict[str, bool]:
+    """For each stored definition and policy, whether it is still what its version names."""
+    found: dict[str, bool] = {}
+    async for version, body in connection.cursor(
+        "SELECT version, body FROM definitions UNION ALL SELECT version, body FROM policies"
+    ):
+        found[version] = found.get(version, True) and _is_intact(version, body)
+    return found
 
 
 class Versions:
@@ -19,13 +44,13 @@ class Versions:
     async def definition(self, connection: Connection, version: str) -> Definition:
         if version not in self._definitions:
             body = await connection.fetchval("SELECT body FROM definitions WHERE version = $1", version)
-            self._definitions[version] = Definition.model_validate(json.loads(body))
+            self._definitions[version] = Definition.model_validate(_intact(version, body))
         return self._definitions[version]
 
     async def policy(self, connection: Connection, version: str) -> Policy:
         if version not in self._policies:
             body = await connection.fetchval("SELECT body FROM policies WHERE version = $1 LIMIT 1", version)
-            self._policies[version] = Policy(PolicySpec.model_validate(json.loads(body)))
+            self._policies[version] = Policy(PolicySpec.model_validate(_intact(version, body)))
         return self._policies[version]
 
 
@@ -78,7 +103,7 @@ async def publish(
         )
         if at_start_up and await connection.fetchval(newest, agent) == policy.version:
             return
-        body = json.dumps(policy.spec.model_dump(mode="json", by_alias=True))
+        body = json.dumps(policy.body)
         await connection.execute(
             "INSERT INTO policies (agent, version, body, from_agent_file, published_by) VALUES ($1, $2, $3, $4, $5)",
             *(agent, policy.version, body, from_agent_file, who.name),

@@ -54,7 +54,7 @@ async def listing(connection: Connection, agent: str) -> list[dict[str, Any]]:
         tools.append(
             {key: row[key] for key in ("tool", "accepted_by", "signed_by")}
             | {"agent": agent, "held": offered is not None, "diff": offered and difference(accepted, offered)}
-            | {"descriptor": shown and shown.model_dump(mode="json")}
+            | {"version": shown and shown.version, "descriptor": shown and shown.model_dump(mode="json")}
         )
     return tools
 

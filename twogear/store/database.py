@@ -22,6 +22,7 @@ else:
 NO_TENANT = ""
 APP_ROLE = "twogear_app"
 _CONNECT_SECONDS = 5
+_POOL_WAIT_SECONDS = 30
 
 Mode = Literal["plain", "snapshot", "under_controls", "changing_controls"]
 # Jobs act under a shared lock, and switches, policies and pins change under the exclusive one.
@@ -102,7 +103,7 @@ class Database:
         if tenant != NO_TENANT and not re.fullmatch(NAME_PATTERN, tenant):
             raise InvalidRequest(f"{tenant!r} is no tenant's name. Use letters, digits, '_', '.' and '-'.")
         try:
-            async with self._pool.acquire() as connection:
+            async with self._pool.acquire(timeout=_POOL_WAIT_SECONDS) as connection:
                 try:
                     await connection.execute(
                         f"{_BEGIN[mode]}; SET LOCAL ROLE {APP_ROLE}; SET LOCAL search_path = twogear;"

@@ -1,5 +1,7 @@
 """The ledger of writes. It follows the records, and refuses a second claim on its own account."""
 
+from typing import Literal
+
 from twogear.engine.chain import Link
 from twogear.engine.state import JobState
 from twogear.store.database import Connection
@@ -28,20 +30,30 @@ async def project(connection: Connection, link: Link, state: JobState) -> None:
         if not claimed:
             raise RuntimeError("the ledger refused a second claim on a write")
     elif after := _state_after(link):
-        fingerprint = (
-            state.call.fingerprint if after == "unknown" and state.call and not state.ended else None
-        )
+        fingerprint = state.call.fingerprint if after == "unknown" and state.call else None
         await connection.execute(
             "UPDATE effects SET state = $3, fingerprint = $4 WHERE job = $1 AND step = $2",
             *(link.chain, data["step"], after, fingerprint),
         )
-    elif link.kind == "ended" and data["unresolved_step"]:
+    elif link.kind == "ended" and data["unresolved_step"] and state.call:
         await connection.execute(
-            "UPDATE effects SET state = 'unknown', fingerprint = NULL WHERE job = $1 AND step = $2",
-            *(link.chain, data["unresolved_step"]),
+            "UPDATE effects SET state = 'unknown', fingerprint = $3 WHERE job = $1 AND step = $2",
+            *(link.chain, data["unresolved_step"], state.call.fingerprint),
         )
 
 
-async def unresolved_elsewhere(connection: Connection, job: str, fingerprint: str) -> bool:
-    query = "SELECT EXISTS (SELECT FROM effects WHERE fingerprint = $1 AND job <> $2)"
-    return bool(await connection.fetchval(query, fingerprint, job))
+async def twin(connection: Connection, job: str, fingerprint: str) -> Literal["open", "ended"] | None:
+    """Whether another job sent this call with no known outcome, and whether it can still resolve that."""
+    still_open = await connection.fetchval(
+        """SELECT bool_or(ended_at IS NULL) FROM effects JOIN jobs ON uid = job
+           WHERE fingerprint = $1 AND job <> $2""",
+        *(fingerprint, job),
+    )
+    return None if still_open is None else "open" if still_open else "ended"
+
+
+async def dismiss_twins(connection: Connection, job: str, fingerprint: str) -> None:
+    """A person has approved the call in full knowledge of them."""
+    await connection.execute(
+        "UPDATE effects SET fingerprint = NULL WHERE fingerprint = $1 AND job <> $2", fingerprint, job
+    )

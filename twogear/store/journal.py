@@ -49,6 +49,8 @@ class Edit:
     tenant: Tenant
     policy_version: str
     switches: Switches
+    wake: bool
+    """Whether to leave a note for the workflow, which does not know of this change."""
 
 
 class Journal:
@@ -97,10 +99,12 @@ class Journal:
             job = Job(state, row["now"].timestamp())
             switches = Switches(frozenset(row["halted_tools"]), row["system1_halted"])
             machine.settle(job)
-            yield Edit(job, connection, Tenant(ref.tenant, row["scope"]), row["policy_version"], switches)
+            tenant = Tenant(ref.tenant, row["scope"])
+            edit = Edit(job, connection, tenant, row["policy_version"], switches, wake=not by_workflow)
+            yield edit
             machine.settle(job)
             if job.new_records or (by_workflow and row["waking"]):
-                await self.write(connection, job, row["head"], row["now"], wake=not by_workflow)
+                await self.write(connection, job, row["head"], row["now"], wake=edit.wake)
         if not state.ended and not state.item:
             self._states[ref] = state
             if len(self._states) > _CACHED_STATES:

@@ -45,7 +45,12 @@ async def create(
         if scope:
             await connection.execute("UPDATE tenants SET scope = $1", scope)
             await register.enter(connection, "scope_set", {"scope": scope, **by})
-        await register.enter(connection, "key_created", {"name": name, "roles": roles, **by})
+        # Also in its maker's register, which then shows that the tenant exists.
+        for keeper in sorted({tenant, who.tenant}):
+            await register.act_as(connection, keeper)
+            await register.enter(
+                connection, "key_created", {"tenant": tenant, "name": name, "roles": roles, **by}
+            )
     return key
 
 

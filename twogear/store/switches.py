@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from twogear.engine.access import Principal
-from twogear.engine.errors import NotFound
+from twogear.engine.access import OPERATOR, Principal
+from twogear.engine.errors import Forbidden, NotFound
 from twogear.store import jobs, register
 from twogear.store.database import NO_TENANT, Connection, Database
 
@@ -26,10 +26,10 @@ class Switches:
         return self.everything or tool in self.tools
 
 
-async def halts(connection: Connection) -> list[dict[str, Any]]:
+async def halts(connection: Connection, who: Principal) -> list[dict[str, Any]]:
     rows = await connection.fetch(
-        """SELECT nullif(tenant, '') AS tenant, nullif(tool, '') AS tool, system1, halted_by, halted_at
-           FROM halts ORDER BY halted_at"""
+        f"""SELECT nullif(tenant, '') AS tenant, nullif(tool, '') AS tool, system1, halted_by, halted_at
+           FROM {"every_halt()" if who.has(OPERATOR) else "halts"} ORDER BY halted_at"""
     )
     return [dict(row) for row in rows]
 
@@ -43,11 +43,13 @@ async def flip(
         if tenant and not await connection.fetchval("SELECT true FROM tenants"):
             raise NotFound(f"There is no tenant {tenant!r}. A tenant comes with its first key.")
         if halt:
-            insert = "INSERT INTO halts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING true"
-            changed = await connection.fetchval(insert, *switch, who.name)
+            insert = "INSERT INTO halts VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING true"
+            changed = await connection.fetchval(insert, *switch, who.has(OPERATOR), who.name)
         else:
-            delete = "DELETE FROM halts WHERE (tenant, tool, system1) = ($1, $2, $3) RETURNING true"
-            changed = await connection.fetchval(delete, *switch)
+            delete = "DELETE FROM halts WHERE (tenant, tool, system1) = ($1, $2, $3) RETURNING by_operator"
+            changed = await connection.fetch(delete, *switch)
+            if any(row["by_operator"] for row in changed) and not who.has(OPERATOR):
+                raise Forbidden("An operator set this halt. Ask an operator to lift it.")
             await jobs.wake_held(connection, tenant=switch[0])
         await register.act_as(connection, tenant or who.tenant)
         if changed:
@@ -59,7 +61,7 @@ async def flip(
                 "by_tenant": who.tenant,
             }
             await register.enter(connection, "halted" if halt else "resumed", data)
-        return await halts(connection)
+        return await halts(connection, who)
 
 
 async def count_fallback(connection: Connection, agent: str) -> int:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from temporalio.worker import Worker
 
+from twogear.faults import log
+
 
 @dataclass(frozen=True)
 class Running:
@@ -26,5 +28,8 @@ async def running(worker: Worker, chores: Awaitable[None], system1: str) -> Asyn
         tending.cancel()
         await asyncio.gather(tending, return_exceptions=True)
         if not working.done():
+            patience = "Waiting for calls in flight. Interrupting now would leave a write's outcome unknown."
+            notice = asyncio.get_running_loop().call_later(2, log.warning, patience)
             await worker.shutdown()
+            notice.cancel()
         await asyncio.gather(working, return_exceptions=True)

@@ -106,9 +106,11 @@ CREATE TABLE halts (
     tenant text NOT NULL,
     tool text NOT NULL,
     system1 boolean NOT NULL,
+    -- A tenant's admin cannot lift an operator's halt.
+    by_operator boolean NOT NULL,
     halted_by text NOT NULL,
     halted_at timestamptz NOT NULL DEFAULT now(),
-    PRIMARY KEY (tenant, tool, system1)
+    PRIMARY KEY (tenant, tool, system1, by_operator)
 );
 
 -- The remaining tables describe agents, which all tenants share. They hold no tenant's data.
@@ -176,6 +178,11 @@ $$;
 CREATE FUNCTION tenant_ids() RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     SELECT id FROM tenants ORDER BY id
+$$;
+
+CREATE FUNCTION every_halt() RETURNS SETOF halts
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    SELECT * FROM halts
 $$;
 
 CREATE FUNCTION take_wakes(of_agent text) RETURNS TABLE (tenant text, uid uuid, ended boolean)
