@@ -12,7 +12,10 @@ from twogear.engine.errors import RateLimited
 from twogear.engine.limits import MAX_REQUEST_BYTES, MAX_RESULT_BYTES
 
 
-def test_history_rolls_over_with_budget_and_approvals_intact(world):
+def test_history_rolls_over_with_budget_and_approvals_intact(world, monkeypatch):
+    monkeypatch.setattr(
+        "twogear.activities.boundary.STRIDE_SECONDS", 0
+    )  # An activity for each step, as for slow tools.
     numbers = itertools.count()
 
     def script(seen):

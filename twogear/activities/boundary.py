@@ -1,9 +1,11 @@
 """The activities as Temporal sees them. Only commands and the names of faults cross this line."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from temporalio import activity
@@ -16,7 +18,7 @@ from twogear.activities.plan import plan
 from twogear.activities.record import abandon, record
 from twogear.activities.runtime import Runtime
 from twogear.engine import machine
-from twogear.engine.commands import FAULT, Abandon, Command, JobRef, decision_queue
+from twogear.engine.commands import FAULT, Abandon, Activity, Command, JobRef, decision_queue
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job import Job
 from twogear.faults import log, log_fault
@@ -25,6 +27,8 @@ from twogear.store.journal import JobEnded
 from twogear.system2.planner import Planner
 
 HEARTBEAT_SECONDS = 1.0
+# Far below the heartbeat time-out, so that no step is begun by an activity that Temporal has given up on.
+STRIDE_SECONDS = 0.5
 
 
 class DecisionActivities:
@@ -74,7 +78,12 @@ class JobActivities(DecisionActivities):
         self, runtime: Runtime, decider: Decider, planner: Planner | None, executor: Executor
     ) -> None:
         super().__init__(runtime, decider)
-        self._planner, self._executor = planner, executor
+        self._steps: dict[Activity, Callable[[JobRef], Awaitable[Job]]] = {
+            "decide": decider.decide,
+            "plan": partial(plan, runtime, planner),
+            "gate": partial(gate, runtime),
+            "execute": executor.execute,
+        }
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.decide, self.plan, self.gate, self.execute, self.record, self.escalate, self.abandon]
@@ -85,7 +94,7 @@ class JobActivities(DecisionActivities):
 
     @activity.defn
     async def plan(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(plan(self._runtime, self._planner, ref)))
+        return await self._run(ref, _with_heartbeats(self._stride(ref, "plan")))
 
     @activity.defn
     async def gate(self, ref: JobRef) -> Command:
@@ -93,7 +102,7 @@ class JobActivities(DecisionActivities):
 
     @activity.defn
     async def execute(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(self._executor.execute(ref)))
+        return await self._run(ref, _with_heartbeats(self._stride(ref, "execute")))
 
     @activity.defn
     async def record(self, ref: JobRef) -> Command:
@@ -102,6 +111,20 @@ class JobActivities(DecisionActivities):
     @activity.defn
     async def abandon(self, request: Abandon) -> Command:
         return await self._run(request.job, abandon(self._runtime, request))
+
+    async def _stride(self, ref: JobRef, first: Activity) -> Job:
+        """Quick steps share an activity, since a trip through Temporal costs more than they do.
+
+        That loses nothing: each step still commits its own records, and a retry goes on from the last.
+        """
+        deadline = time.monotonic() + STRIDE_SECONDS
+        job = await self._steps[first](ref)
+        while (due := machine.due(job.state, job.now)) and not job.state.held:
+            elsewhere = due == "decide" and await self._decider.has_workers()
+            if elsewhere or time.monotonic() >= deadline or activity.is_worker_shutdown():
+                break
+            job = await self._steps[due](ref)
+        return job
 
 
 async def _with_heartbeats(work: Awaitable[Job]) -> Job:

@@ -1,10 +1,11 @@
 """execute: claim a call, make it, record what came of it."""
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable, Callable
-from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
@@ -128,17 +129,15 @@ class Executor:
         await self._runtime.pin(edit, definition.describing(live))
         self._runtime.definition = self._runtime.definition.describing(live)
 
-    def _sender(
-        self, ref: JobRef, state: JobState, tool: Tool, args: dict[str, object]
-    ) -> Awaitable[Outcome]:
+    def _sender(self, ref: JobRef, state: JobState, tool: Tool, args: dict[str, Any]) -> Awaitable[Outcome]:
         key = state.idempotency_key(state.calls[0].step)
         context = Context(
-            job_id=state.id, tenant=ref.tenant, idempotency_key=key, context=deepcopy(state.context)
+            job_id=state.id, tenant=ref.tenant, idempotency_key=key, context=_copy(state.context)
         )
         # The job's rules, at wherever this worker finds the tool.
         server = self._runtime.definition.tools[tool.name].server
         here = Tool(descriptor=tool.descriptor, rules=tool.rules, server=server)
-        return self._toolbox.call(here, deepcopy(args), context)
+        return self._toolbox.call(here, _copy(args), context)
 
     def _call(self, ref: JobRef, state: JobState, tool: Tool) -> Work:
         call = state.calls[0]
@@ -211,6 +210,11 @@ class Executor:
             return await self._runtime.insist(ref, write)
 
         return work
+
+
+def _copy(values: dict[str, Any]) -> dict[str, Any]:
+    """A tool may change what it is given. The job's state must not change with it."""
+    return dict(json.loads(json.dumps(values)))
 
 
 def _next_tool(state: JobState, definition: Definition) -> str | None:

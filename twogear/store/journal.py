@@ -103,8 +103,11 @@ class Journal:
             edit = Edit(job, connection, tenant, row["policy_version"], switches, wake=not by_workflow)
             yield edit
             machine.settle(job)
-            if job.new_records or (by_workflow and row["waking"]):
+            if job.new_records:
                 await self.write(connection, job, row["head"], row["now"], wake=edit.wake)
+            elif by_workflow and row["waking"]:
+                awake = "UPDATE jobs SET wake_at = NULL, status = $2, held = $3 WHERE uid = $1"
+                await connection.execute(awake, ref.uid, state.status, state.held)
         if not state.ended and not state.item:
             self._states[ref] = state
             if len(self._states) > _CACHED_STATES:
@@ -113,16 +116,23 @@ class Journal:
     async def write(self, connection: Connection, job: Job, head: str, now: datetime, *, wake: bool) -> None:
         state = job.state
         first = state.records - len(job.new_records)
-        if new := links.seal(state.tenant, state.uid, first, head, now, job.new_records):
-            await links.insert(connection, new)
-            head = new[-1].hash
-        await connection.execute(
-            """UPDATE jobs SET records = $2, head = $3, status = $4, held = $5, usage = $6, ended_at = $7,
-                   wake_at = CASE WHEN $8 THEN clock_timestamp() + interval '2 seconds' END
-               WHERE uid = $1""",
-            *(state.uid, state.records, head, state.status, state.held, state.usage.summary()),
-            now if state.ended else None,
-            wake,
+        new = links.seal(state.tenant, state.uid, first, head, now, job.new_records)
+        head = new[-1].hash
+        await links.insert(
+            connection,
+            new,
+            """UPDATE jobs SET records = $12, head = $13, status = $14, held = $15, usage = $16, ended_at = $17,
+                   wake_at = CASE WHEN $18 THEN clock_timestamp() + interval '2 seconds' END
+               WHERE uid = $2""",
+            *(
+                state.records,
+                head,
+                state.status,
+                state.held,
+                state.usage.summary(),
+                now if state.ended else None,
+                wake,
+            ),
         )
         for added in new:
             await inbox.project(connection, added)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
+from typing import Any
 
 from twogear.engine.chain import Link, link
 from twogear.engine.records import Record
@@ -21,37 +22,34 @@ def seal(tenant: str, chain: str, seq: int, head: str, at: datetime, records: Se
     return links
 
 
-async def insert(connection: Connection, links: Sequence[Link]) -> None:
+async def insert(connection: Connection, links: Sequence[Link], then: str, *values: Any) -> None:
+    """`then` moves the chain's head in the same round trip. $2 is the chain, and its own `values` begin at $12."""
+    rows = [
+        (
+            new.seq,
+            new.kind,
+            json.dumps(new.data),
+            new.content_digest,
+            new.previous,
+            new.hash,
+            new.salt,
+            new.content,
+        )
+        for new in links
+    ]
     await connection.execute(
-        """
+        f"""
         WITH new AS (
             SELECT * FROM unnest($4::int[], $5::text[], $6::text[], $7::text[], $8::text[], $9::text[],
                                  $10::bytea[], $11::bytea[])
                 AS new (seq, kind, data, content_digest, previous, hash, salt, body)
         ), contents AS (
             INSERT INTO content SELECT $1::text, $2::uuid, seq, salt, body FROM new WHERE body IS NOT NULL
+        ), records AS (
+            INSERT INTO audit SELECT $1, $2, seq, $3, kind, data::jsonb, content_digest, previous, hash FROM new
         )
-        INSERT INTO audit SELECT $1, $2, seq, $3, kind, data::jsonb, content_digest, previous, hash FROM new
-        """,
-        links[0].tenant,
-        links[0].chain,
-        links[0].at,
-        *zip(
-            *(
-                (
-                    new.seq,
-                    new.kind,
-                    json.dumps(new.data),
-                    new.content_digest,
-                    new.previous,
-                    new.hash,
-                    new.salt,
-                    new.content,
-                )
-                for new in links
-            ),
-            strict=True,
-        ),
+        {then}""",
+        *(links[0].tenant, links[0].chain, links[0].at, *zip(*rows, strict=True), *values),
     )
 
 

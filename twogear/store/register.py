@@ -20,8 +20,9 @@ async def enter(connection: Connection, kind: Kind, data: dict[str, Any]) -> Non
     assert row is not None
     tenant, chain, records, head, now = row
     new = links.seal(tenant, chain, records, head, now, [Record(kind, data)])
-    await links.insert(connection, new)
-    await connection.execute("UPDATE tenants SET records = $1, head = $2", records + 1, new[0].hash)
+    await links.insert(
+        connection, new, "UPDATE tenants SET records = $12, head = $13", records + 1, new[0].hash
+    )
 
 
 async def chain(connection: Connection) -> str:
