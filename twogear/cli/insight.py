@@ -1,6 +1,204 @@
 """Commands that read the history as a whole: replay, report, playbook propose."""
 
+import io
+import json
+import re
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+
+from twogear.cli.options import AgentPath, AsJson, client
+from twogear.cli.terminal import one_line, say, say_json, say_table, tell
+from twogear.cli.timeline import call_text
+from twogear.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from twogear.engine.insights import Draft, Replay, Report
 
 app = typer.Typer()
 playbook_app = typer.Typer(help="Draft playbooks from past jobs.", no_args_is_help=True)
+
+_SECONDS_BETWEEN_PROGRESS = 1.0
+_CHANGES_SHOWN = 50
+_SKIPPED = {
+    "erased_jobs": "Jobs skipped because their content is erased: {0:,}.",
+    "unreadable_jobs": "Jobs skipped because their records do not fit together: {0:,}. Run `twogear audit verify`.",
+    "decisions_without_model": "Decisions skipped because their model is stale, damaged or not stored: {0:,}.",
+}
+_WHO = {
+    "system1": "System 1",
+    "system2": "System 2",
+    "human": "person",
+    "tool": "tool call",
+    "job": "whole job",
+}
+
+
+def _progress() -> Callable[[int, int, int], None]:
+    told_at = time.monotonic()
+
+    def show(decisions: int, jobs: int, total: int) -> None:
+        nonlocal told_at
+        if jobs == total or time.monotonic() - told_at >= _SECONDS_BETWEEN_PROGRESS:
+            told_at = time.monotonic()
+            tell(f"{jobs:,} of {total:,} jobs, {decisions:,} decisions")
+
+    return show
+
+
+def _outcome(summary: dict[str, Any], *, with_call: bool) -> str:
+    words = [summary["outcome"]]
+    if with_call and summary.get("tool"):
+        words.append(call_text(summary["tool"], summary.get("args")))
+    if summary.get("value") is not None:
+        words.append(json.dumps(summary["value"], ensure_ascii=False))
+    if summary.get("reason") not in (None, "within_policy", "high_confidence_route"):
+        words.append(f"[{summary['reason']}]")
+    return one_line(" ".join(words), 90)
+
+
+def _say_replay(result: "Replay") -> None:
+    rows = [
+        (
+            *(change.job, change.seq, change.kind),
+            _outcome(change.recorded, with_call=True),
+            _outcome(change.replayed, with_call=change.kind != "verdict"),
+        )
+        for change in result.changed[:_CHANGES_SHOWN]
+    ]
+    if rows:
+        say_table(("JOB", "RECORD", "KIND", "RECORDED", "REPLAYED"), rows, empty="")
+    if len(result.changed) > len(rows):
+        say(f"... and {len(result.changed) - len(rows):,} more. --json lists them all.")
+    say(f"Jobs: {result.jobs:,}. Decisions replayed: {result.decisions:,}. Changed: {len(result.changed):,}.")
+
+
+@app.command()
+def replay(
+    job_id: Annotated[str | None, typer.Argument(metavar="[JOB]")] = None,
+    agent: Annotated[
+        Path | None, typer.Option(help="Replay under this agent file, not under the recorded versions.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 if anything changed, or could not be replayed.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Decide and judge past jobs again. Runs no tool and calls no LLM."""
+    with client(None) as twogear:
+        result = twogear.replay(agent, job=job_id, on_progress=_progress())
+    if as_json:
+        say_json(result)
+    else:
+        _say_replay(result)
+    for cause, count in result.skipped.items():
+        tell(_SKIPPED.get(cause, f"Skipped ({cause}): {{0:,}}.").format(count), color="yellow")
+    if check and not result.decisions:
+        tell("Nothing was replayed, so nothing was checked. See to TWOGEAR_URL or TWOGEAR_HOME.", color="red")
+    failed = result.changed or not result.decisions or result.skipped.keys() - {"erased_jobs"}
+    raise typer.Exit(1 if check and failed else 0)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        if ago := re.fullmatch(r"(\d+)([mhd])", text):
+            unit = {"m": "minutes", "h": "hours", "d": "days"}[ago[2]]
+            return datetime.now(UTC) - timedelta(**{unit: int(ago[1])})
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise ConfigError(f"--since {text!r} is no time. Write it like 7d, 12h, 30m or 2030-01-31.") from None
+
+
+def _usd(amount: float | None) -> str:
+    return "-" if amount is None else f"${amount:,.4f}" if amount >= 0.01 or not amount else f"${amount:.6f}"
+
+
+def _say_report(figures: "Report") -> None:
+    if not figures.jobs:
+        say(f"{figures.agent} has no jobs{' in that time' if figures.since else ''}.")
+        return
+    statuses = ", ".join(f"{count:,} {status}" for status, count in figures.jobs.items())
+    say(f"Jobs of {figures.agent}: {statuses}. Completed with no LLM call: {figures.jobs_without_llm:,}.\n")
+    total = max(sum(figures.steps.values()), 1)
+    steps = [(_WHO.get(who, who), f"{n:,}", f"{n / total:.0%}") for who, n in figures.steps.items()]
+    say_table(("DECIDED BY", "STEPS", "SHARE"), steps, empty="")
+    latencies = [
+        (_WHO.get(part, part), f"{each.count:,}", f"{each.p50_ms:,.1f} ms", f"{each.p95_ms:,.1f} ms")
+        for part, each in figures.latency.items()
+    ]
+    say("")
+    say_table(("LATENCY OF", "COUNT", "P50", "P95"), latencies, empty="Nothing has been timed yet.")
+    overrides, avoided = figures.overrides, figures.avoided
+    rate = "-" if overrides.rate is None else f"{overrides.rate:.1%}"
+    price = "no LLM call is on record to price them" if avoided.cost_usd is None else _usd(avoided.cost_usd)
+    say(f"\nLLM calls: {figures.llm_calls:,} ({figures.tokens:,} tokens)")
+    say(
+        f"Cost: {_usd(figures.cost_usd)}; for each successful job: {_usd(figures.cost_per_successful_job_usd)}"
+    )
+    say(
+        f"Override rate: {rate} ({overrides.overridden:,} of {overrides.answered:,} approvals edited or rejected)"
+    )
+    say(f"LLM calls avoided, estimated: {avoided.llm_calls:,} ({price})\n  {avoided.method}")
+
+
+@app.command()
+def report(
+    since: Annotated[str | None, typer.Option(help="Only jobs begun since: 7d, 12h, 30m, or a date.")] = None,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who decides, how fast, at what cost, and what that saves."""
+    start = None if since is None else _moment(since)
+    with client(agent) as twogear:
+        figures = twogear.report(since=start)
+    if as_json:
+        say_json(figures)
+    else:
+        _say_report(figures)
+
+
+def _say_draft(draft: "Draft") -> None:
+    from ruamel.yaml import YAML
+
+    evidence, text, yaml = draft.evidence, io.StringIO(), YAML()
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump({"playbooks": {draft.name: draft.playbook}}, text)
+    say(
+        f"# Drafted from {evidence.jobs:,} completed jobs, such as {', '.join(evidence.job_ids[-3:])}.\n"
+        f"# They took {evidence.llm_calls:,} LLM calls ({_usd(evidence.cost_usd)})."
+    )
+    if evidence.unexplained:
+        say(f"# Jobs that made the same calls with values that it would not give: {evidence.unexplained:,}.")
+    say("".join(f"# Check: {one_line(note, 300)}\n" for note in draft.notes) + text.getvalue())
+    say("# Rows for `system1.examples`:")
+    say("".join(f"{json.dumps(row)}\n" for row in draft.examples))
+
+
+@playbook_app.command()
+def propose(
+    min_jobs: Annotated[int, typer.Option(min=2, max=200, help="The fewest jobs behind a draft.")] = 3,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draft playbooks from completed jobs that made the same calls. Applies nothing."""
+    with client(agent) as twogear:
+        drafts = twogear.playbook_propose(min_jobs=min_jobs)
+    if as_json:
+        say_json(drafts)
+        return
+    for draft in drafts:
+        _say_draft(draft)
+    if drafts:
+        tell(
+            "Nothing was applied. To accept a draft, add it to the agent file, and its rows to the examples."
+        )
+    else:
+        say(
+            f"No draft: it takes {min_jobs} completed jobs that made the same two or more calls outside a playbook, "
+            "with values that come from the request, the context or earlier results."
+        )

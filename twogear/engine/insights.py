@@ -5,31 +5,26 @@ from typing import Any, Literal
 
 from twogear.engine.views import View
 
+ChangeKind = Literal["decision", "choice", "step", "verdict"]
+
 
 class Change(View):
     """A record that comes out differently."""
 
     job: str
     seq: int
-    kind: Literal["decision", "choice", "verdict"]
+    kind: ChangeKind
     recorded: dict[str, Any]
     replayed: dict[str, Any]
 
 
 class Replay(View):
     decisions: int
-    """System 1's decisions, picks and answers, and the gate's verdicts."""
+    """System 1's decisions, picks and answers, playbooks' steps, and the gate's verdicts."""
     changed: list[Change]
     jobs: int
     skipped: dict[str, int]
     """What could not be replayed, by cause."""
-
-
-class ReplayPage(Replay):
-    after: int | None
-    """Where the next page starts. None on the last."""
-    remaining: int
-    """Jobs on later pages."""
 
 
 class Latency(View):

@@ -23,6 +23,7 @@ def replay(
     job: str | None,
     on_progress: Callable[[int, int, int], None] | None,
 ) -> Replay:
+    read: Callable[[Any], Replay]
     path, read = "/replay", Replay.model_validate
     if under is not None:
         path, (agent, read) = "/history", _replayer(api, under)

@@ -1,0 +1,98 @@
+"""What a replay runs under: the versions that each record names, or one agent throughout."""
+
+from dataclasses import dataclass
+
+from twogear.engine.catalog import Definition
+from twogear.engine.choice import Choice
+from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.errors import ConfigError
+from twogear.engine.policy import Policy
+from twogear.engine.replay import PastRecord, System1, asked_a_model
+from twogear.faults import log
+from twogear.learning.registry import Registry
+from twogear.store.agents import Versions
+from twogear.store.database import Database
+from twogear.system1.choosing import choose
+from twogear.system1.router import Router
+
+
+@dataclass(frozen=True)
+class _Model:
+    router: Router
+
+    def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision:
+        return self.router.decide(state, audit_id=audit_id, policy_version=policy_version)
+
+    def choose(self, text: str, options: list[list[str]], *, pick: bool) -> Choice:
+        return choose(self.router._encoder, text, options, pick=pick)
+
+
+class OtherTerms:
+    as_recorded = False
+
+    def __init__(self, definition: Definition, policy: Policy, router: Router | None, shadow: bool) -> None:
+        self._definition, self._policy, self._router, self.shadow = definition, policy, router, shadow
+
+    def definition(self, version: str) -> Definition:
+        return self._definition
+
+    def policy(self, version: str) -> Policy:
+        return self._policy
+
+    def system1(self, agent: str, version: str, definition: str) -> System1 | None:
+        return _Model(self._router) if self._router else None
+
+
+class RecordedTerms:
+    """`prepare` loads what a batch names, so that replaying it needs no I/O."""
+
+    as_recorded, shadow = True, False
+
+    def __init__(self, database: Database, versions: Versions, tenant: str) -> None:
+        self._database, self._versions, self._tenant = database, versions, tenant
+        self._registry = Registry(database)
+        self._definitions: dict[str, Definition] = {}
+        self._policies: dict[str, Policy] = {}
+        self._routers: dict[tuple[str, str, str], Router | None] = {}
+        self._agent = self._pinned = ""
+
+    async def prepare(self, batch: list[PastRecord]) -> None:
+        definitions, policies, models = set(), set(), set()
+        for past in batch:
+            if past.kind == "started":
+                self._agent = past.data["agent"]
+            elif past.kind == "pinned":
+                definitions.add(pinned := past.data["agent_version"])
+                self._pinned = pinned
+            elif past.kind == "verdict":
+                policies.add(past.data["policy_version"])
+            elif past.content is not None and asked_a_model(past.kind, past.data):
+                definitions.add(seen := past.data.get("router_definition") or self._pinned)
+                models.add((self._agent, past.data["model_version"], seen))
+        async with self._database.transaction(self._tenant) as connection:
+            for version in definitions - self._definitions.keys():
+                self._definitions[version] = await self._versions.definition(connection, version)
+            for version in policies - self._policies.keys():
+                self._policies[version] = await self._versions.policy(connection, version)
+        # Only this batch's are kept, so a long history with many models takes no more memory than a short one.
+        if models:
+            kept = self._routers
+            self._routers = {key: kept[key] if key in kept else await self._load(*key) for key in models}
+
+    async def _load(self, agent: str, version: str, definition: str) -> Router | None:
+        tools = list(self._definitions[definition].tools.values())
+        try:
+            return await self._registry.load(agent, version, tools, tenant=self._tenant)
+        except ConfigError as error:
+            log.warning("%s", error)
+            return None
+
+    def definition(self, version: str) -> Definition:
+        return self._definitions[version]
+
+    def policy(self, version: str) -> Policy:
+        return self._policies[version]
+
+    def system1(self, agent: str, version: str, definition: str) -> System1 | None:
+        router = self._routers[agent, version, definition]
+        return _Model(router) if router else None

@@ -1,0 +1,98 @@
+"""The report's figures. They come from what is kept for good, so erased jobs count too."""
+
+from datetime import datetime
+from typing import get_args
+
+from twogear.engine.insights import Avoided, Latency, Overrides, Report
+from twogear.engine.records import Source
+from twogear.store.database import Connection
+
+_SOURCES: tuple[str, ...] = get_args(Source)
+_COUNTS = ("llm_calls", "choices", "answers_by_code", "answered", "overridden")
+_CHOSEN = "SELECT * FROM jobs WHERE agent = $1 AND ($2::timestamptz IS NULL OR created_at >= $2)"
+_METHOD = (
+    "One LLM call for each tool call that System 1 or a playbook made, and one for each final answer that "
+    "code gave, each at the mean cost of the LLM calls in these jobs. An LLM that makes several tool calls "
+    "in one reply would need fewer."
+)
+
+_JOBS = f"""
+    SELECT status, count(*) AS jobs, sum((usage ->> 'tokens')::bigint)::bigint AS tokens,
+        sum((usage ->> 'cost_usd')::numeric)::float8 AS cost_usd,
+        {", ".join(f"sum((usage #>> '{{decided_by,{source}}}')::int) AS {source}" for source in _SOURCES)}
+    FROM ({_CHOSEN}) chosen GROUP BY status ORDER BY status
+"""
+_RECORDS = f"""
+    WITH per_job AS (
+        SELECT min(status) AS status,
+            count(*) FILTER (WHERE kind = 'llm_reserved') AS llm_calls,
+            count(*) FILTER (WHERE kind = 'decision' AND data ->> 'source' = 'system2') AS llm_replies,
+            sum((data ->> 'cost_usd')::float8)
+                FILTER (WHERE kind = 'decision' AND data ->> 'source' = 'system2') AS reply_cost,
+            count(*) FILTER (WHERE data @> '{{"source": "system1", "output": "value"}}') AS choices,
+            count(*) FILTER (WHERE kind = 'ended' AND data ->> 'completed_by' = 'code') AS answers_by_code,
+            count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval') AS answered,
+            count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval'
+                AND (data ->> 'action' = 'reject' OR data ->> 'edited' = 'true')) AS overridden
+        FROM ({_CHOSEN}) chosen JOIN audit ON chain = uid GROUP BY uid)
+    SELECT count(*) FILTER (WHERE status = 'completed' AND llm_calls = 0) AS without_llm,
+        sum(reply_cost) / nullif(sum(llm_replies), 0)::float8 AS mean_cost,
+        {", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COUNTS)}
+    FROM per_job
+"""
+_LATENCY = f"""
+    WITH chosen AS ({_CHOSEN}), timed AS (
+        SELECT coalesce(data ->> 'source', 'tool') AS part, (data ->> 'latency_ms')::float8 AS ms
+        FROM chosen JOIN audit ON chain = uid
+        WHERE (kind = 'result' AND data ? 'latency_ms')
+            OR (kind = 'decision' AND data ->> 'source' IN ('system1', 'system2') AND data ->> 'model_version' <> '')
+        UNION ALL
+        SELECT 'job', extract(epoch FROM ended_at - created_at)::float8 * 1000 FROM chosen
+        WHERE status = 'completed'
+            AND NOT EXISTS (SELECT FROM audit WHERE chain = uid AND kind IN ('asked', 'held')))
+    SELECT part, count(*), percentile_cont(ARRAY[0.5, 0.95]) WITHIN GROUP (ORDER BY ms)
+    FROM timed GROUP BY part ORDER BY part
+"""
+
+
+async def report(connection: Connection, agent: str, since: datetime | None) -> Report:
+    by_status = await connection.fetch(_JOBS, agent, since)
+    counted = await connection.fetchrow(_RECORDS, agent, since)
+    assert counted is not None
+    jobs = {row["status"]: row["jobs"] for row in by_status}
+    steps = {source: sum(row[source] or 0 for row in by_status) for source in _SOURCES}
+    cost = sum(row["cost_usd"] or 0.0 for row in by_status)
+    # A job under way has not had its chance to succeed, so what it has spent is not yet charged to those that have.
+    spent_on_ended = sum(
+        row["cost_usd"] or 0.0 for row in by_status if row["status"] not in ("running", "waiting")
+    )
+    # An LLM makes a pick while it makes the call, so a pick spares none.
+    avoided = steps["system1"] + steps["code"] - counted["choices"] + counted["answers_by_code"]
+    answered, overridden, mean_cost = counted["answered"], counted["overridden"], counted["mean_cost"]
+    return Report(
+        agent=agent,
+        since=since,
+        jobs=jobs,
+        jobs_without_llm=counted["without_llm"],
+        steps=steps,
+        latency={
+            part: Latency(count=count, p50_ms=round(p50, 1), p95_ms=round(p95, 1))
+            for part, count, (p50, p95) in await connection.fetch(_LATENCY, agent, since)
+        },
+        llm_calls=counted["llm_calls"],
+        tokens=sum(row["tokens"] or 0 for row in by_status),
+        cost_usd=round(cost, 9),
+        cost_per_successful_job_usd=round(spent_on_ended / jobs["completed"], 9)
+        if "completed" in jobs
+        else None,
+        overrides=Overrides(
+            answered=answered,
+            overridden=overridden,
+            rate=round(overridden / answered, 4) if answered else None,
+        ),
+        avoided=Avoided(
+            llm_calls=avoided,
+            cost_usd=None if mean_cost is None else round(avoided * mean_cost, 9),
+            method=_METHOD,
+        ),
+    )

@@ -1,0 +1,93 @@
+"""Many jobs' records in order, a batch at a time. No transaction stays open while a batch is in use."""
+
+import json
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from twogear.engine.chain import Link
+from twogear.engine.records import Kind
+from twogear.engine.replay import PastRecord
+from twogear.store import links
+from twogear.store.database import Database
+
+_BATCH_RECORDS = 500
+_BATCH_BYTES = 8 * 2**20
+_JOBS_AT_ONCE = 200
+_WHICH = (
+    "($1::text IS NULL OR agent = $1) AND ($2::text IS NULL OR id = $2) AND ($3::text IS NULL OR status = $3)"
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """The jobs that there were when it was selected, however many start while it is read."""
+
+    database: Database
+    tenant: str
+    which: tuple[str | None, str | None, str | None]
+    jobs: int
+    first: int
+    last: int
+
+    @classmethod
+    async def select(
+        cls,
+        database: Database,
+        tenant: str,
+        *,
+        agent: str | None,
+        job: str | None = None,
+        status: str | None = None,
+        newest: int | None = None,
+    ) -> "History":
+        async with database.transaction(tenant) as connection:
+            row = await connection.fetchrow(
+                f"""SELECT count(*), coalesce(min(number), 0), coalesce(max(number), 0)
+                    FROM (SELECT number FROM jobs WHERE {_WHICH} ORDER BY number DESC LIMIT $4) chosen""",
+                *(agent, job, status, newest),
+            )
+        assert row is not None
+        return cls(database, tenant, (agent, job, status), *row)
+
+    async def batches(self) -> AsyncIterator[list[PastRecord]]:
+        after = self.first - 1
+        while True:
+            async with self.database.transaction(self.tenant) as connection:
+                rows = await connection.fetch(
+                    f"""SELECT number, id, uid::text, records FROM jobs
+                        WHERE {_WHICH} AND number > $4 AND number <= $5 ORDER BY number LIMIT $6""",
+                    *(*self.which, after, self.last, _JOBS_AT_ONCE),
+                )
+            if not rows:
+                return
+            after = rows[-1]["number"]
+            unread = deque((row["id"], row["uid"], 0, row["records"]) for row in rows)
+            while unread:
+                yield await self._batch(unread)
+
+    async def _batch(self, unread: deque[tuple[str, str, int, int]]) -> list[PastRecord]:
+        batch: list[PastRecord] = []
+        size = 0
+        async with self.database.transaction(self.tenant) as connection:
+            while unread and len(batch) < _BATCH_RECORDS and size < _BATCH_BYTES:
+                job, uid, start, end = unread.popleft()
+                page = await links.page(connection, uid, start)
+                batch += [_past(job, link) for link in page]
+                size += sum(len(link.content or b"") for link in page)
+                if page and page[-1].seq + 1 < end:
+                    unread.appendleft((job, uid, page[-1].seq + 1, end))
+        return batch
+
+
+def _past(job: str, link: Link) -> PastRecord:
+    content = None
+    if link.content or not link.content_digest:
+        content = {}
+        # Damaged content stays empty, and its job then fails to fold.
+        with suppress(ValueError):
+            content = json.loads(link.content or b"{}")
+    at = link.at.timestamp()
+    return PastRecord(link.tenant, job, link.chain, link.seq, at, cast(Kind, link.kind), link.data, content)
