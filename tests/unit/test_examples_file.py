@@ -1,7 +1,8 @@
 import pytest
 
+from twogear.engine.contracts import AgentState
 from twogear.engine.errors import ConfigError
-from twogear.system1.examples import Example, read_examples
+from twogear.system1.examples import Example, example_from, read_examples
 
 TOOLS = ["get_order", "refund"]
 
@@ -17,6 +18,8 @@ TOOLS = ["get_order", "refund"]
         ("a.csv", 'text,tool\n"Où, ça?", get_order\nhi,\n'),
         ("a.csv", '\ufeff"Tool";"TEXT";note\r\n\r\nget_order;Où, ça?;x\r\n;;\r\nnull;hi;\r\n'),
         ("a.csv", "sep=;\ntext;tool\nOù, ça?;get_order;;\nhi;None\n"),
+        ("a.csv", 'Requests, May 2025\nExported by "Ann\n\ntext;tool\nOù, ça?;get_order\ntext;tool\nhi;\n'),
+        ("a.json", '[\n {"text": "Où, ça?",\n  "tool": "get_order"},\n {"text": "hi", "tool": null}\n]\n'),
         ("a.tsv", "\n text \ttool\nOù, ça?\tget_order\nhi\t\n"),
     ],
 )
@@ -48,6 +51,11 @@ def test_labelled_arguments_are_kept(tmp_path, name, content):
         ("a.jsonl", '{"text": "x"}', 1, "names no `tool`"),
         ("a.jsonl", '{"text": " ", "tool": null}', 1, "no `text`"),
         ("a.jsonl", '{"text": "x", "tool": null, "args": 3}', 1, "`args` is not an object"),
+        ("a.json", '[{"text": "x", "tool": null},\n\n{"text": "x",\n"tool": "refnud"}]', 3, "'refund'"),
+        ("a.csv", "Title\ntext,tool\nx,refnud", 3, "'refund'"),
+        ("a.jsonl", '{"objective": "x", "polcy": {}, "tool": null}', 1, "`polcy` is wrong"),
+        ("a.jsonl", '{"text": "x", "tool": null, "risk": "huge"}', 1, "none of low"),
+        ("a.jsonl", '{"text": "x", "tool": null, "after": ["get_ordr"]}', 1, "'get_order'"),
         ("a.csv", "x,refund", 1, "header"),
         ("a.csv", "text,tool\nplease, now,refund", 2, "Put quotes"),
         ("a.csv", 'text,tool\n"open,refund\nx,refund', 2, "quotes"),
@@ -59,3 +67,13 @@ def test_a_wrong_row_gets_its_file_line_and_cause(tmp_path, name, content, line,
         read_examples(tmp_path / name, TOOLS)
     assert str(raised.value).startswith(f"{tmp_path / name}:{line}: ")
     assert words in str(raised.value)
+
+
+STATE = {"objective": "x", "recent_events": [{"type": "tool_result", "name": "get_order", "status": "ok"}]}
+
+
+@pytest.mark.parametrize("row", [{"state": STATE}, STATE | {"id": 7}, {"text": "x", "after": ["get_order"]}])
+def test_a_row_may_be_a_whole_state(row):
+    example = example_from(row | {"tool": "refund", "risk": "High"}, TOOLS)
+    assert example == Example("x", "refund", None, AgentState(**STATE), "high")
+    assert example_from(example.row(), TOOLS) == example

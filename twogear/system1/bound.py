@@ -11,6 +11,7 @@ from twogear.system1.calibration import Doubles, Flags
 ASSURANCE = 0.95
 """The level of the one-sided Clopper-Pearson bound."""
 _MORE_LIKELY_THAN_NOT = 0.5
+_SURE = 0.9
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def choose_bound(confidence: Doubles, right: Flags, max_error: float) -> Bound:
     cuts = [n for n in range(len(ranked), 0, -1) if n == len(ranked) or ranked[n] < ranked[n - 1]]
     for n in cuts:
         if _shows_bound(wrong[n], n, max_error):
-            return Bound(float(ranked[n - 1]), True, n, wrong[n], 0)
+            return Bound(_threshold(ranked, n), True, n, wrong[n], 0)
 
     # Nothing is shown, but System 1 still stays out of the range where it was seen to err too often.
     n = next((n for n in cuts if wrong[n] <= max_error * n), 0)
@@ -75,13 +76,23 @@ def choose_bound_for(
     if found := passing(0, 0):
         last = found[-1]
         return Bound(
-            float(ranked[cuts[last]]), True, int(cuts[last]) + 1, int(mistaken[last] + strays[last]), 0
+            _threshold(ranked, int(cuts[last]) + 1),
+            True,
+            int(cuts[last]) + 1,
+            int(mistaken[last] + strays[last]),
+            0,
         )
     steps = [0, *sorted({math.ceil(1.2**power) for power in range(90)})]
     plans = sorted((more + none, none) for more in steps for none in steps)
     needed, none = next((plan for plan in plans if passing(plan[0] - plan[1], plan[1])), plans[-1])
     seen = choose_bound(confidence, right, max_error)
     return replace(seen, certified=False, labels_needed=needed, none_needed=none)
+
+
+def _threshold(ranked: Doubles, routed: int) -> float:
+    """One that routes just these rows. Examples that are all alike must not push it to 0.999 for nothing."""
+    lowest = float(ranked[routed - 1])
+    return lowest if routed < len(ranked) and ranked[routed] >= _SURE else min(lowest, _SURE)
 
 
 def _most_excess(

@@ -15,8 +15,8 @@ Flags = NDArray[np.bool_]
 # Weights of the evidence, and a constant. They were fitted on 120 small agents drawn from CLINC150 and
 # BANKING77, on validation requests of which a sixth had no tool. A few dozen examples with no mistake
 # among them cannot show where mistakes begin, so an agent starts from these.
-_PRIOR = np.array([0.22, -0.59, 7.6, 4.35, -0.21, -1.59])
-_PULL_ON_WEIGHTS = np.array([20.0, 0.3, 0.3, 0.3, 0.3, 1.0])
+_PRIOR = np.array([0.48, -0.72, 3.28, 1.4, -0.43, 0.43, 0.93, -0.01, 0.0, 0.0, -0.91])
+_PULL_ON_WEIGHTS = np.array([20.0, 0.2, 0.2, 0.2, 0.2, 0.2, 0.2, 20.0, 0.1, 0.1, 1.0])
 _PULL_ON_SCALE = np.array([8.0, 2.0])
 _ROWS_FOR_OWN_SCALE = 100
 

@@ -23,7 +23,8 @@ from twogear.system1.logistic import Labels
 from twogear.system1.model import Model
 from twogear.system1.vectors import Progress, silently
 
-_MAX_BACKGROUND_SIMILARITY = 0.5
+_NEAR_AN_EXAMPLE = 0.5
+_NEAR_A_LONE_DESCRIPTION = 0.3
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,9 @@ def _training_set(encoder: Encoder, tools: list[Tool], rows: list[Row]) -> tuple
     labels = np.array([row.label for row in rows] + list(range(none)), dtype=np.intp)
     # An agent may well have a tool for the weather or for jokes.
     background = encoder.layers(BACKGROUND)
-    nearest = (background[:, 0] @ layers[labels < none, 0].T).max(axis=1, initial=0)
-    background = background[nearest < _MAX_BACKGROUND_SIMILARITY]
+    own = labels < none
+    limits = np.where(np.bincount(labels)[labels[own]] > 1, _NEAR_AN_EXAMPLE, _NEAR_A_LONE_DESCRIPTION)
+    background = background[(background[:, 0] @ layers[own, 0].T < limits).all(axis=1)]
     return np.vstack([layers, background]), np.append(labels, np.full(len(background), none, dtype=np.intp))
 
 

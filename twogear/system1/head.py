@@ -10,10 +10,11 @@ from twogear.system1.encoder import Floats
 from twogear.system1.kernel import fit_kernel, kernel_of
 from twogear.system1.logistic import Labels, fit_weights, log_softmax
 
-EVIDENCE = 5
+EVIDENCE = 10
 # The middle layer keeps wording that the last one, trained for paraphrase, has thrown away.
 _LAYER_WEIGHTS = np.array([1.0, 0.8], dtype=np.float32)
 _KERNEL_WEIGHT = 8.0
+_LONE_ROW_WEIGHT = 15.0
 _MIN_SIMILARITY = 0.3
 _ROWS_AT_ONCE = 512
 
@@ -28,8 +29,9 @@ class Choices:
     """False where "none" wins, or nothing like the text has been seen."""
     probabilities: Floats
     evidence: Floats
-    """The tool's log odds. Then, since a softmax cannot tell that every class is far away, the cosine to its
-    nearest row and its kernel score, each followed by its lead over the other classes."""
+    """The tool's log odds. Since a softmax cannot tell that every class is far away: the cosine to its nearest
+    row, its kernel score and the cosine to its centre, each followed by its lead over the other classes.
+    The logistic regression's own lead. Last, how tight and how crowded the tool's class is."""
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,37 @@ class Head:
     """Ascending."""
     landmarks: Labels
     landmark_weights: Floats
+    centres: Floats
+    traits: Floats
 
     @classmethod
     def fit(cls, layers: Floats, labels: Labels, classes: int) -> Self:
         order = np.argsort(labels, kind="stable")
         weights, vectors = fit_weights(_joined(layers), labels, classes), layers[order, 0]
-        return cls(weights, vectors, labels[order], *fit_kernel(vectors, labels[order], classes))
+        labels = labels[order]
+        return cls(
+            weights,
+            vectors,
+            labels,
+            *fit_kernel(vectors, labels, classes),
+            *_shapes(vectors, labels, classes),
+        )
 
     def choose(self, layers: Floats) -> Choices:
         """Needs at least one tool."""
         nearest, kernel = self._compare(layers[:, 0])
-        log_p = log_softmax(_joined(layers) @ self.weights + _KERNEL_WEIGHT * kernel)
+        logits = _joined(layers) @ self.weights
+        # A description does not sound like a request, so the regressions give requests to any class that
+        # has some. A tool with little but its description is judged more by plain similarity.
+        rows = np.bincount(self.labels, minlength=logits.shape[1]).clip(min=1)
+        lone = np.append(_LONE_ROW_WEIGHT / rows[:-1] ** 2, 0).astype(np.float32)
+        log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest)
         label = log_p[:, :-1].argmax(axis=1)
         own = np.arange(log_p.shape[1]) == label[:, None]
         evidence = [log_p[own] - np.logaddexp.reduce(np.where(own, -np.inf, log_p), axis=1)]
-        for scores in (nearest, kernel):
+        for scores in (nearest, kernel, layers[:, 0] @ self.centres.T):
             evidence += [scores[own], scores[own] - scores.max(axis=1, where=~own, initial=0)]
+        evidence += [logits[own] - logits.max(axis=1, where=~own, initial=-np.inf), self.traits[label]]
         fits = (log_p[own] > log_p[:, -1]) & (nearest[own] >= _MIN_SIMILARITY)
         return Choices(label, fits, np.exp(log_p), np.column_stack(evidence))
 
@@ -71,6 +88,20 @@ class Head:
             nearest[rows, self.labels[starts]] = np.maximum.reduceat(cosines, starts, axis=1)
             kernel[rows] = kernel_of(cosines[:, self.landmarks]) @ self.landmark_weights
         return nearest, kernel
+
+
+def _shapes(vectors: Floats, labels: Labels, classes: int) -> tuple[Floats, Floats]:
+    """Each class's direction; and, against the average, how alike its rows are and how near its neighbour is."""
+    sums = np.zeros((classes, vectors.shape[1]), dtype=np.float32)
+    np.add.at(sums, labels, vectors)
+    lengths, counts = np.linalg.norm(sums, axis=1), np.bincount(labels, minlength=classes)
+    centres = sums / np.maximum(lengths, 1e-12)[:, None]
+    # The mean cosine between different rows, which does not favour a class for having few.
+    several = counts > 1
+    tight = (lengths**2 - counts) / np.maximum(counts * (counts - 1), 1)
+    tight = np.where(several, tight - tight.sum(where=several) / max(several.sum(), 1), 0)
+    crowded = (centres @ centres.T).max(axis=1, where=~np.eye(classes, dtype=bool), initial=0)
+    return centres, np.column_stack([tight, crowded - crowded.mean()]).astype(np.float32)
 
 
 def _joined(layers: Floats) -> Floats:
