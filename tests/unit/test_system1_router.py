@@ -301,7 +301,7 @@ def test_with_no_tokens_left_an_escalation_goes_to_a_person(shop):
 
 LOOKED_UP = [
     Event(type="tool_call", name="get_order", status="ok", args={"order_id": "A-1042"}),
-    Event(type="tool_result", name="get_order", status="ok", text="It is late."),
+    Event(type="tool_result", name="get_order", status="ok", text="It is late.", trusted={"id": "A-1042"}),
 ]
 
 
@@ -327,6 +327,11 @@ def test_a_later_message_wins(shop, message, name, args):
 def test_a_later_message_can_call_a_write_off(shop, message):
     events = [Event(type="user_message", text=message)]
     assert decide(shop, "Refund order A-1042", recent_events=events).output.decision == "escalate"
+
+
+def test_a_new_request_does_not_inherit_values_that_it_does_not_point_at(shop):
+    events = [*LOOKED_UP, Event(type="user_message", text="Please refund my kettle order")]
+    assert reason(shop, "Where is order A-1042?", recent_events=events) == "missing_argument"
 
 
 @pytest.mark.parametrize("message", ["Thanks, that is all for today", "never mind"])

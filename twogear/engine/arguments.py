@@ -17,10 +17,8 @@ from twogear.engine.values.forms import Unfit, convert, items_of
 from twogear.engine.values.mentions import Mention, mentions_in
 from twogear.engine.values.parameters import Parameter, parameter_of, parameters_of
 from twogear.engine.values.patterns import extract
-from twogear.engine.values.words import Span, overlaps, stems_of
+from twogear.engine.values.words import Span, overlaps, points_back, stems_of
 
-_POINTS_BACK = re.compile(r"(?i)\b(?:it|its|that|this|same)\b")
-_POINTS_AWAY = re.compile(r"(?i)\b(?:other|another|different|next|previous|second|new)\b")
 _SHARE_OF_A_SUM = re.compile(
     r"(?i)\b(?:fees?|postage|difference|deposit|tax|shipping costs?|tenner|fiver|a few)\b"
 )
@@ -92,7 +90,7 @@ class _Binder:
         self._from_schema()
         for parameter in self._parameters.values():
             self._attempt(parameter, self._from_trusted)
-        if earlier and _POINTS_BACK.search(self._text) and not _POINTS_AWAY.search(self._text):
+        if earlier and points_back(self._text):
             self._from_message(earlier[0])
         for name, parameter in self._parameters.items():
             if name in self._faults or (parameter.required and name not in bound.values):

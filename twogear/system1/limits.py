@@ -1,20 +1,19 @@
 """The limits that a state brings along, which the gate does not see. They can only tighten."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Any
 
 from twogear.engine.catalog import Tool
 from twogear.engine.contracts import AgentState, CatalogEntry
 from twogear.engine.risk import higher, is_destructive
 from twogear.engine.schemas import argument_fault, schema_fault
 from twogear.engine.spec import Risk
+from twogear.system1.outputs import Refusal
 
 
-@dataclass(frozen=True)
-class Refusal:
-    reason: str
-    action: Literal["escalate", "block", "noop"] = "escalate"
-    fallback: Literal["none", "system2", "human"] = "system2"
+def offered(state: AgentState, known: Collection[str]) -> set[str]:
+    listed = {entry.name for entry in state.tool_catalog} or set(known)
+    return listed - set(state.policy.forbidden_tools)
 
 
 def _entries_for(state: AgentState, tool: Tool) -> list[CatalogEntry]:

@@ -6,23 +6,24 @@ from functools import partial
 from typing import Any
 
 from twogear.engine.arguments import Arguments, Learned, bind
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState, Candidate, Decision, DecisionOutput, Event
-from twogear.engine.repair import repair
+from twogear.engine.catalog import Tool
+from twogear.engine.contracts import AgentState, Candidate, Decision
 from twogear.engine.risk import higher, raised_risk
 from twogear.engine.schemas import normalize
 from twogear.engine.spec import Risk
+from twogear.engine.values.words import points_back
 from twogear.system1 import limits, wording
 from twogear.system1.bound import Bound
 from twogear.system1.compiler import MAX_CHARACTERS, Compiled, compile_state
 from twogear.system1.encoder import Encoder
 from twogear.system1.explanation import explain
 from twogear.system1.instructions import holds_instructions
-from twogear.system1.limits import Refusal
 from twogear.system1.masking import encoder_text
 from twogear.system1.model import Model, Reading
+from twogear.system1.outputs import Refusal, output_of, refused
 from twogear.system1.skills import Skills
 from twogear.system1.two_part import asks_for_more
+from twogear.system1.validation import proposed_call, validate
 
 _CANDIDATES = 5
 _NOTHING_TO_CALL = Refusal("nothing_to_call", "noop")
@@ -77,23 +78,23 @@ class Router:
         stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
         suspect = Refusal("instruction_text", "block", "human") if self._is_suspect(state) else None
         if self.stale:  # Its heads may not even fit this encoder.
-            return Decision(_refused(state, suspect or Refusal("stale_model"), 0.0, candidates=[], **stamp))
-        if not suspect and (call := _proposed_call(state)):
-            return self._validate(state, call, stamp)
+            return Decision(refused(state, suspect or Refusal("stale_model"), 0.0, candidates=[], **stamp))
+        if not suspect and (call := proposed_call(state)):
+            return validate(state, call, self._tools, stamp)
         case = self._open(state)
         refusal = suspect or self._doubt_about_tool(case) or self._doubt_about_call(case)
-        reading, arguments, offered = case.reading, case.arguments, self._offered(state)
+        reading, arguments, offered = case.reading, case.arguments, limits.offered(state, self._tools)
         ranked = [entry for entry in reading.ranking if entry[0] in offered][:_CANDIDATES]
         candidates = [Candidate(tool=name, probability=round(share, 6)) for name, share in ranked]
         if refusal:
             if refusal.action == "escalate" and not reading.tool and _is_closing(case.compiled):
                 refusal = _NOTHING_TO_CALL
             issues = arguments.issues or None
-            output = _refused(
+            output = refused(
                 state, refusal, reading.confidence, issues=issues, candidates=candidates, **stamp
             )
             return Decision(output, certified=case.certified, risk=case.risk)
-        output = _output(
+        output = output_of(
             "route",
             "risk_raised" if case.risk else "high_confidence_route",
             tool=reading.tool,
@@ -107,10 +108,6 @@ class Router:
     def _is_suspect(self, state: AgentState) -> bool:
         named = [*self._tools, *(entry.name for entry in state.tool_catalog), *state.policy.forbidden_tools]
         return holds_instructions(state, named)
-
-    def _offered(self, state: AgentState) -> set[str]:
-        offered = {entry.name for entry in state.tool_catalog} or set(self._tools)
-        return offered - set(state.policy.forbidden_tools)
 
     def _open(self, state: AgentState) -> _Case:
         compiled, steps, bound = compile_state(state), self._skills.steps, self._model.bound
@@ -134,7 +131,7 @@ class Router:
         sure = reading.confidence >= max(case.bound.threshold, state.policy.confidence_floor or 0)
         if reading.tool is None:
             return _NOTHING_TO_CALL if case.known_step and sure else Refusal("no_matching_tool")
-        tool, offered = self._tools[reading.tool], self._offered(state)
+        tool, offered = self._tools[reading.tool], limits.offered(state, self._tools)
         # The runner-up is no stand-in for a tool that may not be used.
         if refusal := limits.prohibition(state, tool, limits.declared_risk(state, tool)):
             return refusal if sure else Refusal(refusal.reason)
@@ -171,7 +168,9 @@ class Router:
     def _fill(self, case: _Case, tool: Tool) -> bool:
         """Sets the case's arguments, and says whether the tagger is sure enough of its part in them."""
         compiled, tagger = case.compiled, self._skills.spans
-        sources, events = self._skills.sources.get(tool.name, {}), [*compiled.before, *compiled.since]
+        sources = self._skills.sources.get(tool.name, {})
+        # Results from before a change of intent are about something else, unless the request points at them.
+        events = [*(compiled.before if points_back(compiled.request) else ()), *compiled.since]
         read = partial(
             bind, tool, compiled.words, case.state.context, events=events, earlier=compiled.earlier
         )
@@ -204,51 +203,6 @@ class Router:
 
     def _read(self, clause: str) -> Reading:
         return self._model.read(self._encoder, encoder_text(clause))
-
-    def _validate(self, state: AgentState, call: Event, stamp: dict[str, str]) -> Decision:
-        """The preflight of somebody else's call. It says nothing of whether the tool is the right one."""
-        name = call.name or ""
-        tool = self._tools.get(name) or Tool(descriptor=Descriptor(name=name))
-        tool = limits.as_offered(state, tool)
-        args, origins, issues = repair(tool, call.args or {}, state.context)
-        raised = raised_risk(tool, args, state.context)
-        risk = higher(tool.rules.risk, raised)
-        refusal = limits.prohibition(state, tool, risk)
-        if not refusal and name not in self._offered(state):
-            refusal = Refusal("unknown_tool", "block")
-        if not refusal and not issues:
-            refusal = limits.schema_refusal(state, tool, args) or limits.need_of_person(state, tool, risk)
-        if refusal:
-            return Decision(_refused(state, refusal, 1.0, candidates=[], **stamp), risk=raised)
-        output = _output(
-            "validate",
-            "schema_issues" if issues else "arguments_repaired" if origins else "arguments_valid",
-            tool=name,
-            args_template=None if issues else args,
-            confidence=1.0,
-            fallback="system2" if issues else "none",
-            issues=issues or None,
-            candidates=[],
-            **stamp,
-        )
-        return Decision(output, {} if issues else args, origins, risk=raised)
-
-
-def _output(action: str, reason: str, **fields: Any) -> DecisionOutput:
-    return DecisionOutput.model_validate({"decision": action, "reason_code": reason} | fields)
-
-
-def _refused(state: AgentState, refusal: Refusal, confidence: float, **fields: Any) -> DecisionOutput:
-    spent = state.budget.tokens_left is not None and state.budget.tokens_left <= 0
-    fallback = "human" if spent and refusal.action != "block" else refusal.fallback
-    return _output(refusal.action, refusal.reason, confidence=confidence, fallback=fallback, **fields)
-
-
-def _proposed_call(state: AgentState) -> Event | None:
-    last = state.recent_events[-1] if state.recent_events else None
-    return (
-        last if last and last.type == "tool_call" and last.status in (None, "proposed", "pending") else None
-    )
 
 
 def _is_closing(compiled: Compiled) -> bool:

@@ -58,7 +58,8 @@ _HYPOTHETICAL = re.compile(
     r"thanks? (?:you )?for|provided|as long as|(?:i|we)(?:'d| would)(?! (?:\w+ )?(?:like|love|prefer|appreciate))|"
     # "When it ships" puts the action off. "When I opened it" only tells what happened.
     r"(?:once|when|after|as soon as)(?= \w)"
-    r"(?! (?:possible|all|you (?:can|get a|have a)|(?:the |my )?(?!\w+ (?:is|are)\b)\w+ (?:\w+ed|was|were|got|came|had))\b))\b"
+    r"(?! (?:possible|all|you (?:can|get a|have a)|"
+    r"(?:the |my )?(?!\w+ (?:is|are)\b)\w+ (?:\w+ed|was|were|got|came|had))\b))\b"
 )
 _NARROWED = re.compile(r"\b(?:only|just the|minus|besides|apart from|other|keep)\b")
 _DONE = re.compile(r"\b(?:already (?:\w+ )?(?:\w+ed|got|paid|sent)|refunded|cancell?ed|committed|deleted)\b")

@@ -31,7 +31,7 @@ def today_of(context: Mapping[str, Any]) -> date | None:
 
 
 def read_date(text: str, today: date | None) -> date | None:
-    if not re.fullmatch(DATE, text):
+    if not (text.isascii() and re.fullmatch(DATE, text)):
         return None
     text = text.casefold()
     numbers = [int(digits) for digits in re.findall(r"\d+", text)]

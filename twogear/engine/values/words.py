@@ -13,6 +13,8 @@ FILLERS = frozenset(
         "me i s has have given default optional whether e g eg etc should will can not specified",
     )
 )
+_POINTS_BACK = re.compile(r"(?i)\b(?:it|its|that|this|same)\b")
+_POINTS_AWAY = re.compile(r"(?i)\b(?:other|another|different|next|previous|second|new)\b")
 
 Span = tuple[int, int]
 
@@ -28,6 +30,11 @@ def stem(word: str) -> str:
 
 def stems_of(text: str) -> set[str]:
     return {stem(word) for word in words_of(text) if word not in FILLERS}
+
+
+def points_back(text: str) -> bool:
+    """Whether a request is about something that was named before: "refund it"."""
+    return bool(_POINTS_BACK.search(text) and not _POINTS_AWAY.search(text))
 
 
 def overlaps(span: Span, others: list[Span]) -> bool:
