@@ -6,6 +6,9 @@ from importlib import import_module
 BENCHMARKS = {
     "banking_jobs": "BANKING77 requests as whole jobs, through Temporal and Postgres",
     "routing": "Accuracy, calibration and coverage of the tool head, beside semantic-router",
+    "arguments": "Whole calls with their arguments, on SNIPS and BFCL",
+    "trajectories": "The next tool of recorded conversations",
+    "heads": "The action, risk, schema and instruction heads on held-out cases",
 }
 
 

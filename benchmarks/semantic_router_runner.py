@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from semantic_router import IndexedRouter, Route
 from semantic_router.encoders import DenseEncoder
+from semantic_router.index.local import LocalIndex
 
 
 async def answer(folder: Path) -> None:
@@ -22,10 +23,22 @@ async def answer(folder: Path) -> None:
         async def acall(self, docs: list[str]) -> list[Any]:
             return self(docs)
 
+    found: dict[bytes, Any] = {}
+
+    class Remembering(LocalIndex):  # type: ignore[misc]
+        """The search is the slow part, and is the same for every aggregation."""
+
+        def query(self, vector: Any, *args: Any, **options: Any) -> Any:
+            if (key := np.asarray(vector).tobytes()) not in found:
+                found[key] = super().query(vector, *args, **options)
+            return found[key]
+
     routes = [Route(name=name, utterances=texts) for name, texts in job["routes"].items()]
     answers = {}
     for aggregation in job["aggregations"]:
-        router = IndexedRouter(Given(name="given"), routes, aggregation=aggregation, confidence_threshold=0.0)
+        router = IndexedRouter(
+            Given(name="given"), routes, Remembering(), aggregation=aggregation, confidence_threshold=0.0
+        )
         await router.afit(job["val"], job["val_labels"])
         choices = {text: await router.acall(text) for text in dict.fromkeys(job["val"] + job["measured"])}
         answers[aggregation] = {

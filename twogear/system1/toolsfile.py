@@ -75,7 +75,8 @@ def _tool(entry: Any) -> Tool:
     if fault := schema_fault(schema):
         raise ValueError(f"the input schema of {name!r} is unusable: {fault}. Correct it.")
     rules = {key: value for key, value in fields.items() if key in ToolRules.model_fields}
-    return Tool(descriptor=descriptor, rules=ToolRules.model_validate(_assumed(fields) | rules))
+    rules |= {key: str(rules[key]).strip().lower() for key in ("risk", "effect") if key in rules}
+    return Tool(descriptor=descriptor, rules=ToolRules.model_validate(_assumed(fields | rules) | rules))
 
 
 def _assumed(fields: dict[str, Any]) -> dict[str, str]:
