@@ -12,6 +12,11 @@ BENCHMARKS = {
     "long_job": "the cost of a step early and late in a job of 5,000",
     "steps": "the CPU cost of a durable step, beside pydantic-ai and LangGraph",
     "scale": "10,000 waiting jobs, and listings over a million audit rows",
+    "arguments": "whole calls with their arguments, on SNIPS and BFCL",
+    "trajectories": "the next tool of recorded conversations",
+    "heads": "the action, risk, schema and instruction heads on held-out cases",
+    "shop_stream": "LLM calls and wrong writes over 300 shop jobs, with and without playbooks",
+    "replay": "replay of 10,000 decisions: whether they reproduce, and in what memory",
 }
 
 
