@@ -43,6 +43,13 @@ def test_a_listed_function_is_allowed_whether_or_not_it_is_decorated():
     }
 
 
+def test_a_row_in_python_says_all_that_a_row_in_a_file_can():
+    row = {"text": "where is it", "after": "get_order", "tool": None, "risk": "high"}
+    (example,) = Agent("shop", tools=[get_order], system1={"examples": [row]}).examples()
+
+    assert (example.state.recent_events[0].name, example.risk) == ("get_order", "high")
+
+
 def test_examples_may_be_rows_or_a_path(tmp_path):
     rows = [{"text": "where is it", "tool": "get_order"}, Example("hello", None)]
     (tmp_path / "rows.csv").write_text("text,tool\nwhere is it,get_order\nhello,\n")
@@ -65,10 +72,10 @@ def test_python_strings_do_not_read_the_environment():
         ({"tools": [get_order, tool(name="get_order")(refund)]}, r"tools\.get_order: .* offered twice"),
         ({"tools": [tool(name="ask_user")(refund)]}, r"tools\.ask_user: .* Rename the tool"),
         ({"tools": [tool(reply="{{order.id}}")(refund)]}, r"tools\.refund\.reply: .* names nothing"),
-        ({"system1": {"examples": [{"text": "hi"}]}}, r"system1\.examples\[0\]: this is not an example"),
+        ({"system1": {"examples": [{"text": "hi"}]}}, r"system1\.examples\[0\]: the row names no `tool`"),
         (
             {"tools": [refund], "system1": {"examples": [{"text": "pay", "tool": "refnd"}]}},
-            r"system1\.examples\[0\]: .* Did you mean `refund`\?",
+            r"system1\.examples\[0\]: .* The nearest is 'refund'",
         ),
     ],
 )

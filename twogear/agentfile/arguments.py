@@ -4,9 +4,10 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from twogear.agentfile.document import Document, suggestion
+from twogear.agentfile.document import Document
 from twogear.engine.errors import ConfigError
-from twogear.system1.examples import Example
+from twogear.system1.examples import Example, example_from
+from twogear.system1.rows import BadRow
 from twogear.tools.python import PythonTool, as_python_tool
 
 
@@ -61,23 +62,13 @@ def take_example_rows(document: Document) -> list[Any] | None:
 def examples_from(document: Document, rows: list[Any], tools: Collection[str]) -> list[Example]:
     examples = []
     for index, given in enumerate(rows):
-        row, path = vars(given) if isinstance(given, Example) else given, ("system1", "examples", index)
-        if not _is_example(row):
+        row, path = given.row() if isinstance(given, Example) else given, ("system1", "examples", index)
+        if not isinstance(row, dict):
             raise document.error(
-                path, "this is not an example. Write it like {'text': 'Hello', 'tool': None}, or name a tool"
+                path, "this is not an example. Write it like {'text': 'Hello', 'tool': None}"
             )
-        if row["tool"] is not None and row["tool"] not in tools:
-            remedy = suggestion(row["tool"], tools, otherwise="Add it to `tools`")
-            raise document.error(path, f"there is no tool named {row['tool']!r}. {remedy}")
-        examples.append(Example(row["text"].strip(), row["tool"], row.get("args")))
+        try:
+            examples.append(example_from(row, tools))
+        except BadRow as fault:
+            raise document.error(path, str(fault).removesuffix(".")) from None
     return examples
-
-
-def _is_example(row: Any) -> bool:
-    return (
-        isinstance(row, dict)
-        and isinstance(row.get("text"), str)
-        and bool(row["text"].strip())
-        and isinstance(row.get("tool", ...), str | None)
-        and isinstance(row.get("args"), dict | None)
-    )

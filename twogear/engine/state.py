@@ -150,7 +150,7 @@ class JobState:
 
     turns: deque[Turn] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TURNS))
     turn_count: int = 0
-    events: deque[Event] = field(default_factory=lambda: deque(maxlen=REMEMBERED_EVENTS))
+    events: list[Event] = field(default_factory=list)
     unseen_events: int = 0
     """How many of the last events System 1 has not yet screened for instructions."""
     provenance: Provenance = field(default_factory=lambda: Provenance(REMEMBERED_TURNS))

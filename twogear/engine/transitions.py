@@ -15,7 +15,7 @@ from twogear.engine.budget import nano_usd
 from twogear.engine.contracts import Event
 from twogear.engine.records import Kind, Record
 from twogear.engine.spec import Budget
-from twogear.engine.state import Call, Ending, Escalation, Item, JobState, Run
+from twogear.engine.state import REMEMBERED_EVENTS, Call, Ending, Escalation, Item, JobState, Run
 from twogear.engine.templates import as_text
 from twogear.engine.transcript import Exchange, Turn
 
@@ -90,6 +90,16 @@ def _decision(state: JobState, record: Record) -> None:
 def _remember(state: JobState, turn: Turn) -> None:
     state.turns.append(turn)
     state.turn_count += 1
+
+
+def _note(state: JobState, event: Event) -> None:
+    events = state.events
+    events.append(event)
+    state.unseen_events += 1
+    if len(events) > REMEMBERED_EVENTS:
+        # A message may have changed what the job is for, so the last few outlive calls and results.
+        messages = [index for index, each in enumerate(events) if each.type == "user_message"][-3:]
+        del events[next(index for index in range(len(events)) if index not in messages)]
 
 
 def _begin_turn(state: JobState, record: Record) -> None:
@@ -289,8 +299,7 @@ def _answered(state: JobState, record: Record) -> None:
             _turn_down(state, "rejected", f"Rejected by {data['by']}{why} Do not ask for this call again.")
         case "question", "answer":
             state.provenance.add_user_text(content["text"])
-            state.events.append(Event(type="user_message", text=content["text"]))
-            state.unseen_events += 1
+            _note(state, Event(type="user_message", text=content["text"]))
             _settle(state, content["text"])
         case "quarantine", "approve":
             state.escalation = Escalation("released_from_quarantine")
@@ -354,9 +363,8 @@ def _hear(state: JobState, call: Call, record: Record) -> None:
     state.provenance.add_trusted(trusted)
     state.provenance.add_tool_text(told)
     status = "ok" if succeeded else "error"
-    state.events.append(Event(type="tool_call", name=tool, status=status, args=call.exchange.args))
-    state.events.append(Event(type="tool_result", name=tool, status=status, text=told, trusted=trusted))
-    state.unseen_events += 2
+    _note(state, Event(type="tool_call", name=tool, status=status, args=call.exchange.args))
+    _note(state, Event(type="tool_result", name=tool, status=status, text=told, trusted=trusted))
     if "reply" in content:
         state.ending = state.ending or Ending("completed", output=content["reply"], completed_by="code")
     _settle(state, told, record)
