@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from twogear.engine.errors import RateLimited, Unavailable
 from twogear.engine.insights import Draft, Replay, Report
+from twogear.engine.learning_views import Label, LabelExport, Learning, ReviewItem
 from twogear.engine.views import (
     AuditRecord,
     CatalogTool,
@@ -189,6 +190,41 @@ class Client:
         drafts = self._api.send("GET", "/playbooks/drafts", agent=agent, min_jobs=min_jobs, patient=True)
         return [Draft(**draft) for draft in drafts]
 
+    def review(self, *, useful: int = 15, sample: int = 5) -> list[ReviewItem]:
+        """Decisions to label: a random sample of System 1's calls, then disputed, rare and unsure ones."""
+        body = {"agent": self._endpoint.agent_name(), "useful": useful, "sample": sample}
+        return [ReviewItem(**item) for item in self._api.send("POST", "/review", body)]
+
+    def label(self, decision: str, tool: str | None, *, args: Mapping[str, Any] | None = None) -> Label:
+        """Say which tool should have come next, if any. `decision` is a review item's id, or a job's."""
+        body = {"id": decision, "tool": tool, "args": None if args is None else dict(args)}
+        return Label(**self._api.send("POST", "/labels", body))
+
+    def labels(self) -> LabelExport:
+        return LabelExport(
+            **self._api.send("GET", "/labels", agent=self._endpoint.agent_name(), patient=True)
+        )
+
+    def learning(self, *, check: bool = False) -> Learning:
+        """The champion, the challenger, the live error and alerts. `check` looks for drift first."""
+        if check:
+            return self._learn("check")
+        return Learning(**self._api.send("GET", "/learning", agent=self._endpoint.agent_name()))
+
+    def retrain(self) -> Learning:
+        """Train a challenger on the labels, and wait until it is judged. It only shadows."""
+        return self._learn("retrain")
+
+    def promote(self, *, canary: float | None = None) -> Learning:
+        """Give the challenger every job, or the share `canary`. A refusal is an error that says why."""
+        return self._learn("promote", canary=canary)
+
+    def rollback(self) -> Learning:
+        """End the canary, or else go back to the former champion."""
+        return Learning(
+            **self._api.send("POST", "/learning/rollback", {"agent": self._endpoint.agent_name()})
+        )
+
     def halt(
         self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
     ) -> list[Halt]:
@@ -244,6 +280,10 @@ class Client:
 
     def keys_list(self, *, tenant: str | None = None) -> list[Key]:
         return [Key(**row) for row in self._api.send("GET", "/keys", tenant=tenant)]
+
+    def _learn(self, what: str, **options: Any) -> Learning:
+        body = {"agent": self._endpoint.prepare_to_run(), **options}
+        return Learning(**self._api.send("POST", f"/learning/{what}", body, patient=True))
 
     def _switch(self, path: str, tenant: str | None, tool: str | None, system1: bool) -> list[Halt]:
         return [

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,19 +30,34 @@ _LOOK_AGAIN_SECONDS = 0.5
 Question = Callable[[], Decision | Choice]
 
 
+@dataclass(frozen=True)
+class Lineup:
+    """The models of one job."""
+
+    router: Router
+    shadow: bool
+    shadowed_tools: Collection[str]
+    beside: Router | None
+    """The challenger, or in a canary job the champion. Its answer is recorded, and nothing follows from it."""
+
+
 class Decider:
     def __init__(
-        self, runtime: Runtime, router: Router | None, *, shadow: bool, dedicated: bool = False
+        self,
+        runtime: Runtime,
+        lineup_of: Callable[[JobRef], Awaitable[Lineup]] | None,
+        *,
+        dedicated: bool = False,
     ) -> None:
         """`dedicated` is for a decision worker. Without it, decisions are left to one if there is any."""
-        self._runtime, self._router, self._shadow, self._dedicated = runtime, router, shadow, dedicated
+        self._runtime, self._lineup_of, self._dedicated = runtime, lineup_of, dedicated
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="system1")
         self._failures = 0
         self._tripped_until = 0.0
         self._has_workers, self._looked_at = False, -math.inf
 
     async def has_workers(self) -> bool:
-        if self._router and time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
+        if self._lineup_of and time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
             async with self._runtime.journal.database.transaction(NO_TENANT) as connection:
                 self._has_workers = await decision_workers.any_for(connection, self._runtime.spec.name)
             self._looked_at = time.monotonic()
@@ -57,29 +73,36 @@ class Decider:
 
     async def decide(self, ref: JobRef) -> Job:
         elsewhere = not self._dedicated and await self.has_workers()
+        lineup = await self._lineup_of(ref) if self._lineup_of and not elsewhere else None
         async with self._runtime.edit(ref) as edit:
             job, state = edit.job, edit.job.state
             if machine.due(state, job.now) != "decide" or elsewhere:
                 return job
             facts = _facts(edit)
-            if self._router is None or edit.switches.system1:
-                decisions.add_escalation(
-                    job, "system1", "system1_halted" if self._router else "system1_off", facts
-                )
+            if lineup is None or edit.switches.system1:
+                decisions.add_escalation(job, "system1", "system1_halted" if lineup else "system1_off", facts)
                 await judge_due_calls(self._runtime, edit)
                 return job
-            question, position = _question(self._router, edit), state.records
+            router, position = lineup.router, state.records
+            question = _question(router, edit)
+            beside = None if state.need or state.escalation else lineup.beside
+            same_question = _question(beside, edit) if beside else None
         began = time.perf_counter()
         answer = await self._ask(question)
         latency_ms = round((time.perf_counter() - began) * 1000, 2)
-        facts |= {"latency_ms": latency_ms, "model_version": self._router.version}
-        facts |= {"device": self._router.device, "precision": self._router.precision}
+        facts |= {"latency_ms": latency_ms, "model_version": router.version}
+        facts |= {"device": router.device, "precision": router.precision}
+        if same_question and isinstance(answer, Decision):
+            facts |= await self._second_opinion(same_question)
         async with self._runtime.edit(ref) as edit:
             if edit.job.state.records == position and not edit.switches.system1:
+                if self._runtime.definition.version != edit.job.state.agent_version:
+                    facts["router_definition"] = self._runtime.definition.version
                 if isinstance(answer, Decision):
-                    decisions.add_system1_decision(edit.job, answer, facts, shadow=self._shadow)
+                    shadow = lineup.shadow or answer.output.tool in lineup.shadowed_tools
+                    decisions.add_system1_decision(edit.job, answer, facts, shadow=shadow)
                 elif isinstance(answer, Choice):
-                    decisions.add_choice(edit.job, answer, facts, shadow=self._shadow)
+                    decisions.add_choice(edit.job, answer, facts, shadow=lineup.shadow)
                 else:
                     await self._escalate_outage(edit, answer, facts)
                 await judge_due_calls(self._runtime, edit)
@@ -89,10 +112,8 @@ class Decider:
         """The answer, or the reason why there is none."""
         if time.monotonic() < self._tripped_until:
             return "system1_error"
-        budget_ms = self._runtime.spec.system1.latency_budget_ms
         try:
-            async with asyncio.timeout(budget_ms and budget_ms / 1000):
-                answer = await asyncio.get_running_loop().run_in_executor(self._thread, question)
+            answer = await self._infer(question)
         except TimeoutError:
             return "latency_budget"
         except Exception as error:
@@ -103,6 +124,23 @@ class Decider:
             return "system1_error"
         self._failures = 0
         return answer
+
+    async def _second_opinion(self, question: Question) -> dict[str, Any]:
+        """Its failure is not the acting model's, so it escalates nothing."""
+        try:
+            answer = await self._infer(question)
+        except TimeoutError:
+            return {}
+        except Exception as error:
+            log_fault("The model beside System 1", error)
+            return {}
+        assert isinstance(answer, Decision)
+        return {"beside": answer.output.model_dump(include={"model_version", "tool", "confidence"})}
+
+    async def _infer(self, question: Question) -> Decision | Choice:
+        budget_ms = self._runtime.spec.system1.latency_budget_ms
+        async with asyncio.timeout(budget_ms and budget_ms / 1000):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, question)
 
     async def _escalate_outage(self, edit: Edit, reason: str, facts: dict[str, Any]) -> None:
         planner = self._runtime.spec.system2
@@ -117,7 +155,10 @@ class Decider:
 
 
 def _facts(edit: Edit) -> dict[str, Any]:
-    return {"input_hash": decisions.input_hash(edit.job.state), "policy_version": edit.policy_version}
+    state = edit.job.state
+    facts = {"input_hash": decisions.input_hash(state), "policy_version": edit.policy_version}
+    # The planner is next whatever System 1 says, so this is no choice of a tool, and takes no label.
+    return facts | {"screening": True} if state.escalation and not state.need else facts
 
 
 def _question(router: Router, edit: Edit) -> Question:

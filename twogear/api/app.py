@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from twogear.api import audit, control, insight, jobs
+from twogear.api import audit, control, insight, jobs, promotion, review
 from twogear.api.guards import RequestGuard, error_response, refusal
 from twogear.api.service import Service, reply
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
@@ -32,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(RequestGuard)
     app.add_middleware(_QuietFaults)
-    for routes in (jobs, audit, control, insight):
+    for routes in (jobs, audit, control, insight, review, promotion):
         app.include_router(routes.router, prefix="/api")
 
     @app.get("/healthz")

@@ -58,6 +58,7 @@ def add_system1_decision(job: Job, decision: Decision, facts: dict[str, Any], *,
         "policy_version": output.policy_version,
         "confidence": output.confidence,
         "certified": decision.certified,
+        "shadow": shadow,
         "raised_risk": decision.risk,
         "tool": output.tool,
         "candidates": [candidate.model_dump() for candidate in output.candidates or ()],
@@ -109,7 +110,7 @@ def add_choice(job: Job, choice: Choice, facts: dict[str, Any], *, shadow: bool)
     need = job.state.need
     assert need is not None
     data = facts | {"confidence": choice.confidence, "certified": False, "choice": choice.index}
-    data |= {"probabilities": choice.probabilities}
+    data |= {"probabilities": choice.probabilities, "shadow": shadow}
     if choice.index is None or shadow:
         add_escalation(job, "system1", "shadow_mode" if shadow else "unsure_choice", data)
     else:

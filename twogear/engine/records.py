@@ -37,6 +37,13 @@ Kind = Literal[
     "halted",
     "resumed",
     "tool_accepted",
+    "labelled",
+    "challenger_trained",
+    "promoted",
+    "promotion_refused",
+    "rolled_back",
+    "alert_raised",
+    "alert_cleared",
 ]
 
 Source = Literal["code", "system1", "system2", "human"]

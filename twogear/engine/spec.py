@@ -1,6 +1,6 @@
 """The agent file, as types. Unknown keys are errors."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -65,7 +65,7 @@ class System1Spec(Spec):
     examples: str | None = None
     max_error: float = Field(default=0.05, gt=0, lt=1)
     mode: Literal["active", "shadow", "off"] | None = None
-    """Unset: active with examples, shadow without."""
+    """Unset: active with examples or a promoted model, shadow without."""
     encoder: str | None = None
     model: str | None = None
     """A bundle from `twogear train`."""
@@ -73,6 +73,8 @@ class System1Spec(Spec):
     """A decision that takes longer escalates."""
     out_of_scope: float | None = Field(default=None, ge=0, lt=1)
     """The expected share of requests that no tool fits. Unset: as among the examples."""
+    retrain: Annotated[Seconds, Field(ge=60)] | None = None
+    """How often a challenger is trained for each tenant whose labels have changed. Unset: only on demand."""
 
 
 class Price(Spec):

@@ -18,11 +18,13 @@ from twogear.engine.catalog import Definition
 from twogear.engine.commands import decision_queue
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.faults import log
+from twogear.learning.lineups import REFRESH_SECONDS, Lineups
 from twogear.settings import Settings
 from twogear.store import agents, decision_workers
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
 from twogear.tools.toolbox import Offer
+from twogear.worker.reconciler import every
 from twogear.worker.running import Running, running
 from twogear.worker.system1 import load_system1
 
@@ -61,8 +63,9 @@ async def decision_worker(
         raise ConfigError(
             f"{agent.name} has `system1.mode: off`, so there is nothing to decide. Remove that line."
         )
-    runtime = Runtime(agent.spec, definition, "", Journal(database))
-    activities = DecisionActivities(runtime, Decider(runtime, router, shadow=shadow, dedicated=True))
+    lineups = await Lineups.open(database, definition, router, shadow=shadow, mode=agent.spec.system1.mode)
+    runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
+    activities = DecisionActivities(runtime, Decider(runtime, lineups.of, dedicated=True))
     worker = Worker(
         temporal,
         task_queue=decision_queue(agent.name),
@@ -88,6 +91,11 @@ async def decision_worker(
                     await decision_workers.withdraw(connection, identity)
             await asyncio.sleep(_PARTING_SECONDS)
 
-    async with running(worker, keep_reporting(), explanation) as state:
+    async def chores() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(keep_reporting())
+            group.create_task(every(REFRESH_SECONDS, lineups.refresh))
+
+    async with running(worker, chores(), explanation) as state:
         await report()
         yield state

@@ -17,16 +17,22 @@ from twogear.engine.access import DEFAULT_TENANT, Principal
 from twogear.engine.catalog import Definition, Descriptor
 from twogear.engine.commands import task_queue
 from twogear.engine.policy import Policy
+from twogear.engine.rollout import basis_of
+from twogear.learning.lineups import Lineups
 from twogear.settings import Settings
-from twogear.store import agents, catalog
+from twogear.store import agents, catalog, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
+from twogear.store.rollouts import FileModel
+from twogear.system1.router import Router
 from twogear.system2.planner import Planner
 from twogear.tools.toolbox import Toolbox
+from twogear.worker.learning import LearningActivities
 from twogear.worker.reconciler import Reconciler
 from twogear.worker.running import Running, running
 from twogear.worker.system1 import load_system1
 from twogear.workflows.job import JobWorkflow
+from twogear.workflows.learning import LearningWorkflow
 
 _AGENT_FILE = Principal(DEFAULT_TENANT, "agent file")
 
@@ -47,6 +53,21 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
     return definition
 
 
+async def _register_model(
+    database: Database, agent: Agent, definition: Definition, router: Router | None, *, shadow: bool
+) -> Lineups | None:
+    spec = agent.spec.system1
+    max_error, version = (router.max_error, router.version) if router else (spec.max_error, None)
+    basis = basis_of(definition.tools.values(), max_error)
+    lineups = (
+        await Lineups.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
+    )
+    async with database.transaction(NO_TENANT) as connection:
+        model = FileModel(version, basis, max_error, spec.mode, acts=bool(router) and not shadow)
+        await rollouts.announce(connection, agent.name, model)
+    return lineups
+
+
 @asynccontextmanager
 async def job_worker(
     agent: Agent, settings: Settings, database: Database, temporal: Client
@@ -55,19 +76,21 @@ async def job_worker(
         toolbox = await stack.enter_async_context(Toolbox(agent.functions, agent.spec.mcp, agent.folder))
         definition = await _register(database, agent, agent.define(toolbox.offered()))
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
+        lineups = await _register_model(database, agent, definition, router, shadow=shadow)
+        learning = LearningActivities(agent, database, lineups) if lineups else None
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
         if planner:
             stack.push_async_callback(planner.close)
         runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
         activities = JobActivities(
-            runtime, Decider(runtime, router, shadow=shadow), planner, Executor(runtime, toolbox)
+            runtime, Decider(runtime, lineups.of if lineups else None), planner, Executor(runtime, toolbox)
         )
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),
-            workflows=[JobWorkflow],
-            activities=activities.all(),
+            workflows=[JobWorkflow, LearningWorkflow] if learning else [JobWorkflow],
+            activities=activities.all() + (learning.all() if learning else []),
             max_cached_workflows=300,
             # Enough to keep a worker busy, and few enough that none times out while it queues.
             max_concurrent_workflow_tasks=32,
@@ -77,5 +100,5 @@ async def job_worker(
             # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
             graceful_shutdown_timeout=timedelta(seconds=longest_call + 5),
         )
-        async with running(worker, Reconciler(runtime, temporal).run(), explanation) as state:
+        async with running(worker, Reconciler(runtime, temporal, learning).run(), explanation) as state:
             yield state

@@ -14,28 +14,46 @@ from twogear.activities.record import abandon
 from twogear.activities.runtime import Runtime
 from twogear.engine.commands import Abandon, JobRef, task_queue
 from twogear.engine.errors import NotFound, Unavailable
-from twogear.faults import log_fault
+from twogear.faults import log, log_fault
+from twogear.learning.lineups import REFRESH_SECONDS
+from twogear.learning.watching import CHECK_SECONDS
 from twogear.store import jobs
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import JobEnded
+from twogear.worker.learning import LearningActivities, schedule_retraining
 from twogear.worker.webhook import announce
 
 # Temporal lists a closed workflow some time after it closes.
 _LISTING_LAG = timedelta(minutes=1)
+_SCHEDULE_RETRY_SECONDS = 300
 
 
 class Reconciler:
-    def __init__(self, runtime: Runtime, client: Client) -> None:
-        self._runtime, self._client = runtime, client
+    def __init__(self, runtime: Runtime, client: Client, learning: LearningActivities | None = None) -> None:
+        self._runtime, self._client, self._learning = runtime, client, learning
         self._database, self._agent = runtime.journal.database, runtime.spec.name
         self._searched_until: datetime | None = None
         self._has_roused = False
 
     async def run(self) -> None:
-        chores = [_every(0.5, self._resend_signals), _every(5, self._close_terminated)]
+        chores = [every(0.5, self._resend_signals), every(5, self._close_terminated), self._schedule()]
         if webhook := self._runtime.spec.webhook:
-            chores.append(_every(0.5, partial(announce, self._database, self._agent, webhook)))
+            chores.append(every(0.5, partial(announce, self._database, self._agent, webhook)))
+        if learning := self._learning:
+            chores.append(every(REFRESH_SECONDS, learning.lineups.refresh))
+            chores.append(every(CHECK_SECONDS, learning.watch.check_all, wait_first=True))
         await asyncio.gather(*chores)
+
+    async def _schedule(self) -> None:
+        seconds = self._runtime.spec.system1.retrain if self._learning else None
+        while True:
+            try:
+                await schedule_retraining(self._client, self._agent, seconds)
+                return
+            except RPCError as error:
+                if seconds:
+                    log.warning("Temporal has not taken the schedule of `system1.retrain`: %s", error.message)
+            await asyncio.sleep(_SCHEDULE_RETRY_SECONDS)
 
     async def _resend_signals(self) -> None:
         async with self._database.transaction(NO_TENANT) as connection:
@@ -68,7 +86,8 @@ class Reconciler:
                 await jobs.outcome(connection, ref)
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def every(seconds: float, chore: Callable[[], Awaitable[None]], *, wait_first: bool = False) -> None:
+    await asyncio.sleep(seconds if wait_first else 0)
     while True:
         try:
             await chore()
