@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,7 +57,13 @@ class Cluster:
         """The line that a process prints once it is ready."""
         if not (line := process.stdout and process.stdout.readline()):
             raise RuntimeError(f"It did not start:\n{(self.folder / 'log').read_text()[-2000:]}")
+        threading.Thread(target=self._drain, args=(process,), daemon=True).start()
         return line
+
+    def _drain(self, process: subprocess.Popen[bytes]) -> None:
+        """Temporal's core writes its warnings to stdout, and a worker freezes once that pipe is full."""
+        with (self.folder / "log").open("ab", buffering=0) as log:
+            log.writelines(process.stdout or ())
 
     def _start(self, *words: str) -> subprocess.Popen[bytes]:
         environment = {

@@ -25,6 +25,7 @@ _MOST_MB = 600
 _MOST_IDLE_PERCENT = 2.0
 _MOST_SLOWDOWN = 1.5
 _BATCH = 50
+_STUCK_SECONDS = 120
 _PAGE = 100
 _TOOLS = """
 import twogear
@@ -87,17 +88,24 @@ def _cluster() -> Iterator[tuple[Cluster, twogear.Client, psutil.Process]]:
         rows = (json.dumps({"text": text, "tool": "refund_order"}) for text in _EXAMPLES)
         (folder / "examples.jsonl").write_text("\n".join(rows), encoding="utf-8")
         with Cluster(folder, _AGENT) as cluster, cluster.client() as client:
-            yield cluster, client, psutil.Process(cluster.ready(cluster.start_worker()).pid)
+            try:
+                yield cluster, client, psutil.Process(cluster.ready(cluster.start_worker()).pid)
+            except Exception:
+                _tell((folder / "log").read_text(errors="replace")[-4000:])
+                raise
 
 
 def _park(client: twogear.Client, numbers: range) -> None:
     """Starts these jobs, and returns once none runs."""
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: client.run(f"Refund order A-{number}", detach=True), numbers))
-    deadline = time.monotonic() + 300
-    while client.jobs(status="running", limit=1):
+    deadline = time.monotonic() + _STUCK_SECONDS
+    while running := client.jobs(status="running", limit=1):
         if time.monotonic() > deadline:
-            raise TimeoutError("Jobs still run after five minutes.")
+            kinds = [record.kind for record in client.audit_show(running[0].id)]
+            raise TimeoutError(
+                f"{running[0].goal!r} still runs after {_STUCK_SECONDS} s. Its records: {kinds}"
+            )
         time.sleep(0.1)
 
 
@@ -163,7 +171,12 @@ def _listings(sizes: list[int], requests: int) -> dict[str, Any]:
                 for _ in range(requests)
             ]
             small, large = map(statistics.median, zip(*pairs, strict=True))
-            times[name] = {"median_ms": [round(small, 1), round(large, 1)], "ratio": round(large / small, 2)}
+            times[name] = {
+                "median_ms": [round(small, 1), round(large, 1)],
+                "ratio": round(large / small, 2),
+                # Other work on the machine only adds time, so these tell noise from a slower query.
+                "fastest_ms": [round(min(each), 1) for each in zip(*pairs, strict=True)],
+            }
     return {
         "rows": {table: [each[table] for each in tables] for table in tables[0]},
         "method": "20 real jobs, a quarter of them waiting, copied in SQL; a page is 100 entries, over HTTP",

@@ -37,6 +37,7 @@ _OTHER_RATIOS = {
 _UNDER_LOAD = ("twogear_write", "twogear_read", "pydantic_ai_instant", "langgraph_agent")
 _SETTLE_SECONDS = 0.25
 _START_SECONDS = 15
+_STALL_SECONDS = 90
 
 
 @dataclass(frozen=True)
@@ -215,9 +216,11 @@ async def _jobs_a_second(contender: Contender, folder: Path, level: int, steps: 
             await contender.run(job, steps)
 
     began = time.perf_counter()
-    await asyncio.wait_for(
-        asyncio.gather(*(caller() for _ in range(level))), _START_SECONDS + 2 * len(jobs) * steps
-    )
+    callers, noted = asyncio.gather(*(caller() for _ in range(level))), -1
+    while not (await asyncio.wait([callers], timeout=_STALL_SECONDS))[0]:
+        before, noted = noted, (folder / LEDGER).stat().st_size
+        require(noted > before, f"{contender.name} has stalled with {level} jobs at once")
+    await callers
     seconds = time.perf_counter() - began
     _gaps_ms(contender, folder, jobs, steps)
     return round(len(jobs) / seconds, 1)
