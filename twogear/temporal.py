@@ -1,12 +1,15 @@
 """The connection to Temporal, and waking a job's workflow."""
 
 import asyncio
+import logging
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from twogear.engine.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
@@ -38,12 +41,25 @@ def _tls(settings: Settings) -> TLSConfig | bool:
     return wanted and TLSConfig(server_root_ca_cert=ca, client_cert=cert, client_private_key=key)
 
 
+@cache
+def _runtime() -> Runtime:
+    # By default Temporal's core prints to stdout, where it would spoil `--json` and could fill an unread pipe.
+    forwarding = LogForwardingConfig(
+        logger=logging.getLogger("temporalio.core"), append_log_fields_to_message=False
+    )
+    return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding)))
+
+
 async def connect(settings: Settings, address: str) -> Client:
     namespace = settings.temporal_namespace
     try:
         async with asyncio.timeout(15):
             client = await Client.connect(
-                address, namespace=namespace, api_key=settings.temporal_api_key, tls=_tls(settings)
+                address,
+                namespace=namespace,
+                api_key=settings.temporal_api_key,
+                tls=_tls(settings),
+                runtime=_runtime(),
             )
             # Any question about the namespace shows whether it exists and the credentials are good.
             await client.count_workflows("WorkflowId = 'twogear'")
