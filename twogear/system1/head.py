@@ -15,6 +15,7 @@ EVIDENCE = 10
 _LAYER_WEIGHTS = np.array([1.0, 0.8], dtype=np.float32)
 _KERNEL_WEIGHT = 8.0
 _LONE_ROW_WEIGHT = 15.0
+_FEW_ROWS = 20
 _MIN_SIMILARITY = 0.3
 _ROWS_AT_ONCE = 512
 
@@ -68,7 +69,10 @@ class Head:
         # has some. A tool with little but its description is judged more by plain similarity.
         rows = np.bincount(self.labels, minlength=logits.shape[1]).clip(min=1)
         lone = np.append(_LONE_ROW_WEIGHT / rows[:-1] ** 2, 0).astype(np.float32)
-        log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest)
+        # The regressions weigh every tool the same. Where rows are many, their counts tell of the traffic.
+        usage = np.log(rows[:-1].clip(min=_FEW_ROWS), dtype=np.float32)
+        usage = np.append(usage - np.median(usage), np.float32(0))
+        log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest + usage)
         label = log_p[:, :-1].argmax(axis=1)
         own = np.arange(log_p.shape[1]) == label[:, None]
         evidence = [log_p[own] - np.logaddexp.reduce(np.where(own, -np.inf, log_p), axis=1)]

@@ -12,7 +12,7 @@ from twogear.system1 import skills
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
 
-_RECIPE = 4
+_RECIPE = 5
 """Raise this whenever the same inputs would give another model, or stored fits outlive the change."""
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 

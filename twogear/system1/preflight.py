@@ -43,9 +43,7 @@ class Preflight:
         proposal = Proposal(
             self._as_offered(output.tool or "", state, decision),
             decision.args,
-            decision.origin
-            if output.decision == "route"
-            else dict.fromkeys(decision.args, "generated") | decision.origin,
+            {name: decision.origin.get(name, "generated") for name in decision.args},
             "system1" if output.decision == "route" else "system2",
             output.confidence,
             decision.certified,
