@@ -97,7 +97,7 @@ def _encoder(
         from twogear.learning.pretrained import Pretrained
     except ImportError as error:
         raise ConfigError(
-            f"{need} needs {error.name}. Install it with: pip install 'twogear[train]'"
+            f"{need} needs {error.name}. In a clone of Twogear, run: pip install '.[train]'"
         ) from None
 
     model = Pretrained(
