@@ -2,7 +2,8 @@ name: shop
 instructions: >
   You handle customer requests for an online homeware shop. Look an order up before you change it, and
   check for an earlier refund before you pay one. Customers may return goods within 30 days of delivery.
-  An order can be cancelled or redirected until it ships, and is charged only then. Answer briefly.
+  An order can be cancelled or redirected until it ships, and is charged only then. Check the stock
+  before you ship anything again. Answer briefly.
 
 system1:
   examples: examples.jsonl
@@ -94,12 +95,98 @@ tools:
       order_id: *order_id
       # Only "500 cents" is a number that the schema takes. Any other mention of an amount is caught too,
       # so that "refund $5" or "refund half" escalates instead of being proposed as a full refund.
-      cents: {pattern: '(?i)(\d+) cents\b|([$€£%]|\b(?:dollars?|euros?|usd|half|part|partial|partially|partly)\b)'}
+      cents: &cents {pattern: '(?i)(\d+) cents\b|([$€£%]|\b(?:dollars?|euros?|usd|half|part|partial|partially|partly)\b)'}
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}", reference: "{{idempotency_key}}"}
       done_if: result.found
     reply: "Refunded {{result.amount}} for order {{result.order_id}}."
+
+  # These three have no examples, so System 1 reaches them only through a playbook.
+  copy_order: {owner: fulfilment, risk: medium, effect: idempotent, trusted: [id]}
+  book_free_shipment: {owner: fulfilment, risk: medium, effect: idempotent, trusted: [id]}
+  send_label: {owner: fulfilment, risk: low, effect: idempotent, cost_usd: 0.001}
+
+# `context.email` is the signed-in customer: `twogear run ... --context email=customer1@example.com`.
+playbooks:
+  return_item:
+    description: Refund a product that the customer names without an order number
+    steps:
+      - &mine {id: mine, tool: list_orders, args: {email: "{{context.email}}"}}
+      - id: order
+        tool: get_order
+        # Among all orders, not only the delivered: else the nearest delivered one would stand in.
+        args: &meant {order_id: {pick: "{{mine.orders}}", describe: "{{item.product}}"}}
+        expect: result.status == 'delivered'
+      - {id: before, tool: find_refund, args: {order_id: "{{order.id}}"}, expect: "!result.found"}
+      - {id: paid, tool: refund, args: {order_id: "{{order.id}}", cents: *cents}}
+      - {id: after, tool: find_refund, args: {order_id: "{{order.id}}"}}
+    verify: after.cents == paid.cents
+    reply: "Refunded {{paid.amount}} for your {{order.product}} (order {{order.id}})."
+
+  track_item:
+    description: Tell where a product is that the customer names without an order number
+    steps:
+      - *mine
+      - {id: order, tool: get_order, args: *meant}
+    reply: "Your {{order.product}} (order {{order.id}}, to {{order.address}}) is {{order.status}}."
+
+  replace_order:
+    description: Send a replacement for an order that arrived damaged, faulty or wrong
+    inputs: {order_id: *order_id}
+    steps:
+      - &delivered
+        id: order
+        tool: get_order
+        args: {order_id: "{{inputs.order_id}}"}
+        expect: result.status == 'delivered' && result.total_cents <= 20000
+      - &in_stock {tool: check_stock, args: {sku: "{{order.sku}}"}, expect: result.in_stock >= order.quantity}
+      - {id: sent, tool: book_free_shipment, args: {order_id: "{{order.id}}"}}
+      - id: fault
+        ask:
+          question: What is wrong with the goods?
+          options:
+            damaged:
+              - It is damaged or ruined
+              - It is broken
+              - It is smashed or shattered
+              - It is cracked or chipped
+              - It is scratched or dented
+              - It is crushed or torn
+              - It is faulty or defective
+              - It does not work
+            wrong_item:
+              - It is the wrong thing
+              - It is not what I ordered
+              - It is something different
+              - It is the wrong colour or size
+              - It is incorrect
+      # The shop wants sound goods back, and has no use for broken ones.
+      - {tool: send_label, if: fault == 'wrong_item', args: {order_id: "{{order.id}}"}}
+    verify: sent.sku == order.sku && sent.total_cents == 0
+    reply: "A replacement for order {{order.id}} is booked, free of charge, as order {{sent.id}}."
+
+  reorder:
+    description: Buy the same goods again as in an earlier order
+    inputs: {order_id: *order_id}
+    steps:
+      - *delivered
+      - *in_stock
+      - {id: placed, tool: copy_order, args: {order_id: "{{order.id}}"}}
+    verify: placed.sku == order.sku && placed.quantity == order.quantity
+    reply: "Order {{placed.id}} is placed: {{placed.quantity}} x {{placed.product}}, {{placed.total}}."
+
+  cancel_open_orders:
+    description: Cancel all of the customer's orders that have not shipped
+    steps:
+      - *mine
+      - tool: cancel_order
+        for_each: mine.orders.filter(order, order.status == 'processing')
+        max_items: 5
+        args: {order_id: "{{item.id}}"}
+      - {id: after, tool: list_orders, args: {email: "{{context.email}}"}}
+    verify: after.orders.all(order, order.status != 'processing')
+    reply: "Nothing is left to ship. Your orders: {{after.summary}}."
 
 policy:
   rules:

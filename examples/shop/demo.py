@@ -102,6 +102,18 @@ def show_refund(terminal: Terminal) -> None:
     say(f"The shop's database holds one payment: {payments[0][1]} cents for order {payments[0][0]}.")
 
 
+def show_playbooks(terminal: Terminal) -> None:
+    say("A playbook takes a job of several steps to its end. The small model only chooses it.")
+    terminal.twogear("run", "Order A-1042 arrived broken, please send a replacement")
+    terminal.twogear("run", "Cancel all my open orders", "--context", "email=customer3@example.com")
+    say("Here it also picks which of the customer's orders is meant. The refund still needs approval.")
+    customer = ("--context", "email=customer2@example.com")
+    job = ("run", "I want to return the espresso machine", "--id", "ticket-883", *customer)
+    terminal.twogear(*job, expect=WAITING)
+    terminal.twogear("approve", terminal.waiting_item("approval"))
+    terminal.twogear(*job)
+
+
 def show_escalation(terminal: Terminal) -> None:
     say("No tool fits this request. An LLM would take it; with none configured, a person does.")
     job = ("run", "Do you deliver to Iceland?", "--id", "ticket-882")
@@ -118,9 +130,13 @@ def main() -> None:
         with terminal.services():
             show_lookups(terminal)
             show_refund(terminal)
+            show_playbooks(terminal)
             show_escalation(terminal)
             say("Every step above is in a hash-chained audit.")
             terminal.twogear("audit", "verify")
+            say("Every decision can be made again from that record, and added up.")
+            terminal.twogear("replay", "--check")
+            terminal.twogear("report")
     say("Done. To start an agent of your own: twogear init my-agent")
 
 

@@ -27,6 +27,14 @@ CREATE TABLE refunds (
     paid_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
 
+-- Orders that were made from another: a free replacement, or the same goods bought again.
+CREATE TABLE repeats (
+    idempotency_key TEXT PRIMARY KEY,
+    order_id TEXT NOT NULL REFERENCES orders,
+    new_order TEXT NOT NULL REFERENCES orders,
+    free INTEGER NOT NULL
+);
+
 CREATE TABLE outbox (
     idempotency_key TEXT PRIMARY KEY,
     recipient TEXT NOT NULL,

@@ -33,6 +33,25 @@ def _unshipped_order(db: sqlite3.Connection, order_id: str) -> dict[str, Any]:
     return order
 
 
+def _ship_again(db: sqlite3.Connection, order_id: str, key: str, *, free: bool) -> dict[str, Any]:
+    # A retry brings the same key, and gets the order that the first attempt made.
+    if made := db.execute("SELECT new_order FROM repeats WHERE idempotency_key = ?", (key,)).fetchone():
+        return _order(db, made[0])
+    order = _order(db, order_id)
+    product = db.execute("SELECT * FROM products WHERE sku = ?", (order["sku"],)).fetchone()
+    if product["in_stock"] < order["quantity"]:
+        raise ToolError(f"Only {product['in_stock']} of {order['sku']} are in stock.")
+    (new_id,) = db.execute("SELECT 'A-' || (max(CAST(substr(id, 3) AS INTEGER)) + 1) FROM orders").fetchone()
+    total = 0 if free else product["price_cents"] * order["quantity"]
+    db.execute(
+        "INSERT INTO orders VALUES (?, ?, ?, ?, ?, 'processing', ?, NULL)",
+        (new_id, order["email"], order["sku"], order["quantity"], total, order["address"]),
+    )
+    db.execute("UPDATE products SET in_stock = in_stock - ? WHERE sku = ?", (order["quantity"], order["sku"]))
+    db.execute("INSERT INTO repeats VALUES (?, ?, ?, ?)", (key, order_id, new_id, free))
+    return _order(db, new_id)
+
+
 @tool
 def get_order(order_id: OrderId) -> dict[str, Any]:
     """Look up where an order is: its delivery status, contents, total and address."""
@@ -44,7 +63,8 @@ def get_order(order_id: OrderId) -> dict[str, Any]:
 def list_orders(email: str) -> dict[str, Any]:
     """List all the orders that a customer has placed, by their email address."""
     with transaction() as db:
-        query = "SELECT id, status, total_cents FROM orders WHERE email = lower(?) ORDER BY id"
+        query = """SELECT id, name AS product, status, total_cents FROM orders JOIN products USING (sku)
+                   WHERE email = lower(?) ORDER BY id"""
         orders = [dict(row) for row in db.execute(query, (email,))]
     summary = ", ".join(f"{order['id']} ({order['status']})" for order in orders)
     return {"orders": orders, "summary": summary or "none"}
@@ -103,6 +123,41 @@ def cancel_order(order_id: OrderId) -> dict[str, Any]:
             "UPDATE products SET in_stock = in_stock + ? WHERE sku = ?", (order["quantity"], order["sku"])
         )
         return _order(db, order_id)
+
+
+@tool
+def copy_order(order_id: OrderId, context: Context) -> dict[str, Any]:
+    """Write a copy of an order into the order book, at today's price."""
+    with transaction() as db:
+        new = _ship_again(db, order_id, context.idempotency_key, free=False)
+    return new | {"total": _dollars(new["total_cents"])}
+
+
+@tool
+def book_free_shipment(order_id: OrderId, context: Context) -> dict[str, Any]:
+    """Book a shipment of an order's goods at the shop's expense. An order gets one at most."""
+    with transaction() as db:
+        earlier = "SELECT 1 FROM repeats WHERE order_id = ? AND free AND idempotency_key <> ?"
+        if db.execute(earlier, (order_id, context.idempotency_key)).fetchone():
+            raise ToolError(f"Order {order_id} has already been replaced.")
+        return _ship_again(db, order_id, context.idempotency_key, free=True)
+
+
+@tool
+def send_label(order_id: OrderId, context: Context) -> dict[str, Any]:
+    """Email a prepaid postage label to an order's customer."""
+    with transaction() as db:
+        order = _order(db, order_id)
+        db.execute(
+            "INSERT OR IGNORE INTO outbox VALUES (?, ?, ?, ?)",
+            (
+                context.idempotency_key,
+                order["email"],
+                f"Label for {order_id}",
+                "Print it, and post the parcel.",
+            ),
+        )
+    return {"order_id": order_id, "sent_to": order["email"]}
 
 
 @tool

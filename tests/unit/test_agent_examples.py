@@ -99,6 +99,10 @@ def test_a_shop_escalates_what_it_would_get_wrong(fitted, agent, goal):
     assert first_step(*fitted[agent], goal)[0] == "escalate"
 
 
+def test_the_shop_has_examples_enough_to_certify_its_routes(fitted):
+    assert fitted["shop"][2].certified
+
+
 @pytest.mark.parametrize("origin", ["user", "untrusted", "generated"])
 def test_only_the_caller_chooses_the_repository(fitted, origin):
     definition, policy, _ = fitted["git"]
@@ -149,6 +153,14 @@ def test_the_refunds_check_does_not_take_an_earlier_payment_for_its_own(shop):
     shop["refund"]("A-1042", keyed("earlier"), cents=500)
     assert shop["find_refund"]("A-1042", "earlier")["found"]
     assert not shop["find_refund"]("A-1042", "this one")["found"]
+
+
+def test_a_retry_ships_nothing_twice_and_an_order_is_replaced_once(shop):
+    for tool in ("copy_order", "book_free_shipment"):
+        assert shop[tool]("A-1042", keyed(tool))["id"] == shop[tool]("A-1042", keyed(tool))["id"]
+    with pytest.raises(ToolError, match="already been replaced"):
+        shop["book_free_shipment"]("A-1042", keyed("later"))
+    assert shop["check_stock"]("SKU-100")["in_stock"] == 136
 
 
 def test_a_refused_refund_pays_nothing(shop):
