@@ -53,11 +53,13 @@ def review(
         if export is not None:
             _export(twogear.labels(), export, as_json)
         elif given:
-            stored = [twogear.label(decision, tool, args=arguments) for decision, tool in given]
+            stored = []
+            for decision, tool in given:
+                stored.append(twogear.label(decision, tool, args=arguments))
+                # At once, so that a mistake in a later label does not hide that this one is stored.
+                (tell if as_json else say)(f"{stored[-1].id} is labelled {tool or _NONE}.")
             if as_json:
                 say_json(stored)
-            else:
-                say("\n".join(f"{each.id} is labelled {each.tool or _NONE}." for each in stored))
         else:
             items = twogear.review(useful=useful, sample=sample)
             if as_json:
@@ -123,7 +125,7 @@ def _item_lines(item: "ReviewItem") -> Iterator[str]:
             yield f"    {'the user said' if event.type == 'user_message' else 'got'} {one_line(event.text or '', 200)}"
     picks = (f"{key} {each.tool} {each.probability:.0%}" for key, each in enumerate(item.candidates, start=1))
     yield f"  {'   '.join([*picks, 'n no tool'])}"
-    yield f"  Next: {item.suggested or 'no tool'}? ({_WHO[item.suggested_by]} chose that)"
+    yield f"  Next: {item.suggested or 'no tool'}? (suggested by {_WHO[item.suggested_by]})"
 
 
 def _ask_each(twogear: "Client", items: list["ReviewItem"]) -> None:

@@ -11,6 +11,7 @@ Signal = Literal[
 ]
 KINDS_READ = ("decision", "verdict", "result", "answered")
 
+_PLAUSIBLE = 0.2
 _SCHEMA_REASONS = ("invalid_arguments", "invalid_argument", "unknown_tool")
 
 
@@ -54,8 +55,10 @@ class Observation:
     @property
     def suggestion(self) -> tuple[Source, str | None]:
         """What a reviewer is asked to confirm, and whose it is."""
-        candidates = self.data.get("candidates") or [{"tool": None}]
-        return self.instead or ("system1", self.route or candidates[0]["tool"])
+        likely = (
+            each["tool"] for each in self.data.get("candidates", ()) if each["probability"] >= _PLAUSIBLE
+        )
+        return self.instead or ("system1", self.route or next(likely, None))
 
     @property
     def disputed(self) -> bool:

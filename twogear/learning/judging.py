@@ -1,12 +1,11 @@
 """Whether a challenger may be promoted, from labels that it was not trained on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 
 from twogear.engine.learning_views import Judgement
 from twogear.learning.evaluation import Outcome, outcomes_of
 from twogear.learning.holdout import Labelled, wording_of
 from twogear.learning.live_error import chance_of_at_least
-from twogear.system1.examples import Example
 from twogear.system1.router import Router
 
 FEWEST_ROUTES = 10
@@ -14,12 +13,9 @@ _WORSE_BELOW = 0.05
 _NAMED = 5
 
 
-def unseen(
-    labels: Sequence[Labelled], trained_on: Collection[int], others: Sequence[Example]
-) -> list[Labelled]:
-    """The regression suite, and labels given since the training. A reworded value is no new row."""
-    seen = {wording_of(example.text) for example in others}
-    seen |= {each.wording for each in labels if each.label.number in trained_on}
+def unseen(labels: Sequence[Labelled], trained_on: Iterable[str]) -> list[Labelled]:
+    """The regression suite, and labels given since the training. A request with other values is no new row."""
+    seen = set(map(wording_of, trained_on))
     distinct = {}
     for each in labels:
         events = each.example.state.recent_events if each.example.state else []

@@ -9,7 +9,8 @@ from twogear.learning import judging
 from twogear.learning.holdout import Labelled, usable
 from twogear.learning.lineups import Lineups
 from twogear.store import keys, labels, register, rollouts
-from twogear.store.database import NO_TENANT, Connection, Database
+from twogear.store.database import NO_TENANT, Database
+from twogear.store.labels import StoredLabel
 from twogear.system1.fitted import Fitted
 from twogear.system1.lessons import Lessons
 from twogear.system1.vectors import RememberingEncoder
@@ -37,7 +38,8 @@ class Retrainer:
         async with self._fitting:
             async with self._database.transaction(tenant) as connection:
                 before = (await rollouts.standing(connection, self._agent)).in_force
-                rows = [each for each in await self._labels(connection) if not each.held_out]
+                stored = await labels.of_agent(connection, self._agent)
+            rows = [each for each in await self._usable(stored) if not each.held_out]
             if before.canary:
                 return "in_canary"
             if not rows:
@@ -67,22 +69,26 @@ class Retrainer:
         """Stores the judgement, since it names jobs, and Temporal keeps none of a caller's text."""
         async with self._database.transaction(tenant, "snapshot") as connection:
             standing = await rollouts.standing(connection, self._agent)
-            rollout, rows = standing.in_force, await self._labels(connection)
+            rollout, stored = standing.in_force, await labels.of_agent(connection, self._agent)
             trained_on = await rollouts.trained_on(connection, self._agent, rollout.challenger or "")
         if (challenger := await self._lineups.router(tenant, rollout.challenger)) is None:
             return
         champion = await self._lineups.router(tenant, rollout.champion)
         champion = champion or (self._lineups.file_router if standing.file.acts else None)
 
+        rows = await self._usable(stored)
+
         def judged() -> dict[str, object]:
             base = self._file_lessons()
-            unseen = judging.unseen(rows, trained_on, [*base.examples, *base.calibration])
+            seen = [example.text for example in (*base.examples, *base.calibration)]
+            # From every label: one that was trained on may since have given way to a newer one for its request.
+            seen += [label.row["text"] for label in stored if label.number in trained_on]
+            unseen = judging.unseen(rows, seen)
             return judging.judge(challenger, champion, unseen).model_dump()
 
         judgement = await asyncio.to_thread(judged)
         async with self._database.transaction(tenant) as connection:
             await rollouts.save_judgement(connection, self._agent, judgement)
 
-    async def _labels(self, connection: Connection) -> list[Labelled]:
-        stored = await labels.of_agent(connection, self._agent)
+    async def _usable(self, stored: list[StoredLabel]) -> list[Labelled]:
         return await asyncio.to_thread(usable, stored, self._lineups.definition.tools)

@@ -78,6 +78,8 @@ async def job_worker(
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         lineups = await _register_model(database, agent, definition, router, shadow=shadow)
         learning = LearningActivities(agent, database, lineups) if lineups else None
+        if shadow and agent.spec.system1.mode is None:
+            explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
         if planner:
             stack.push_async_callback(planner.close)
