@@ -1,6 +1,5 @@
 """Every decision can be made again from Postgres alone, under the recorded versions or another agent."""
 
-import asyncio
 import sys
 from pathlib import Path
 
@@ -11,10 +10,6 @@ from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, calls
 from tests.support.world import KEY, World, in_turn, refund
 from twogear.engine.errors import ConfigError, Forbidden, NotFound
-from twogear.learning.registry import Registry
-from twogear.store.database import Database
-from twogear.tools.toolbox import Offer
-from twogear.worker.system1 import load_system1
 
 WHY = {"damaged": "The goods arrived broken or damaged", "late": "The delivery came too late"}
 LIMIT = {"rules": [{"if": "tool == 'refund' && args.cents > 5000", "then": "block"}]}
@@ -29,23 +24,11 @@ def bank(world, *, pay=PAY, why=WHY, **changes):
     return book | {"policy": LIMIT} | changes
 
 
-def store_model(world, agent):
-    definition = agent.define([Offer(function.descriptor) for function in agent.functions])
-    router, _, _ = load_system1(agent, definition, world.settings)
-
-    async def store():
-        async with Database(world.settings.database_url) as database:
-            await Registry(database).store(agent.name, router)
-
-    asyncio.run(store())
-
-
 @pytest.fixture(scope="module")
 def past(services, tmp_path_factory):
     """Jobs of every kind, and then an API with no worker and no Temporal."""
     with World(services, tmp_path_factory.mktemp("replay")) as world:
         client = world.start(**bank(world))
-        store_model(world, world.agent(**bank(world)))
         assert world.approve(client.run("Refund order A-1042", id="routed")).status == "completed"
         world.llm.script = in_turn(calls(("by_name", {})))
         assert "A-2" in client.run("My kettle arrived smashed to pieces", id="picked").output
@@ -118,6 +101,18 @@ def test_another_system1_or_playbook_lists_the_routes_answers_and_steps_that_wou
     swapped = dict(zip(WHY, reversed(WHY.values()), strict=True))
     (change,) = past.client.replay(past.agent(**bank(past, why=swapped))).changed
     assert (change.recorded["value"], change.replayed["value"]) == ("damaged", "late")
+
+
+def test_a_promoted_model_stands_unless_the_other_file_would_retire_it(past):
+    past.sql("INSERT INTO trainings SELECT 'default', agent, version, basis, '{}' FROM file_models")
+    try:
+        kept = past.client.replay(past.agent(**bank(past, system1={})))
+        retired = changes(past, system1={"max_error": 0.01})
+    finally:
+        past.sql("DELETE FROM trainings")
+
+    assert kept.changed == [] and kept.skipped["decisions_of_promoted_models"] > 0
+    assert ("routed", "decision", "call", "escalate") in retired
 
 
 def test_a_tenant_replays_its_own_jobs_only_and_reads_no_definition(past):

@@ -19,7 +19,7 @@ from twogear.engine.insights import Draft, Report
 from twogear.engine.replay import Replayer
 from twogear.engine.views import to_json
 from twogear.learning.traces import Traces
-from twogear.store import agents, figures
+from twogear.store import agents, figures, models
 from twogear.store.history import History
 
 router = APIRouter()
@@ -34,9 +34,9 @@ async def _history(who: Principal, service: Service, agent: str | None, job: str
     return await History.select(service.database, who.tenant, agent=name or None, job=job)
 
 
-def _lines(history: History, parts: AsyncIterator[Any]) -> Response:
+def _lines(heading: dict[str, Any], parts: AsyncIterator[Any]) -> Response:
     async def lines() -> AsyncIterator[str]:
-        yield f"{to_json({'jobs': history.jobs})}\n"
+        yield f"{to_json(heading)}\n"
         async for part in parts:
             yield f"{to_json(part)}\n"
         # Without this line, a stream that was cut short would read as a history in which nothing changed.
@@ -68,14 +68,16 @@ async def replay(who: Caller, service: Shared, agent: str | None = None, job: st
             await terms.prepare(batch)
             yield await asyncio.to_thread(replayer.feed, batch)
 
-    return _lines(history, parts())
+    return _lines({"jobs": history.jobs}, parts())
 
 
 @router.get("/history", response_class=StreamingResponse)
 async def records(who: Caller, service: Shared, agent: str | None = None, job: str | None = None) -> Response:
-    """For replay under another agent. JSON Lines: `{"jobs": N}`, lists of records, then `null`."""
+    """For replay under another agent. JSON Lines: `{"jobs": N, "bases": ...}`, lists of records, then `null`."""
     history = await _history(who, service, agent, job)
-    return _lines(history, ([vars(past) for past in batch] async for batch in history.batches()))
+    async with service.transaction(who) as connection:
+        heading = {"jobs": history.jobs, "bases": await models.bases(connection, agent)}
+    return _lines(heading, ([vars(past) for past in batch] async for batch in history.batches()))
 
 
 @router.get("/definition", response_model=dict[str, Any])

@@ -28,7 +28,9 @@ _SKIPPED = {
     "erased_jobs": "Jobs skipped because their content is erased: {0:,}.",
     "unreadable_jobs": "Jobs skipped because their records do not fit together: {0:,}. Run `twogear audit verify`.",
     "decisions_without_model": "Decisions skipped because their model is stale, damaged or not stored: {0:,}.",
+    "decisions_of_promoted_models": "Decisions skipped because a promoted model would still make them: {0:,}.",
 }
+_HARMLESS = {"erased_jobs", "decisions_of_promoted_models"}
 _WHO = {
     "system1": "System 1",
     "system2": "System 2",
@@ -98,8 +100,8 @@ def replay(
     for cause, count in result.skipped.items():
         tell(_SKIPPED.get(cause, f"Skipped ({cause}): {{0:,}}.").format(count), color="yellow")
     if check and not result.decisions:
-        tell("Nothing was replayed, so nothing was checked. See to TWOGEAR_URL or TWOGEAR_HOME.", color="red")
-    failed = result.changed or not result.decisions or result.skipped.keys() - {"erased_jobs"}
+        tell("Nothing was replayed, so nothing was checked. Check TWOGEAR_URL or TWOGEAR_HOME.", color="red")
+    failed = result.changed or not result.decisions or result.skipped.keys() - _HARMLESS
     raise typer.Exit(1 if check and failed else 0)
 
 

@@ -5,6 +5,7 @@ then applied, whatever came out: no tool has answered any other call.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -50,6 +51,8 @@ class Terms(Protocol):
 
     as_recorded: bool
     shadow: bool
+    promoted: Collection[str]
+    """Versions of the tenant's own models, which would go on deciding under another agent file."""
 
     def definition(self, version: str) -> Definition: ...
 
@@ -98,8 +101,8 @@ class Replayer:
         return Replay(decisions=replayed, changed=changed, jobs=jobs, skipped=dict(counts))
 
 
-class _NoModel(Exception):
-    """The model that the record names is not stored."""
+class _Skipped(Exception):
+    """One record is not replayed. The message is the cause."""
 
 
 class _JobReplay:
@@ -116,8 +119,9 @@ class _JobReplay:
         state, changes = self._state, []
         try:
             found = self._again(_Rehearsal(state, past.at), record)
-        except _NoModel:
-            found, counts["decisions_without_model"] = None, counts["decisions_without_model"] + 1
+        except _Skipped as cause:
+            found = None
+            counts[str(cause)] += 1
         if found:
             kind, recorded, replayed = found
             counts["decisions"] += 1
@@ -157,6 +161,8 @@ class _JobReplay:
             return None
         if self._state.need:
             return self._choose(record, self._state.need)
+        if data["model_version"] in self._terms.promoted:
+            raise _Skipped("decisions_of_promoted_models")
         return "decision", _of_decision(record), _of_decision(self._decide(job, record))
 
     def _system1(self, record: Record) -> System1 | None:
@@ -167,8 +173,12 @@ class _JobReplay:
         # A stale bundle reports the version that it no longer is.
         stale = data["escalation_reason"] == "stale_model" and not data.get("candidates")
         if self._terms.as_recorded and (found is None or stale):
-            raise _NoModel
+            raise _Skipped("decisions_without_model")
         return found
+
+    def _shadows(self, record: Record) -> bool:
+        same_model = self._terms.as_recorded or record.data["model_version"] in self._terms.promoted
+        return bool(record.data["shadow"]) if same_model else self._terms.shadow
 
     def _decide(self, job: _Rehearsal, record: Record) -> Record:
         state, recorded = self._state, _of_decision(record)
@@ -177,9 +187,7 @@ class _JobReplay:
             return job.new_records[0]
         given, policy_version = decisions.agent_state(state), record.data["policy_version"]
         decision = system1.decide(given, audit_id=record.data["id"], policy_version=policy_version)
-        # Whether it was allowed to act is on record. What it would have done is what is replayed.
-        shadow = recorded["outcome"] == "escalate" if self._terms.as_recorded else self._terms.shadow
-        decisions.add_system1_decision(job, decision, {}, shadow=shadow)
+        decisions.add_system1_decision(job, decision, {}, shadow=self._shadows(record))
         made = job.new_records[0]
         same_call = recorded["outcome"] == "call" and self._gist(recorded) == self._gist(_of_decision(made))
         if same_call and not self._terms.as_recorded:
@@ -200,8 +208,7 @@ class _JobReplay:
             choice = system1.choose(
                 self._state.goal, need.content["options"], pick=need.data["kind"] == "pick"
             )
-        acts = acted if self._terms.as_recorded else not self._terms.shadow
-        return "choice", recorded, _of_choice(need, choice, acts=acts)
+        return "choice", recorded, _of_choice(need, choice, acts=not self._shadows(record))
 
     def _judge(self, job: _Rehearsal, record: Record) -> Record:
         state, data, definition = self._state, record.data, self._definition()

@@ -1,5 +1,6 @@
 """What a replay runs under: the versions that each record names, or one agent throughout."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from twogear.engine.catalog import Definition
@@ -29,6 +30,7 @@ class _Model:
 
 class OtherTerms:
     as_recorded = False
+    promoted: Collection[str] = ()
 
     def __init__(self, definition: Definition, policy: Policy, router: Router | None, shadow: bool) -> None:
         self._definition, self._policy, self._router, self.shadow = definition, policy, router, shadow
@@ -47,6 +49,7 @@ class RecordedTerms:
     """`prepare` loads what a batch names, so that replaying it needs no I/O."""
 
     as_recorded, shadow = True, False
+    promoted: Collection[str] = ()
 
     def __init__(self, database: Database, versions: Versions, tenant: str) -> None:
         self._database, self._versions, self._tenant = database, versions, tenant

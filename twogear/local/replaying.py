@@ -23,16 +23,11 @@ def replay(
     job: str | None,
     on_progress: Callable[[int, int, int], None] | None,
 ) -> Replay:
-    read: Callable[[Any], Replay]
-    path, read = "/replay", Replay.model_validate
-    if under is not None:
-        path, (agent, read) = "/history", _replayer(api, under)
     changed: list[Change] = []
     skipped: Counter[str] = Counter()
     decisions = jobs = 0
-    lines = _lines(api, path, agent, job)
-    total = next(lines)["jobs"]
-    for part in map(read, lines):
+    total, parts = _as_recorded(api, agent, job) if under is None else _under(api, under, job)
+    for part in parts:
         decisions, jobs = decisions + part.decisions, jobs + part.jobs
         changed += part.changed
         skipped.update(part.skipped)
@@ -54,18 +49,33 @@ def _lines(api: Transport, path: str, agent: str | None, job: str | None) -> Ite
     raise Unavailable("The server stopped before the replay was complete. See its log, and run it again.")
 
 
-def _replayer(api: Transport, under: "Agent | str | os.PathLike[str]") -> tuple[str, Callable[[Any], Replay]]:
+def _as_recorded(api: Transport, agent: str | None, job: str | None) -> tuple[int, Iterator[Replay]]:
+    """How many jobs there are, and the result in parts."""
+    lines = _lines(api, "/replay", agent, job)
+    return next(lines)["jobs"], map(Replay.model_validate, lines)
+
+
+def _under(
+    api: Transport, under: "Agent | str | os.PathLike[str]", job: str | None
+) -> tuple[int, Iterator[Replay]]:
     from twogear.agent import Agent
     from twogear.engine.policy import Policy
     from twogear.engine.replay import PastRecord, Replayer
+    from twogear.engine.rollout import basis_of
     from twogear.learning.terms import OtherTerms
     from twogear.worker.system1 import load_system1
 
     agent = under if isinstance(under, Agent) else Agent.load(under)
     definition = _definition(api, agent)
     router, shadow, _ = load_system1(agent, definition, read_settings())
-    replayer = Replayer(OtherTerms(definition, Policy(agent.spec.policy), router, shadow))
-    return agent.name, lambda batch: replayer.feed([PastRecord(**past) for past in batch])
+    terms = OtherTerms(definition, Policy(agent.spec.policy), router, shadow)
+    lines = _lines(api, "/history", agent.name, job)
+    heading = next(lines)
+    if router and agent.spec.system1.mode != "shadow":
+        basis = basis_of(definition.tools.values(), router.max_error)
+        terms.promoted = {version for version, own in heading["bases"].items() if own == basis}
+    replayer = Replayer(terms)
+    return heading["jobs"], (replayer.feed([PastRecord(**past) for past in batch]) for batch in lines)
 
 
 def _definition(api: Transport, agent: "Agent") -> "Definition":

@@ -38,6 +38,12 @@ async def find(connection: Connection, agent: str, version: str) -> StoredModel 
     return None if row is None else StoredModel(*row)
 
 
+async def bases(connection: Connection, agent: str | None) -> dict[str, str]:
+    """For each model that this tenant has trained, the tools and bound that it holds for."""
+    rows = await connection.fetch("SELECT version, basis FROM trainings WHERE agent = $1", agent)
+    return {row["version"]: row["basis"] for row in rows}
+
+
 async def has_encoder(connection: Connection, identity: str) -> bool:
     query = "SELECT EXISTS (SELECT FROM encoders WHERE identity = $1)"
     return bool(await connection.fetchval(query, identity))
