@@ -93,8 +93,11 @@ async def offer_decisions(wanted: ReviewRequest, who: Caller, service: Shared) -
         new, sample = review.draw_sample(recent, drawn, given, acting, wanted.sample)
         if new:
             await labels.draw(connection, agent, new)
-        if any(each.key in given for each in new):
-            await live_error.enforce_bound(connection, agent)
+        shadowed = any(each.key in given for each in new) and await live_error.enforce_bound(
+            connection, agent
+        )
+    if shadowed:
+        await asyncio.sleep(IN_FORCE_SECONDS)
     chosen: list[tuple[Observed, Why]] = [(each, "sample") for each in sample]
     offered = {each.key for each in sample}
     chosen += await asyncio.to_thread(review.most_useful, recent, given, offered, wanted.useful)
