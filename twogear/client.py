@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self
 from urllib.parse import quote
 
-from twogear.engine.errors import RateLimited, Unavailable
+from twogear.engine.errors import NotFound, RateLimited, Unavailable
 from twogear.engine.insights import Draft, Replay, Report
 from twogear.engine.learning_views import Label, LabelExport, Learning, ReviewItem
 from twogear.engine.views import (
@@ -22,6 +22,7 @@ from twogear.engine.views import (
     RecordPage,
     Verification,
 )
+from twogear.faults import log
 from twogear.local.endpoint import Endpoint
 from twogear.local.replaying import replay
 from twogear.local.transport import Transport
@@ -35,6 +36,8 @@ _OUTAGE_SECONDS = 30
 
 
 def _segment(name: str) -> str:
+    if not name.strip(". ") or "/" in name:
+        raise NotFound(f"{name!r} is no job's, item's or key's name. Is a shell variable unset?")
     return quote(name, safe="", errors="replace")
 
 
@@ -157,7 +160,7 @@ class Client:
         return Verification(**self._api.send("GET", "/audit/verify", job=job_id, patient=True))
 
     def audit_export(self, out: BinaryIO, job_id: str | None = None) -> None:
-        with self._api.stream("GET", "/audit/export", job=job_id) as response:
+        with self._api.stream("GET", "/audit/export", job=job_id, patient=True) as response:
             for chunk in response.iter_bytes():
                 out.write(chunk)
 
@@ -235,7 +238,9 @@ class Client:
         self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
     ) -> list[Halt]:
         """Lifts the halt that was set with the same arguments. Returns those that still stand."""
-        return self._switch("/resume", tenant, tool, system1)
+        halts = self._switch("/resume", tenant, tool, system1)
+        self._see_released_through()
+        return halts
 
     def policy_apply(self, file: str | os.PathLike[str] | None = None) -> PolicyVersion:
         """Publish the policy in a policy file, or by default the one in the agent's file."""
@@ -267,7 +272,9 @@ class Client:
         descriptor = Descriptor.model_validate(tool.descriptor)
         signature = None if key is None else load_signer(Path(key)).sign(signed_bytes(tool.agent, descriptor))
         body = {"agent": tool.agent, "descriptor": descriptor, "signature": signature}
-        return [CatalogTool(**row) for row in self._api.send("POST", "/catalog", body)]
+        tools = [CatalogTool(**row) for row in self._api.send("POST", "/catalog", body)]
+        self._see_released_through()
+        return tools
 
     def keys_create(
         self, name: str, *, tenant: str | None = None, roles: Sequence[str] = (), scope: str | None = None
@@ -299,10 +306,15 @@ class Client:
         job = Job(**changed)
         return job if self._endpoint.is_served(job.agent) else self._follow(job, job.records)
 
+    def _see_released_through(self) -> None:
+        if self._endpoint.is_transient:
+            for job in reversed(self.jobs(status="running", limit=_PAGE)):
+                self._follow(job, job.records)
+
     def _follow(self, job: Job, start: int) -> Job:
         if job.status == "running" and not self._endpoint.prepare_to_continue(job.agent):
             return job
-        path, heard_at = f"/jobs/{_segment(job.id)}/records", time.monotonic()
+        path, heard_at, warned = f"/jobs/{_segment(job.id)}/records", time.monotonic(), False
         while True:
             try:
                 page = RecordPage(**self._api.send("GET", path, start=start, wait=10))
@@ -312,6 +324,11 @@ class Client:
                 time.sleep(1)
                 continue
             heard_at = time.monotonic()
+            if start == 1 and page.status == "running" and not page.records and not warned:
+                log.warning(
+                    "No worker has taken job %s yet. Is `twogear worker` running for %s?", job.id, job.agent
+                )
+                warned = True
             for record in page.records:
                 start = record.seq + 1
                 if self._on_record:

@@ -78,6 +78,16 @@ def test_dev_comes_back_after_a_kill_and_leaves_nothing_behind(shell):
     assert (refunds(shell), connection.exists()) == (1, False)
 
 
+def test_with_no_stack_up_resume_sees_the_released_job_through(shell):
+    shell.run("init", ".")
+    shell.run("halt")
+    job = shell.json("run", "Where is order A-1042?", code=3)
+    shell.run("resume")
+
+    assert (job["held"], shell.json("show", job["id"])["status"]) == ("halted", "completed")
+    assert "shell variable" in shell.run("show", "", code=2)[1]
+
+
 def test_two_commands_started_together_share_one_stack(shell):
     shell.run("init", ".")
     runs = [shell.start("run", "Where is order A-1042?", "--json") for _ in range(2)]

@@ -13,7 +13,7 @@ _WHO = {"system1": "System 1", "system2": "System 2", "human": "person", "code":
 _WIDTH = 140
 
 _WHY_NOT_SYSTEM1 = {
-    "shadow_mode": "it only shadows; give it `system1.examples`, and leave `system1.mode` at active",
+    "shadow_mode": "it only shadows, for want of examples, by `system1.mode` or after an alert; see `twogear learning`",
     "system1_off": "`system1.mode` is off",
     "system1_halted": "it is switched off; `twogear resume --system1` brings it back",
     "system1_error": "it failed; see the worker's log",

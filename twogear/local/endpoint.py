@@ -33,6 +33,11 @@ class Endpoint:
         self._dev = None if settings.url else self._home.running_dev()
         self._stack: LocalStack | None = None
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether nothing is known to work on jobs but what this client starts."""
+        return not (self._settings.url or self._settings.database_url or self._dev)
+
     def is_served(self, agent: str) -> bool:
         """Whether this agent's jobs go on by themselves once the client has closed."""
         return bool(self._settings.url or (self._dev and self._dev.agent == agent))

@@ -106,5 +106,7 @@ async def erase(connection: Connection, ref: JobRef, by: str) -> None:
     assert row is not None
     if row["ended_at"] is None:
         raise Conflict(f"The job is {row['status']}, and still needs its content. Cancel it first.")
+    # A fingerprint has no salt, so it could be matched to a guess at the arguments.
+    await connection.execute("UPDATE effects SET fingerprint = NULL WHERE job = $1", ref.uid)
     if await connection.execute("DELETE FROM content WHERE chain = $1", ref.uid) != "DELETE 0":
         await register.enter(connection, "job_erased", {"uid": ref.uid, "job": row["id"], "by": by})
