@@ -104,11 +104,11 @@ def show_refund(terminal: Terminal) -> None:
 
 def show_playbooks(terminal: Terminal) -> None:
     say("A playbook takes a job of several steps to its end. The small model only chooses it.")
-    terminal.twogear("run", "Order A-1042 arrived broken, please send a replacement")
+    terminal.twogear("run", "Please reorder A-1042")
     terminal.twogear("run", "Cancel all my open orders", "--context", "email=customer3@example.com")
     say("Here it also picks which of the customer's orders is meant. The refund still needs approval.")
     customer = ("--context", "email=customer2@example.com")
-    job = ("run", "I want to return the espresso machine", "--id", "ticket-883", *customer)
+    job = ("run", "Please refund my espresso machine", "--id", "ticket-883", *customer)
     terminal.twogear(*job, expect=WAITING)
     terminal.twogear("approve", terminal.waiting_item("approval"))
     terminal.twogear(*job)

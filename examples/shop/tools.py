@@ -140,6 +140,8 @@ def book_free_shipment(order_id: OrderId, context: Context) -> dict[str, Any]:
         earlier = "SELECT 1 FROM repeats WHERE order_id = ? AND free AND idempotency_key <> ?"
         if db.execute(earlier, (order_id, context.idempotency_key)).fetchone():
             raise ToolError(f"Order {order_id} has already been replaced.")
+        if db.execute("SELECT 1 FROM refunds WHERE order_id = ?", (order_id,)).fetchone():
+            raise ToolError(f"Order {order_id} has been refunded, so it is not replaced.")
         return _ship_again(db, order_id, context.idempotency_key, free=True)
 
 

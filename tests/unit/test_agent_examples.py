@@ -64,6 +64,7 @@ def first_step(definition: Definition, policy: Policy, router: Router, goal: str
         ("shop", "Refund order A-1042", "approval", "refund", ORDER),
         ("shop", "I want a refund for order A-1042", "approval", "refund", ORDER),
         ("shop", "Refund 500 cents of order A-1042", "approval", "refund", ORDER | {"cents": 500}),
+        ("shop", "Please refund my espresso machine", "allow", "return_item", {}),
         ("git", "show the recent commits", "allow", "git_log", REPO),
         (
             "git",
@@ -161,6 +162,9 @@ def test_a_retry_ships_nothing_twice_and_an_order_is_replaced_once(shop):
     with pytest.raises(ToolError, match="already been replaced"):
         shop["book_free_shipment"]("A-1042", keyed("later"))
     assert shop["check_stock"]("SKU-100")["in_stock"] == 136
+    shop["refund"]("A-1045", keyed("paid"))
+    with pytest.raises(ToolError, match="has been refunded"):
+        shop["book_free_shipment"]("A-1045", keyed("both"))
 
 
 def test_a_refused_refund_pays_nothing(shop):
