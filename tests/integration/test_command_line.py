@@ -9,11 +9,10 @@ import stat
 import subprocess
 import sys
 
-import EXAMPLES
 import pytest
 
 from tests.support.commands import Shell
-from tests.support.world import sql
+from tests.support.world import EXAMPLES, sql
 from twogear.settings import Settings
 from twogear.worker.services import Services
 

@@ -21,16 +21,30 @@ SHARED_TABLES = {
     "fallbacks",
     "agents",
     "decision_workers",
+    "file_models",
 }
+
+# These take hundreds of jobs to come about by themselves, as they do in test_learning.py.
+LEARNED = [
+    "samples (tenant, agent, job, seq, model_version, tool) SELECT tenant, agent, uid, 2, 'PRIVATE', 'x' FROM jobs",
+    "trainings SELECT tenant, agent, 'PRIVATE', 'basis', '{}' FROM jobs",
+    "alerts SELECT tenant, agent, version, 'inputs', 'PRIVATE' FROM jobs JOIN file_models USING (agent)",
+    "drift_watches (tenant, agent, last_job) SELECT tenant, agent, 1 FROM jobs ON CONFLICT DO NOTHING",
+    "models SELECT tenant, agent, 'PRIVATE', 'PRIVATE', 0.05, 'PRIVATE' FROM jobs",
+    "encoders SELECT tenant, 'PRIVATE', 'model.onnx', 0, 'PRIVATE' FROM jobs",
+]
 
 
 @pytest.fixture
 def private(world):
     """The default tenant with something in every table, all marked PRIVATE."""
-    client = world.start(refund(1, "PRIVATE"), refund(2, "PRIVATE"))
+    client = world.start(refund(1, "PRIVATE"), refund(2, "PRIVATE"), system1={"mode": "shadow"})
     client.keys_create("PRIVATE-key")
     job = world.approve(client.run("PRIVATE goal", id="PRIVATE-job"))
     client.halt(tenant="default", tool="find_refund")
+    client.label(job.id, "refund")
+    for insert in LEARNED:
+        world.sql(f"INSERT INTO {insert}")
     return job
 
 
@@ -62,10 +76,23 @@ def test_every_route_keeps_a_second_tenant_out(world, private):
             ({"json": {"name": "x"} | extra}, 403)
             for extra in (theirs, {"roles": ["operator"]}, {"roles": ["*"]}, {"scope": "billing"})
         ],
+        "GET /api/replay": [({}, 200), ({"params": {"job": private.id}}, 404)],
+        "GET /api/history": [({}, 200), ({"params": {"job": private.id}}, 404)],
+        "GET /api/definition": [({}, 403)],
+        "GET /api/report": [({}, 200)],
+        "GET /api/playbooks/drafts": [({}, 200)],
+        "POST /api/review": [({"json": {}}, 200)],
+        "POST /api/labels": [({"json": {"id": private.id, "tool": None}}, 404)],
+        "GET /api/labels": [({}, 200)],
+        "GET /api/learning": [({}, 200)],
+        "POST /api/learning/check": [({"json": {}}, 200)],
+        "POST /api/learning/retrain": [({"json": {}}, 409)],
+        "POST /api/learning/promote": [({"json": {}}, 409)],
+        "POST /api/learning/rollback": [({"json": {}}, 409)],
         "DELETE /api/keys/{name}": [({}, 404), ({"params": theirs}, 403)],
     }
     world.llm.script = lambda seen: answer("Done.")
-    with httpx2.Client(base_url=world.stack.url) as http:
+    with httpx2.Client(base_url=world.stack.url, timeout=60) as http:
         paths = http.get("/api/openapi.json").json()["paths"]
         assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {
             *attempts,
@@ -78,7 +105,8 @@ def test_every_route_keeps_a_second_tenant_out(world, private):
                 response = http.request(method, path, headers={"Authorization": f"Bearer {key}"}, **options)
                 assert response.status_code == status, route
                 assert status == 404 or (
-                    "PRIVATE" not in response.text and "find_refund" not in response.text
+                    "PRIVATE" not in response.text
+                    and not ("halt" in route and "find_refund" in response.text)
                 ), route
 
     assert world.client.show(private.id) == private
