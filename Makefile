@@ -2,8 +2,13 @@
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# transformers holds tokenizers below 1.0, so the tests that need torch get an environment on top of the first.
+TORCH_BIN := .venv-torch/bin
+TORCH_INSTALLED := .venv-torch/.installed
+TORCH_PINS := torch==2.13.0 transformers==5.27.1 tokenizers==0.23.3 onnx==1.24.0 onnxscript==0.7.2
+PACKAGES_OF := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: setup run test lint
+.PHONY: setup run test test-torch lint
 
 setup: $(INSTALLED)
 
@@ -13,6 +18,11 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
 
+# The import comes first, as these tests would skip themselves without torch.
+test-torch: $(TORCH_INSTALLED)
+	$(TORCH_BIN)/python -c 'import torch'
+	$(TORCH_BIN)/python -m pytest -k torch
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -21,6 +31,13 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	@touch $@
+
+$(TORCH_INSTALLED): $(INSTALLED) Makefile
+	$(BIN)/python -m venv --clear --without-pip .venv-torch
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES_OF))')" \
+		> "$$($(TORCH_BIN)/python $(PACKAGES_OF))/base.pth"
+	$(TORCH_BIN)/python -m pip install --no-compile $(TORCH_PINS)
 	@touch $@
 
 $(BIN)/pip:

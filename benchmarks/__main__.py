@@ -11,6 +11,8 @@ BENCHMARKS = {
     "recovery": "how soon the jobs of a killed worker go on",
     "long_job": "the cost of a step early and late in a job of 5,000",
     "steps": "the CPU cost of a durable step, beside pydantic-ai and LangGraph",
+    "decisions": "the latency and throughput of a whole decision, beside eager torch and semantic-router",
+    "gpu": "speed and parity of each back end on a GPU, with no service and no network",
     "scale": "10,000 waiting jobs, and listings over a million audit rows",
     "arguments": "whole calls with their arguments, on SNIPS and BFCL",
     "trajectories": "the next tool of recorded conversations",

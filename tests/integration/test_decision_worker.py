@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.commands import Shell
 from tests.support.world import until, with_system1
+from twogear.system1.backends.driver import why_no_gpu
 from twogear.system1.router import Router
 
 TOOLS = '''
@@ -63,6 +64,8 @@ def test_jobs_decide_on_a_decision_worker_and_escalate_when_it_is_killed(world, 
         job, decision = until(lambda: (ran := run()) and not decided_here and ran)
         assert (job.output, decision["device"], world.llm.requests) == ("It is delivered.", "cpu", [])
         assert decision["precision"] == ("int8" if backend == "onnx" else "fp32")
+    replayed = client.replay(job=job.id)
+    assert (replayed.decisions > 0, replayed.changed, replayed.skipped) == (True, [], {})
     assert (run()[0].completed_by, decided_here) == ("code", [1])
 
     with shell.background(*words) as (worker, _):
@@ -71,6 +74,12 @@ def test_jobs_decide_on_a_decision_worker_and_escalate_when_it_is_killed(world, 
         worker.wait()
         job, decision = run()
     assert (job.completed_by, decision["escalation_reason"]) == ("system2", "decision_worker_unavailable")
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="needs a machine with no GPU")
+def test_a_decision_worker_that_cannot_have_its_gpu_does_not_start(shell):
+    _, said = shell.run("worker", "--decisions", "--device", "cuda", code=2)
+    assert "cannot run on CUDA" in said
 
 
 def test_a_missed_latency_budget_escalates_with_that_reason(world, monkeypatch):

@@ -1,7 +1,6 @@
 """Keeping each System 1 in Postgres by version, and making a router of it again."""
 
 import asyncio
-import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
@@ -13,9 +12,10 @@ from twogear.engine.errors import ConfigError
 from twogear.store import models
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.models import StoredModel
-from twogear.system1.encoder import Encoder
+from twogear.system1.encoder import Encoder, digest_of
 from twogear.system1.fitted import Fitted
 from twogear.system1.lessons import Lessons
+from twogear.system1.placement import as_calibrated
 from twogear.system1.router import Router
 from twogear.system1.tensors import pack, unpack
 
@@ -23,8 +23,9 @@ from twogear.system1.tensors import pack, unpack
 class Registry:
     """Loads each encoder once. Routers are not kept: whoever loads one holds on to it."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, *, exact: bool = False) -> None:
+        """A model's back end may be missing here. With `exact` it then fails to load, else the nearest serves."""
+        self._database, self._exact = database, exact
         self._encoders: dict[str, Encoder] = {}
         self._loading = asyncio.Lock()
 
@@ -37,9 +38,9 @@ class Registry:
         async with self._database.transaction(tenant) as connection:
             if await models.exists(connection, agent, router.version):
                 return
-            if not await models.has_encoder(connection, encoder.identity):
+            if not await models.has_encoder(connection, encoder.digest):
                 files = await asyncio.to_thread(_files_of, encoder)
-                await models.save_encoder(connection, encoder.identity, *files)
+                await models.save_encoder(connection, encoder.digest, *files)
             facts, arrays = Fitted(router.version, router._model, router._skills).to_parts()
             heads = pack(arrays, {"facts": json.dumps(facts)})
             await models.save(
@@ -66,17 +67,22 @@ class Registry:
         return fitted.router(encoder, Lessons(tools, (), stored.max_error))
 
     async def _encoder(self, identity: str, tenant: str) -> Encoder:
+        digest = identity.partition(":")[0]
         async with self._loading:
-            if identity not in self._encoders:
+            if self._encoders.keys().isdisjoint((identity, digest)):
                 folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
                 async with self._database.transaction(tenant) as connection:
-                    await models.write_encoder(connection, identity, folder)
+                    await models.write_encoder(connection, digest, folder)
                 graph, tokenizer = folder / models.GRAPH, folder / models.TOKENIZER
-                if _identity(graph.read_bytes(), tokenizer.read_bytes()) != identity:
+                if digest_of(graph.read_bytes(), tokenizer.read_bytes()) != digest:
                     raise ConfigError(
                         f"The stored encoder {identity[:16]} is damaged. Restore the table `encoders`."
                     )
-                self._encoders[identity] = await asyncio.to_thread(Encoder, graph, tokenizer)
+                self._encoders[digest] = await asyncio.to_thread(Encoder, graph, tokenizer)
+            if identity not in self._encoders:
+                self._encoders[identity] = await asyncio.to_thread(
+                    as_calibrated, self._encoders[digest], identity, or_nearest=not self._exact
+                )
         return self._encoders[identity]
 
     @cached_property
@@ -85,12 +91,8 @@ class Registry:
         return tempfile.TemporaryDirectory(prefix="twogear-encoders-")
 
 
-def _identity(graph: bytes, tokenizer: bytes) -> str:
-    return hashlib.sha256(hashlib.sha256(graph).digest() + tokenizer).hexdigest()
-
-
 def _files_of(encoder: Encoder) -> tuple[bytes, bytes]:
     files = encoder.graph.read_bytes(), encoder.tokenizer.read_bytes()
-    if _identity(*files) != encoder.identity:
+    if digest_of(*files) != encoder.digest:
         raise ConfigError(f"The encoder in {encoder.graph.parent} changed while it was in use. Start again.")
     return files

@@ -60,16 +60,21 @@ class Bundle:
             raise ConfigError(f"The bundle {folder} is damaged ({cause}). {_TRAIN_AGAIN}") from None
         return cls(folder, encoder, lessons, fitted, stale)
 
-    def router(self, lessons: Lessons, cache: Path | None) -> Router:
-        """For its own lessons, or else refitted for these. The folder is never changed."""
-        if self.stale or lessons is self.lessons or lessons.version(self.encoder) == self.fitted.version:
+    def router(self, lessons: Lessons, cache: Path | None, encoder: Encoder | None = None) -> Router:
+        """For its own lessons, or else refitted for these. The folder is never changed.
+
+        `encoder` is its own on some back end. One that computes other numbers is calibrated anew.
+        """
+        encoder = encoder or self.encoder
+        unchanged = lessons is self.lessons and encoder is self.encoder
+        if self.stale or unchanged or lessons.version(encoder) == self.fitted.version:
             why = (
                 self.stale
                 and f"the bundle {self.folder} is stale, since {self.stale}. Run `twogear train` again."
             )
-            return self.fitted.router(self.encoder, lessons, why)
-        remembering = RememberingEncoder(self.encoder, known_vectors(self.folder, self.encoder))
-        return Fitted.cached(remembering, lessons, cache).router(self.encoder, lessons)
+            return self.fitted.router(encoder, lessons, why)
+        remembering = RememberingEncoder(encoder, known_vectors(self.folder, encoder))
+        return Fitted.cached(remembering, lessons, cache).router(encoder, lessons)
 
 
 def known_vectors(folder: Path, encoder: Encoder) -> dict[str, Any] | None:

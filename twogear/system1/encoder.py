@@ -1,51 +1,43 @@
-"""Text to unit vectors, on ONNX Runtime."""
+"""Text to unit vectors."""
 
+import copy
 import hashlib
-import os
-import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twogear.engine.errors import ConfigError
+from twogear.system1.backends.interface import Backend
+from twogear.system1.backends.interface import Floats as Floats
+from twogear.system1.backends.onnx_cpu import MIDDLE_OUTPUT as MIDDLE_OUTPUT
+from twogear.system1.backends.onnx_cpu import OnnxOnCpu
 from twogear.system1.download import ONNX_FILES, NoGraph, model_folder
 from twogear.system1.tokens import Tokens
 
-Floats = NDArray[np.float32]
-
-MIDDLE_OUTPUT = "middle_hidden_state"
-_BERT_LAYER = re.compile(rb"/encoder/layer\.(\d+)/output/LayerNorm/Add_1_output_0")
-
 
 class Encoder:
-    """Mean-pools a transformer's layers. Safe to share between threads."""
-
-    device = "cpu"
+    """Mean-pools a transformer's layers. Safe to share between threads. It starts on the CPU."""
 
     def __init__(self, graph: Path, tokenizer: Path) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library is imported.
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
         self.graph, self.tokenizer = graph, tokenizer
         weights, vocabulary = graph.read_bytes(), tokenizer.read_bytes()
-        self.identity = hashlib.sha256(hashlib.sha256(weights).digest() + vocabulary).hexdigest()
-        self.precision = "int8" if b"MatMulInteger" in weights or b"QuantizeLinear" in weights else "fp32"
-
+        self.digest = digest_of(weights, vocabulary)
+        self.identity = self.digest
+        """What a calibration is bound to: the files, and the back end if that computes other numbers."""
         self._tokens = Tokens(vocabulary.decode())
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = _threads()
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        weights, middle = _with_middle_layer(weights)
-        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
-        self._inputs = [entry.name for entry in self._session.get_inputs()]
-        outputs = [entry.name for entry in self._session.get_outputs()]
-        self._outputs = [outputs[0], *(name for name in outputs[1:] if name == middle)]
+        self._use(OnnxOnCpu(weights))
         self.depth, self.dimensions = self._layers("a").shape
+
+    def on(self, backend: Backend) -> Self:
+        """The same files on another back end."""
+        moved = copy.copy(self)
+        moved._use(backend)
+        moved.identity = f"{self.digest}:{backend.name}-{backend.device}-{backend.precision}"
+        return moved
 
     def fits(self, text: str) -> bool:
         """Whether `encode` reads all of this text."""
@@ -57,31 +49,39 @@ class Encoder:
 
     def layers(self, texts: Sequence[str]) -> Floats:
         """For each text, that vector and then the middle layer's, if the graph shows one."""
-        # One text a run: int8 scales are computed over the whole batch, so batch-mates would move a
-        # vector and break replay. On a CPU, padding costs about what batching gains.
-        vectors = [self._layers(text) for text in texts]
-        return np.array(vectors, dtype=np.float32).reshape(len(texts), self.depth, self.dimensions)
+        held = getattr(self._held, "layers", {})
+        if self.batch_size > 1 and not all(text in held for text in texts):
+            return self._computed(texts)
+        layers = [held[text] if text in held else self._layers(text) for text in texts]
+        return np.array(layers, dtype=np.float32).reshape(len(texts), self.depth, self.dimensions)
+
+    @contextmanager
+    def holding(self, layers: Mapping[str, Floats]) -> Iterator[None]:
+        """Meanwhile this thread is given these, which were read in a batch, for their texts."""
+        self._held.layers = layers
+        try:
+            yield
+        finally:
+            del self._held.layers
+
+    def _use(self, backend: Backend) -> None:
+        self._backend, self._held = backend, threading.local()
+        self.backend, self.device, self.precision = backend.name, backend.device, backend.precision
+        self.batch_size = backend.batch_size
 
     def _layers(self, text: str) -> Floats:
-        ids = np.array([self._tokens.window(text)], dtype=np.int64)
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        outputs = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
-        pooled = np.array([output[0].mean(axis=0) if output.ndim == 3 else output[0] for output in outputs])
-        lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
+        return np.asarray(self._computed([text])[0])
+
+    def _computed(self, texts: Sequence[str]) -> Floats:
+        pooled = self._backend.pooled([self._tokens.window(text) for text in texts])
+        lengths = np.sqrt((pooled * pooled).sum(axis=2, keepdims=True))
+        if not lengths.max() < np.inf:
+            raise FloatingPointError(f"The encoder overflowed in {self.precision}. Run it on the CPU.")
         return np.asarray(pooled / np.maximum(lengths, 1e-12), dtype=np.float32)
 
 
-def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:
-    """The graph, with its middle layer among the outputs where that can be found, and that output's name."""
-    layers = {int(found[1]): found[0] for found in _BERT_LAYER.finditer(graph)}
-    # The last layer has another name, so it is not among these.
-    if (name := layers.get((len(layers) - 1) // 2)) is None:
-        return graph, MIDDLE_OUTPUT
-    # Protocol buffers merge when they are joined, so this adds `graph {output {name}}` without the onnx package.
-    addition = name
-    for field in (1, 12, 7):
-        addition = bytes([field << 3 | 2, len(addition)]) + addition
-    return graph + addition, name.decode()
+def digest_of(graph: bytes, tokenizer: bytes) -> str:
+    return hashlib.sha256(hashlib.sha256(graph).digest() + tokenizer).hexdigest()
 
 
 def load_encoder(name_or_folder: str | None, cache: Path) -> Encoder:
@@ -107,8 +107,3 @@ def encoder_in(folder: Path, remedy: str = "Put the files there") -> Encoder:
             f"The files in {folder} are not a text encoder ({' '.join(str(error).split())[:200]}). "
             f"{remedy}, or correct system1.encoder."
         ) from None
-
-
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(4, cores // 2))

@@ -1,6 +1,7 @@
 """The tool head: which tool a text asks for, and the evidence for that choice."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ _LONE_ROW_WEIGHT = 15.0
 _FEW_ROWS = 20
 _MIN_SIMILARITY = 0.3
 _ROWS_AT_ONCE = 512
+_LEAST_RIVALS = np.array([[0], [0], [0], [-np.inf]], dtype=np.float32)
 
 
 @dataclass(frozen=True)
@@ -63,35 +65,49 @@ class Head:
 
     def choose(self, layers: Floats) -> Choices:
         """Needs at least one tool."""
-        nearest, kernel = self._compare(layers[:, 0])
-        logits = _joined(layers) @ self.weights
+        # The nearest row, the kernel, the centre and the logit, in one array so that each step is one call.
+        scores = np.zeros((4, len(layers), self.weights.shape[1]), dtype=np.float32)
+        nearest, kernel, central, logits = scores
+        self._compare(layers[:, 0], nearest, kernel)
+        np.matmul(layers[:, 0], self.centres.T, out=central)
+        np.matmul(_joined(layers), self.weights, out=logits)
+        lone, usage = self._priors
+        log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest + usage)
+        rows, label = np.arange(len(layers)), log_p[:, :-1].argmax(axis=1)
+        probabilities, best, own = np.exp(log_p), log_p[rows, label], scores[:, rows, label]
+        fits = (best > log_p[:, -1]) & (own[0] >= _MIN_SIMILARITY)
+
+        log_p[rows, label] = scores[:, rows, label] = -np.inf
+        leads = own - np.maximum(scores.max(axis=2), _LEAST_RIVALS)
+        evidence = np.empty((len(layers), EVIDENCE), dtype=np.float32)
+        evidence[:, 0] = best - np.logaddexp.reduce(log_p, axis=1)
+        evidence[:, 1:7:2], evidence[:, 2:7:2], evidence[:, 7] = own[:3].T, leads[:3].T, leads[3]
+        evidence[:, 8:] = self.traits[label]
+        return Choices(label, fits, probabilities, evidence)
+
+    @cached_property
+    def _priors(self) -> tuple[Floats, Floats]:
         # A description does not sound like a request, so the regressions give requests to any class that
         # has some. A tool with little but its description is judged more by plain similarity.
-        rows = np.bincount(self.labels, minlength=logits.shape[1]).clip(min=1)
+        rows = np.bincount(self.labels, minlength=self.weights.shape[1]).clip(min=1)
         lone = np.append(_LONE_ROW_WEIGHT / rows[:-1] ** 2, 0).astype(np.float32)
         # The regressions weigh every tool the same. Where rows are many, their counts tell of the traffic.
         usage = np.log(rows[:-1].clip(min=_FEW_ROWS), dtype=np.float32)
-        usage = np.append(usage - np.median(usage), np.float32(0))
-        log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest + usage)
-        label = log_p[:, :-1].argmax(axis=1)
-        own = np.arange(log_p.shape[1]) == label[:, None]
-        evidence = [log_p[own] - np.logaddexp.reduce(np.where(own, -np.inf, log_p), axis=1)]
-        for scores in (nearest, kernel, layers[:, 0] @ self.centres.T):
-            evidence += [scores[own], scores[own] - scores.max(axis=1, where=~own, initial=0)]
-        evidence += [logits[own] - logits.max(axis=1, where=~own, initial=-np.inf), self.traits[label]]
-        fits = (log_p[own] > log_p[:, -1]) & (nearest[own] >= _MIN_SIMILARITY)
-        return Choices(label, fits, np.exp(log_p), np.column_stack(evidence))
+        return lone, np.append(usage - np.median(usage), np.float32(0))
 
-    def _compare(self, vectors: Floats) -> tuple[Floats, Floats]:
-        """For each class, the cosine to its nearest row, and its kernel score."""
-        starts = np.flatnonzero(np.diff(self.labels, prepend=-1))
-        nearest, kernel = np.zeros((2, len(vectors), self.weights.shape[1]), dtype=np.float32)
+    @cached_property
+    def _first_rows(self) -> tuple[Labels, Labels]:
+        """The classes that have rows, and where each one's begin."""
+        return np.unique(self.labels, return_index=True)
+
+    def _compare(self, vectors: Floats, nearest: Floats, kernel: Floats) -> None:
+        """Sets, for each class, the cosine to its nearest row, and its kernel score."""
+        classes, starts = self._first_rows
         for first in range(0, len(vectors), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
             cosines = vectors[rows] @ self.vectors.T
-            nearest[rows, self.labels[starts]] = np.maximum.reduceat(cosines, starts, axis=1)
+            nearest[rows, classes] = np.maximum.reduceat(cosines, starts, axis=1)
             kernel[rows] = kernel_of(cosines[:, self.landmarks]) @ self.landmark_weights
-        return nearest, kernel
 
 
 def _shapes(vectors: Floats, labels: Labels, classes: int) -> tuple[Floats, Floats]:
@@ -108,7 +124,12 @@ def _shapes(vectors: Floats, labels: Labels, classes: int) -> tuple[Floats, Floa
     return centres, np.column_stack([tight, crowded - crowded.mean()]).astype(np.float32)
 
 
+@cache
+def _layer_shares(depth: int) -> Floats:
+    weights = _LAYER_WEIGHTS[:depth]
+    return np.asarray((weights / np.linalg.norm(weights))[:, None])
+
+
 def _joined(layers: Floats) -> Floats:
-    weights = _LAYER_WEIGHTS[: layers.shape[1]]
-    scaled = layers * (weights / np.linalg.norm(weights))[:, None]
+    scaled = layers * _layer_shares(layers.shape[1])
     return np.asarray(scaled.reshape(len(layers), layers.shape[1] * layers.shape[2]))

@@ -1,9 +1,8 @@
 """The tool head with its calibration and bound, and what it makes of a text."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from twogear.system1.bound import Bound
@@ -22,7 +21,7 @@ class Reading:
     confidence: float
     """The probability that the first of `ranking` is right."""
     ranking: list[tuple[str, float]]
-    """Every tool and its calibrated probability, best first."""
+    """Tools and their calibrated probabilities, best first."""
     close: bool
     """Whether the second tool rivals the first."""
     vector: Floats
@@ -40,8 +39,8 @@ class Model:
     calibration: Calibration
     bound: Bound
 
-    def read(self, encoder: Encoder, text: str) -> Reading:
-        """Takes masked text. One encoder pass."""
+    def read(self, encoder: Encoder, text: str, ranked: int | None = None) -> Reading:
+        """Takes masked text. One encoder pass. Ranks every tool, or only so many."""
         layers = encoder.layers([text])
         if not self.tools:
             return Reading(None, 0.0, [], False, layers[0, 0])
@@ -50,8 +49,9 @@ class Model:
         confidence = float(self.calibration.confidence(choices.evidence, [self.risks[label]])[0])
         raw = choices.probabilities[0].astype(float) + 1e-30
         # The others share what doubt is left, but never overtake the best.
-        shares = raw * min((1 - confidence) / np.delete(raw, label).sum(), confidence / raw[label])
-        others = [other for other in np.argsort(-raw[:-1], kind="stable").tolist() if other != label]
+        rest = raw[:label].sum() + raw[label + 1 :].sum()
+        shares = raw * min((1 - confidence) / rest, confidence / raw[label])
+        others = [other for other in (-raw[:-1]).argsort(kind="stable")[:ranked].tolist() if other != label]
         ranking = [(self.tools[label], confidence)]
         ranking += [(self.tools[other], min(float(shares[other]), confidence)) for other in others]
         close = bool(others and raw[others[0]] >= _CLOSE_RUNNER_UP * raw[label])
@@ -61,7 +61,8 @@ class Model:
 
     def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         facts = {"tools": self.tools, "risks": self.risks, "measured": self.measured}
-        return facts | {"calibration": asdict(self.calibration), "bound": asdict(self.bound)}, vars(self.head)
+        facts_of_fit = {"calibration": asdict(self.calibration), "bound": asdict(self.bound)}
+        return facts | facts_of_fit, {part.name: getattr(self.head, part.name) for part in fields(self.head)}
 
     @classmethod
     def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:

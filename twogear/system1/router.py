@@ -1,6 +1,6 @@
 """System 1's decision: one call that it is sure of, or the reason why there is none."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,6 +35,9 @@ class _Case:
 
     state: AgentState
     compiled: Compiled
+    text: str
+    """What the encoder read."""
+    offered: Set[str]
     reading: Reading
     bound: Bound
     """That of the head which gave the reading."""
@@ -61,6 +64,7 @@ class Router:
         """`stale` says why the bundle does not fit. Every decision then escalates with `stale_model`."""
         self._encoder, self._model, self._skills = encoder, model, skills
         self._tools = {tool.name: tool for tool in tools}
+        self._names, self._measured = frozenset(self._tools), frozenset(model.measured)
         self.version = version
         self.max_error = max_error
         self.stale = stale
@@ -83,8 +87,8 @@ class Router:
             return validate(state, call, self._tools, stamp)
         case = self._open(state)
         refusal = suspect or self._doubt_about_tool(case) or self._doubt_about_call(case)
-        reading, arguments, offered = case.reading, case.arguments, limits.offered(state, self._tools)
-        ranked = [entry for entry in reading.ranking if entry[0] in offered][:_CANDIDATES]
+        reading, arguments = case.reading, case.arguments
+        ranked = [entry for entry in reading.ranking if entry[0] in case.offered][:_CANDIDATES]
         candidates = [Candidate(tool=name, probability=round(share, 6)) for name, share in ranked]
         if refusal:
             if refusal.action == "escalate" and not reading.tool and _is_closing(case.compiled):
@@ -111,18 +115,22 @@ class Router:
 
     def _open(self, state: AgentState) -> _Case:
         compiled, steps, bound = compile_state(state), self._skills.steps, self._model.bound
-        reading = self._model.read(self._encoder, compiled.text)
+        narrowed = state.tool_catalog or state.policy.forbidden_tools
+        text, offered = compiled.text, limits.offered(state, self._names) if narrowed else self._names
+        # The candidates are the best of the tools on offer, so a narrower offer needs the whole ranking.
+        reading = self._model.read(self._encoder, text, None if narrowed else _CANDIDATES)
+        case = partial(_Case, state, compiled, text, offered)
         if not compiled.is_follow_up:
-            measured = reading.tool is None or reading.tool in self._model.measured
-            return _Case(state, compiled, reading, bound, bound.certified and measured)
+            measured = reading.tool is None or reading.tool in self._measured
+            return case(reading, bound, bound.certified and measured)
         if steps and steps.knows(compiled):
             reading = steps.read(compiled, reading.vector)
-            return _Case(state, compiled, reading, steps.bound, steps.bound.certified, known_step=True)
-        return _Case(state, compiled, reading, bound, certified=False)
+            return case(reading, steps.bound, steps.bound.certified, known_step=True)
+        return case(reading, bound, certified=False)
 
     def _doubt_about_tool(self, case: _Case) -> Refusal | None:
         state, compiled, reading = case.state, case.compiled, case.reading
-        if len(compiled.words) > MAX_CHARACTERS or not self._encoder.fits(compiled.text):
+        if len(compiled.words) > MAX_CHARACTERS or not self._encoder.fits(case.text):
             return Refusal("text_too_long")
         if compiled.answers and _is_closing(compiled):
             return _NOTHING_TO_CALL
@@ -131,13 +139,14 @@ class Router:
         sure = reading.confidence >= max(case.bound.threshold, state.policy.confidence_floor or 0)
         if reading.tool is None:
             return _NOTHING_TO_CALL if case.known_step and sure else Refusal("no_matching_tool")
-        tool, offered = self._tools[reading.tool], limits.offered(state, self._tools)
+        tool, offered = self._tools[reading.tool], case.offered
         # The runner-up is no stand-in for a tool that may not be used.
         if refusal := limits.prohibition(state, tool, limits.declared_risk(state, tool)):
             return refusal if sure else Refusal(refusal.reason)
         if tool.name not in offered:
             return Refusal("no_matching_tool")
-        if not offered.issubset(self._tools):  # The request may be for the tool that the model lacks.
+        # The request may be for the tool that the model lacks.
+        if state.tool_catalog and not offered <= self._names:
             return Refusal("stale_model")
         if limits.declared_risk(state, tool) != "low" and not case.certified:
             return Refusal("uncertified")
@@ -202,7 +211,7 @@ class Router:
         return "ambiguous_intent" if asks_for_more(words, tool, done, self._tools, self._read) else None
 
     def _read(self, clause: str) -> Reading:
-        return self._model.read(self._encoder, encoder_text(clause))
+        return self._model.read(self._encoder, encoder_text(clause), _CANDIDATES)
 
 
 def _is_closing(compiled: Compiled) -> bool:

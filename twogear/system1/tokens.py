@@ -23,6 +23,9 @@ class Tokens:
             self._tokenizer = described
 
     def fits(self, text: str) -> bool:
+        # No character of these gives more than one token, so most texts need not be tokenized twice.
+        if len(text) <= WINDOW // 2 and text.isascii():
+            return True
         return len(text) <= _MAX_CHARACTERS and len(self._all(text)) <= WINDOW
 
     def window(self, text: str) -> list[int]:

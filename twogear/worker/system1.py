@@ -9,35 +9,46 @@ from twogear.settings import Settings
 from twogear.system1.bundle import Bundle
 from twogear.system1.encoder import load_encoder
 from twogear.system1.fitted import fit_router
+from twogear.system1.placement import place
 from twogear.system1.router import Router
 
 
 def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tuple[Router | None, bool, str]:
-    """The router, whether it only shadows, and a sentence on what it will do."""
+    """The router, whether it only shadows, and what it will do and where."""
     spec = agent.spec.system1
     if spec.mode == "off":
         return None, False, "System 1 is off (`system1.mode`)."
-    router = router_of(agent, definition, settings)
+    router, where = _placed_router(agent, definition, settings, None)
     if spec.mode == "shadow" or (spec.mode is None and not spec.model and not agent.examples()):
         why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
-        return router, True, f"System 1 only shadows, and takes no call: {why}."
-    return router, False, router.explain()
+        return router, True, f"System 1 only shadows, and takes no call: {why}. {where}"
+    return router, False, f"{router.explain()} {where}"
 
 
 def router_of(agent: Agent, definition: Definition, settings: Settings, model: Path | None = None) -> Router:
     """`model` stands in for the agent's `system1.model`."""
+    return _placed_router(agent, definition, settings, model)[0]
+
+
+def _placed_router(
+    agent: Agent, definition: Definition, settings: Settings, model: Path | None
+) -> tuple[Router, str]:
     spec, tools = agent.spec.system1, list(definition.tools.values())
     if not (folder := model or spec.model):
-        return fit_router(
-            load_encoder(spec.encoder, settings.cache),
+        encoder, where = place(load_encoder(spec.encoder, settings.cache), settings.device, settings.backend)
+        router = fit_router(
+            encoder,
             tools,
             agent.examples(),
             max_error=spec.max_error,
             out_of_scope=spec.out_of_scope,
             cache=settings.cache,
         )
+        return router, where
     bundle = Bundle.load(Path(folder))
     if spec.encoder and load_encoder(spec.encoder, settings.cache).identity != bundle.encoder.identity:
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
     limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
-    return bundle.router(replace(bundle.lessons.for_tools(tools, agent.examples()), **limits), settings.cache)
+    lessons = replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
+    encoder, where = place(bundle.encoder, settings.device, settings.backend)
+    return bundle.router(lessons, settings.cache, encoder), where

@@ -1,0 +1,121 @@
+import asyncio
+import threading
+
+import pytest
+
+from tests.support.desk import ROWS, TOOLS
+from twogear.engine.contracts import AgentState
+from twogear.settings import read_settings
+from twogear.system1.batcher import Batcher, Question, QueueFull
+from twogear.system1.encoder import load_encoder
+from twogear.system1.examples import Example
+from twogear.system1.fitted import fit_router
+from twogear.system1.questions import next_call, one_of
+from twogear.system1.toolsfile import tools_from
+
+STAMP = {"audit_id": "a", "policy_version": "p"}
+STATES = [AgentState(objective=row["text"]) for row in ROWS[:12]]
+
+
+class Batching:
+    """The real back end, asking for batches as a GPU's does."""
+
+    name, device, precision, batch_size = "batching", "cpu", "int8", 8
+
+    def __init__(self, real):
+        self.real, self.sizes = real, []
+
+    def pooled(self, texts):
+        self.sizes.append(len(texts))
+        return self.real.pooled(texts)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return load_encoder(None, read_settings().cache)
+
+
+@pytest.fixture(scope="module")
+def batching(plain):
+    return plain.on(Batching(plain._backend))
+
+
+@pytest.fixture(scope="module")
+def routers(batching):
+    examples = [Example(**row) for row in ROWS]
+    return [fit_router(batching, tools_from(TOOLS, "tools"), rows) for rows in (examples, examples[::2])]
+
+
+async def occupy(batcher, encoder):
+    """Keeps both threads of a batching encoder busy until the returned event is set."""
+    release, loop, tasks = threading.Event(), asyncio.get_running_loop(), []
+    for _ in range(2):
+        started = asyncio.Event()
+
+        def hold(started=started):
+            loop.call_soon_threadsafe(started.set)
+            release.wait(60)
+
+        tasks.append(asyncio.create_task(batcher.ask(Question(encoder, hold))))
+        await started.wait()
+    return release
+
+
+async def waiting(batcher, questions):
+    tasks = [asyncio.create_task(batcher.ask(question)) for question in questions]
+    await asyncio.sleep(0)
+    return tasks
+
+
+async def test_a_lone_question_is_read_alone(routers, batching):
+    batching._backend.sizes.clear()
+    decision = await Batcher().ask(next_call(routers[0], STATES[0], **STAMP))
+    assert batching._backend.sizes == [1]
+    assert decision == routers[0].decide(STATES[0], **STAMP)
+
+
+async def test_questions_that_gather_share_a_pass_across_routers_and_get_their_own_answers(routers, batching):
+    pairs = [(routers[index % 2], state) for index, state in enumerate(STATES)]
+    alone, batcher = [router.decide(state, **STAMP) for router, state in pairs], Batcher()
+    release = await occupy(batcher, batching)
+    tasks = await waiting(batcher, [next_call(router, state, **STAMP) for router, state in pairs])
+    batching._backend.sizes.clear()
+    release.set()
+
+    assert await asyncio.gather(*tasks) == alone
+    assert sorted(batching._backend.sizes) == [4, 8]
+
+
+async def test_on_the_cpu_concurrent_decisions_are_exactly_those_made_alone(plain):
+    router, batcher = fit_router(plain, tools_from(TOOLS, "tools"), [Example(**r) for r in ROWS]), Batcher()
+    together = await asyncio.gather(*(batcher.ask(next_call(router, state, **STAMP)) for state in STATES))
+    assert together == [router.decide(state, **STAMP) for state in STATES]
+
+
+async def test_a_failing_question_fails_alone(routers, batching):
+    batcher = Batcher()
+    release = await occupy(batcher, batching)
+    broken = Question(batching, lambda: 1 / 0, lambda: [None])
+    pick = one_of(routers[0], "the red kettle", [["red kettle"], ["blue sofa"]], pick=True)
+    failing, fine = await waiting(batcher, [broken, pick])
+    release.set()
+
+    assert (await fine).index == 0
+    with pytest.raises(ZeroDivisionError):
+        await failing
+
+
+async def test_a_full_queue_refuses_at_once_and_a_cancelled_question_frees_its_place(batching):
+    batcher, ran = Batcher(capacity=2), []
+    release = await occupy(batcher, batching)
+    questions = [Question(batching, lambda name=name: ran.append(name)) for name in "abcd"]
+    first, second = await waiting(batcher, questions[:2])
+    with pytest.raises(QueueFull, match="add a decision worker"):
+        await batcher.ask(questions[2])
+    first.cancel()
+    await asyncio.wait([first])
+    (last,) = await waiting(batcher, questions[3:])
+    release.set()
+
+    await asyncio.gather(second, last)
+    assert sorted(ran) == ["b", "d"]

@@ -1,0 +1,109 @@
+"""Answering many callers' questions off the event loop, in batches where the back end gains by that."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from twogear.engine.errors import Unavailable
+from twogear.system1.backends.interface import cores
+from twogear.system1.encoder import Encoder
+
+Answer = TypeVar("Answer")
+
+CAPACITY = 512
+# The Python part of a decision holds the interpreter's lock, which more threads would only queue for.
+_MAX_CPU_THREADS = 4
+# One thread finishes a batch's decisions while the device reads the next batch.
+_GPU_THREADS = 2
+
+
+class QueueFull(Unavailable):
+    code = "system1_overloaded"
+
+
+@dataclass(frozen=True)
+class Question(Generic[Answer]):
+    encoder: Encoder
+    answer: Callable[[], Answer]
+    texts: Callable[[], Sequence[str]] = tuple
+    """What `answer` is expected to encode. It may encode others too, at the price of a pass of their own."""
+
+
+_Waiting = tuple[Question[Any], Future[Any]]
+
+
+class Batcher:
+    """There is no timer: a free thread takes at once whatever has gathered while it was busy."""
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        """`capacity` is how many questions may wait for each encoder."""
+        self._capacity = capacity
+        self._lines: dict[Encoder, _Line] = {}
+
+    async def ask(self, question: Question[Answer]) -> Answer:
+        """Raises QueueFull at once if too many wait. A question that is cancelled while it waits is not run."""
+        if (line := self._lines.get(question.encoder)) is None:
+            line = self._lines[question.encoder] = _Line(question.encoder, self._capacity)
+        future: Future[Answer] = Future()
+        line.join((question, future))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            line.leave((question, future))
+            raise
+
+
+class _Line:
+    """The questions for one encoder, whichever routers they are for, oldest first."""
+
+    def __init__(self, encoder: Encoder, capacity: int) -> None:
+        self._encoder, self._capacity = encoder, capacity
+        self._waiting: deque[_Waiting] = deque()
+        self._idle = _GPU_THREADS if encoder.batch_size > 1 else min(cores(), _MAX_CPU_THREADS)
+        self._threads = ThreadPoolExecutor(self._idle, thread_name_prefix="system1")
+        self._lock = threading.Lock()
+
+    def join(self, entry: _Waiting) -> None:
+        with self._lock:
+            if len(self._waiting) >= self._capacity:
+                raise QueueFull(
+                    f"System 1 has {self._capacity} requests waiting. Try again, or add a decision worker."
+                )
+            self._waiting.append(entry)
+            if self._idle:
+                self._idle -= 1
+                self._threads.submit(self._work)
+
+    def leave(self, entry: _Waiting) -> None:
+        with self._lock, suppress(ValueError):
+            self._waiting.remove(entry)
+
+    def _work(self) -> None:
+        while batch := self._take():
+            batch = [entry for entry in batch if entry[1].set_running_or_notify_cancel()]
+            with self._encoder.holding(self._read_together([question for question, _ in batch])):
+                for question, future in batch:
+                    try:
+                        future.set_result(question.answer())
+                    except BaseException as error:  # A Rust library's panic is no Exception.
+                        future.set_exception(error)
+
+    def _take(self) -> list[_Waiting]:
+        with self._lock:
+            count = min(len(self._waiting), self._encoder.batch_size)
+            if not count:
+                self._idle += 1
+            return [self._waiting.popleft() for _ in range(count)]
+
+    def _read_together(self, questions: list[Question[Any]]) -> dict[str, Any]:
+        if len(questions) > 1:
+            # If this fails, each question encodes for itself, so that only the one at fault fails.
+            with suppress(BaseException):
+                texts = list(dict.fromkeys(text for question in questions for text in question.texts()))
+                return dict(zip(texts, self._encoder.layers(texts), strict=True))
+        return {}
