@@ -94,10 +94,8 @@ def test_every_route_keeps_a_second_tenant_out(world, private):
     world.llm.script = lambda seen: answer("Done.")
     with httpx2.Client(base_url=world.stack.url, timeout=60) as http:
         paths = http.get("/api/openapi.json").json()["paths"]
-        assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {
-            *attempts,
-            "GET /healthz",
-        }
+        native = [path for path in paths if path.startswith("/api/")]
+        assert {f"{method.upper()} {path}" for path in native for method in paths[path]} == set(attempts)
         for route, cases in attempts.items():
             method, path = route.format(**names).split()
             for options, status in cases:

@@ -4,9 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from twogear.activities.gate import judge_due_calls
@@ -20,14 +18,15 @@ from twogear.faults import log_fault
 from twogear.store import decision_workers, switches
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import Edit
-from twogear.system1.choosing import choose
+from twogear.system1 import questions
+from twogear.system1.batcher import Batcher, Question, QueueFull
 from twogear.system1.router import Router
 
 _FAILURES_TO_TRIP = 5
 _TRIPPED_SECONDS = 30.0
 _LOOK_AGAIN_SECONDS = 0.5
 
-Question = Callable[[], Decision | Choice]
+Asked = Question[Decision | Choice]
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Decider:
     ) -> None:
         """`dedicated` is for a decision worker. Without it, decisions are left to one if there is any."""
         self._runtime, self._lineup_of, self._dedicated = runtime, lineup_of, dedicated
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="system1")
+        self._batcher = Batcher()
         self._failures = 0
         self._tripped_until = 0.0
         self._has_workers, self._looked_at = False, -math.inf
@@ -108,7 +107,7 @@ class Decider:
                 await judge_due_calls(self._runtime, edit)
         return edit.job
 
-    async def _ask(self, question: Question) -> Decision | Choice | str:
+    async def _ask(self, question: Asked) -> Decision | Choice | str:
         """The answer, or the reason why there is none."""
         if time.monotonic() < self._tripped_until:
             return "system1_error"
@@ -116,6 +115,8 @@ class Decider:
             answer = await self._infer(question)
         except TimeoutError:
             return "latency_budget"
+        except QueueFull as error:
+            return error.code
         except Exception as error:
             log_fault("System 1", error)
             self._failures += 1
@@ -125,11 +126,11 @@ class Decider:
         self._failures = 0
         return answer
 
-    async def _second_opinion(self, question: Question) -> dict[str, Any]:
+    async def _second_opinion(self, question: Asked) -> dict[str, Any]:
         """Its failure is not the acting model's, so it escalates nothing."""
         try:
             answer = await self._infer(question)
-        except TimeoutError:
+        except (TimeoutError, QueueFull):
             return {}
         except Exception as error:
             log_fault("The model beside System 1", error)
@@ -137,10 +138,10 @@ class Decider:
         assert isinstance(answer, Decision)
         return {"beside": answer.output.model_dump(include={"model_version", "tool", "confidence"})}
 
-    async def _infer(self, question: Question) -> Decision | Choice:
+    async def _infer(self, question: Asked) -> Decision | Choice:
         budget_ms = self._runtime.spec.system1.latency_budget_ms
         async with asyncio.timeout(budget_ms and budget_ms / 1000):
-            return await asyncio.get_running_loop().run_in_executor(self._thread, question)
+            return await self._batcher.ask(question)
 
     async def _escalate_outage(self, edit: Edit, reason: str, facts: dict[str, Any]) -> None:
         planner = self._runtime.spec.system2
@@ -161,11 +162,11 @@ def _facts(edit: Edit) -> dict[str, Any]:
     return facts | {"screening": True} if state.escalation and not state.need else facts
 
 
-def _question(router: Router, edit: Edit) -> Question:
+def _question(router: Router, edit: Edit) -> Asked:
     state = edit.job.state
     if need := state.need:
-        return partial(
-            choose, router._encoder, state.goal, need.content["options"], pick=need.data["kind"] == "pick"
-        )
+        return questions.one_of(router, state.goal, need.content["options"], pick=need.data["kind"] == "pick")
     given = decisions.agent_state(state)
-    return partial(router.decide, given, audit_id=state.next_id("dec"), policy_version=edit.policy_version)
+    return questions.next_call(
+        router, given, audit_id=state.next_id("dec"), policy_version=edit.policy_version
+    )

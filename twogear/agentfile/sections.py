@@ -66,7 +66,7 @@ def policy_in(document: Document, folder: Path) -> PolicySpec:
 
 
 def _is_unknown(key: str) -> bool:
-    return key not in AgentSpec.model_fields and key != "workspace"
+    return key not in AgentSpec.model_fields
 
 
 def policy_from(document: Document, value: Any, path: KeyPath) -> PolicySpec:
@@ -79,8 +79,6 @@ def policy_from(document: Document, value: Any, path: KeyPath) -> PolicySpec:
 
 def spec_in(document: Document, folder: Path) -> AgentSpec:
     data = {key: value for key, value in document.data.items() if key != "policy"}
-    if data.get("workspace") is False:
-        del data["workspace"]
     if isinstance(data.get("tools"), list):
         raise document.error(
             ("tools",), "a list does not fit here. Write `name:` for each tool, with no dash"

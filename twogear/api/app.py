@@ -12,12 +12,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from twogear.api import audit, control, insight, jobs, promotion, review
+from twogear.api import audit, console, control, health, insight, jobs, promotion, review, systemone, uhp
 from twogear.api.guards import RequestGuard, error_response, refusal
-from twogear.api.service import Service, reply
+from twogear.api.service import Service
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
 from twogear.faults import log_fault
-from twogear.store.database import NO_TENANT
 
 
 def create_app(service: Service) -> FastAPI:
@@ -34,11 +33,8 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(_QuietFaults)
     for routes in (jobs, audit, control, insight, review, promotion):
         app.include_router(routes.router, prefix="/api")
-
-    @app.get("/healthz")
-    async def health() -> Response:
-        async with service.database.transaction(NO_TENANT):
-            return reply({"status": "ok"})
+    for part in (systemone, uhp, console, health):
+        part.install(app)
 
     @app.exception_handler(TwogearError)
     async def refused(request: Request, error: TwogearError) -> Response:
@@ -102,7 +98,7 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         create_app(service),
-        lifespan="off",
+        lifespan="on",
         log_config=None,
         access_log=False,
         ws="none",

@@ -1,12 +1,31 @@
 """Writing the starter agent."""
 
+import shlex
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from twogear.cli.options import AsJson
+from twogear.cli.terminal import say, say_json
 from twogear.engine.errors import ConfigError
+
+app = typer.Typer()
 
 _STARTER_FILES = ("agent.yaml", "tools.py", "examples.jsonl")
 _GITIGNORE = b"# Twogear's local state holds an API key.\n.twogear/\n__pycache__/\nshop.db*\n"
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
+    """Write a working starter agent."""
+    written = write_starter(folder)
+    if as_json:
+        say_json({"folder": str(folder), "files": [str(file) for file in written]})
+    else:
+        say(f"Wrote {', '.join(file.name for file in written)} in {folder}. Try it:")
+        say(f'  cd {shlex.quote(str(folder))}\n  twogear run "Where is order A-1042?"')
 
 
 def write_starter(folder: Path) -> list[Path]:

@@ -1,6 +1,5 @@
-"""Commands that set Twogear up and keep it running."""
+"""Commands that keep Twogear running."""
 
-import shlex
 import signal
 import sys
 import time
@@ -19,19 +18,6 @@ app = typer.Typer()
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 DEFAULT_PORT = 8420
-
-
-@app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
-    """Write a working starter agent."""
-    from twogear.cli.init import write_starter
-
-    files = write_starter(folder)
-    if as_json:
-        say_json({"folder": str(folder), "files": [str(file) for file in files]})
-    else:
-        say(f"Wrote {', '.join(file.name for file in files)} in {folder}. Try it:")
-        say(f'  cd {shlex.quote(str(folder))}\n  twogear run "Where is order A-1042?"')
 
 
 @app.command()

@@ -156,6 +156,7 @@ class AgentSpec(Spec):
     system2: System2Spec | None = None
     mcp: dict[str, McpSpec] = {}
     python: list[str] = []
+    workspace: bool = False
     tools: dict[str, ToolRules] = {}
     playbooks: dict[Name, Playbook] = {}
     policy: PolicySpec = PolicySpec()

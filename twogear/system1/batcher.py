@@ -14,6 +14,7 @@ from twogear.system1.backends.interface import cores
 from twogear.system1.encoder import Encoder
 
 Answer = TypeVar("Answer")
+Answer_co = TypeVar("Answer_co", covariant=True)
 
 CAPACITY = 512
 # The Python part of a decision holds the interpreter's lock, which more threads would only queue for.
@@ -27,9 +28,9 @@ class QueueFull(Unavailable):
 
 
 @dataclass(frozen=True)
-class Question(Generic[Answer]):
+class Question(Generic[Answer_co]):
     encoder: Encoder
-    answer: Callable[[], Answer]
+    answer: Callable[[], Answer_co]
     texts: Callable[[], Sequence[str]] = tuple
     """What `answer` is expected to encode. It may encode others too, at the price of a pass of their own."""
 

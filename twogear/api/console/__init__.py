@@ -1,0 +1,7 @@
+"""The console."""
+
+from fastapi import FastAPI
+
+
+def install(app: FastAPI) -> None:
+    pass
