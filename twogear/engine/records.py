@@ -44,6 +44,7 @@ Kind = Literal[
     "rolled_back",
     "alert_raised",
     "alert_cleared",
+    "questions_answered",
 ]
 
 Source = Literal["code", "system1", "system2", "human"]

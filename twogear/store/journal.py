@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, cast
 
+from twogear import telemetry
 from twogear.engine import machine
 from twogear.engine.access import Principal
 from twogear.engine.commands import JobRef
@@ -75,6 +76,7 @@ class Journal:
             content = {"goal": goal, "context": context, "salt": secrets.token_hex(16)}
             job.add("started", {"job": job_id, "agent": agent, "by": who.name}, content)
             await self.write(connection, job, row["head"], row["created_at"], wake=True)
+        telemetry.committed(job)
         return ref
 
     def last_seen(self, ref: JobRef) -> JobState | None:
@@ -108,6 +110,8 @@ class Journal:
             elif by_workflow and row["waking"]:
                 awake = "UPDATE jobs SET wake_at = NULL, status = $2, held = $3 WHERE uid = $1"
                 await connection.execute(awake, ref.uid, state.status, state.held)
+        if job.new_records:
+            telemetry.committed(job)
         if not state.ended and not state.item:
             self._states[ref] = state
             if len(self._states) > _CACHED_STATES:
