@@ -13,8 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twogear.api import audit, console, control, health, insight, jobs, promotion, review, systemone, uhp
-from twogear.api.guards import RequestGuard, error_response, refusal
+from twogear.api.guards import RequestGuard
+from twogear.api.refusals import Refused, refusal, speaks_protocol
 from twogear.api.service import Service
+from twogear.api.versions import NegotiateVersion
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
 from twogear.faults import log_fault
 
@@ -31,6 +33,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(RequestGuard)
     app.add_middleware(_QuietFaults)
+    app.add_middleware(NegotiateVersion)
     for routes in (jobs, audit, control, insight, review, promotion):
         app.include_router(routes.router, prefix="/api")
     for part in (systemone, uhp, console, health):
@@ -38,19 +41,30 @@ def create_app(service: Service) -> FastAPI:
 
     @app.exception_handler(TwogearError)
     async def refused(request: Request, error: TwogearError) -> Response:
-        return refusal(error)
+        return refusal(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"][1:])) or "the body"
         cause = first["msg"].removeprefix("Value error, ")
-        return refusal(InvalidRequest(f"{field} is wrong: {cause}. Correct it, and send the request again."))
+        message = f"{field} is wrong: {cause}. Correct it, and send the request again."
+        if isinstance(error.body, bytes):
+            message = "The body was not sent as JSON. Send it with `Content-Type: application/json`."
+        if not speaks_protocol(request.scope):
+            return refusal(request.scope, InvalidRequest(message))
+        param = field if first["loc"][1:] else None
+        return refusal(request.scope, Refused(400, "invalid_input", message, param=param))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         code = "not_found" if error.status_code == 404 else "invalid_request"
-        return error_response(error.status_code, code, f"{error.detail}. /api/openapi.json lists the routes.")
+        if speaks_protocol(request.scope):
+            code = "invalid_input" if error.status_code == 400 else f"twogear_{code}"
+        message = f"{str(error.detail).rstrip('.')}. /api/openapi.json lists the routes."
+        response = refusal(request.scope, Refused(error.status_code, code, message))
+        response.headers.update(error.headers or {})
+        return response
 
     return app
 
@@ -66,10 +80,10 @@ class _QuietFaults:
             await self._app(scope, receive, send)
         except Exception as error:
             log_fault("A request", error)
+            code = "twogear_internal_error" if speaks_protocol(scope) else "internal_error"
+            response = refusal(scope, Refused(500, code, "The server failed. See its log."))
             with suppress(RuntimeError):  # A streamed response has already begun.
-                await error_response(500, "internal_error", "The server failed. See its log.")(
-                    scope, receive, send
-                )
+                await response(scope, receive, send)
 
 
 class _Server(uvicorn.Server):

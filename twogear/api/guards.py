@@ -1,36 +1,30 @@
 """Quick refusals of requests that are too large, too deep or too many."""
 
+import asyncio
+import gzip
+import io
 import json
 import math
+import sys
 import time
+import zlib
 
-from starlette.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from twogear.api.refusals import refusal, speaks_protocol, too_large
 from twogear.engine import errors
 from twogear.engine.access import Principal
 from twogear.engine.limits import MAX_DEPTH, MAX_REQUEST_BYTES, too_deep
 
-_STATUS: dict[type[errors.TwogearError], int] = {
-    errors.Unauthenticated: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.Conflict: 409,
-    errors.TooLarge: 413,
-    errors.RateLimited: 429,
-    errors.Unavailable: 503,
-}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
-
-def error_response(status: int, code: str, message: str) -> JSONResponse:
-    printable = message.encode(errors="backslashreplace").decode()
-    return JSONResponse({"error": {"code": code, "message": printable}}, status, _HEADERS.get(status))
-
-
-def refusal(error: errors.TwogearError) -> JSONResponse:
-    status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 422)
-    return error_response(status, error.code, str(error))
+_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+# A frame's header may ask for any amount of memory. HTTP allows a window of 8 MiB (RFC 9659).
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
 
 
 class RateLimiter:
@@ -68,23 +62,51 @@ def _check_json(body: bytes) -> None:
         raise errors.InvalidRequest(f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
 
 
-async def _read_body(scope: Scope, receive: Receive) -> bytes:
-    too_large = errors.TooLarge(
-        f"The request is over {MAX_REQUEST_BYTES // 2**20} MiB. Pass large data by reference."
-    )
-    if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_REQUEST_BYTES:
-        raise too_large
+def _is_form(headers: Headers) -> bool:
+    return headers.get("content-type", "").partition(";")[0].strip().lower() in _FORMS
+
+
+def _oversized(scope: Scope) -> errors.TwogearError:
+    message = f"The request is over {MAX_REQUEST_BYTES // 2**20} MiB. Pass large data by reference."
+    return too_large(message, MAX_REQUEST_BYTES) if speaks_protocol(scope) else errors.TooLarge(message)
+
+
+async def _read_body(scope: Scope, headers: Headers, receive: Receive) -> bytes:
+    if int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise _oversized(scope)
     body = bytearray()
     while True:
         message = await receive()
         body += message.get("body", b"")
         if len(body) > MAX_REQUEST_BYTES:
-            raise too_large
+            raise _oversized(scope)
         if not message.get("more_body"):
             return bytes(body)
 
 
+def _decompress(scope: Scope, body: bytes, encoding: str) -> bytes:
+    """Reads no further than the limit, so a small body cannot become a huge one."""
+    reader: gzip.GzipFile | zstd.ZstdFile
+    if encoding in ("gzip", "x-gzip"):
+        reader = gzip.GzipFile(fileobj=io.BytesIO(body))
+    elif encoding == "zstd":
+        reader = zstd.ZstdFile(io.BytesIO(body), options=_ZSTD_OPTIONS)
+    else:
+        raise errors.InvalidRequest("This Content-Encoding is not supported. Use gzip, zstd or none.")
+    try:
+        plain = reader.read(MAX_REQUEST_BYTES + 1)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
+        raise errors.InvalidRequest(
+            f"The body cannot be read as {encoding}: {error}. Compress it again, or drop Content-Encoding."
+        ) from None
+    if len(plain) > MAX_REQUEST_BYTES:
+        raise _oversized(scope)
+    return plain
+
+
 class RequestGuard:
+    """Hands on a body that is whole, decompressed and, unless it is a form, sound JSON."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -92,13 +114,22 @@ class RequestGuard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        headers = Headers(scope=scope)
         try:
             if "\0" in scope["path"] or b"%00" in scope["query_string"]:
                 raise errors.InvalidRequest("The address holds a NUL character. Remove it.")
-            if body := await _read_body(scope, receive):
+            body = await _read_body(scope, headers, receive)
+            encoding = headers.get("content-encoding", "").strip().lower()
+            if body and encoding not in ("", "identity"):
+                body = await asyncio.to_thread(_decompress, scope, body, encoding)
+                kept = [
+                    pair for pair in headers.raw if pair[0] not in (b"content-encoding", b"content-length")
+                ]
+                scope["headers"] = [*kept, (b"content-length", str(len(body)).encode())]
+            if body and not _is_form(headers):
                 _check_json(body)
         except errors.TwogearError as error:
-            await refusal(error)(scope, receive, send)
+            await refusal(scope, error)(scope, receive, send)
             return
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
