@@ -12,6 +12,7 @@ from twogear.engine.catalog import Definition, Tool
 from twogear.engine.spec import AgentSpec, PolicySpec, ToolRules
 from twogear.system1.examples import Example, read_examples
 from twogear.tools.python import PythonTool, load_tools
+from twogear.tools.workspace import described as workspace_tools
 
 if TYPE_CHECKING:
     from twogear.tools.toolbox import Offer
@@ -34,7 +35,7 @@ class Agent:
     source: Path | None
     """The file that `load` read."""
     functions: list[PythonTool]
-    """The Python tools that are allowed."""
+    """The Python tools that are allowed, the workspace's among them."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class Agent:
         system2: Section | None = None,
         mcp: Section | None = None,
         python: Sequence[StrPath] = (),
+        workspace: bool = False,
         playbooks: Section | None = None,
         policy: Section | StrPath | None = None,
         budget: Section | None = None,
@@ -61,6 +63,7 @@ class Agent:
                 "system2": system2,
                 "mcp": mcp,
                 "python": python,
+                "workspace": workspace,
                 "playbooks": playbooks,
                 "policy": policy,
                 "budget": budget,
@@ -105,6 +108,7 @@ class Agent:
             playbooks=self.spec.playbooks,
             budget=self.spec.budget,
             has_planner=self.spec.system2 is not None,
+            workspace=self.spec.workspace,
         )
 
     def __repr__(self) -> str:
@@ -116,8 +120,13 @@ class Agent:
         self._document, self.folder = document, folder.resolve()
         spec = sections.spec_in(document, self.folder)
         declared = _distinct([*given, *(tool for path in spec.python for tool in load_tools(Path(path)))])
+        built_in = workspace_tools() if spec.workspace else []
+        declared += built_in
         by_name = {function.descriptor.name: function for function in declared}
         listed = spec.tools if "tools" in document.data else dict.fromkeys(by_name, ToolRules())
+        listed = listed | {
+            name: ToolRules() for each in built_in if (name := each.descriptor.name) not in listed
+        }
         allowed = {name: _merged(document, by_name.get(name), rules) for name, rules in listed.items()}
         self.spec = spec.model_copy(update={"tools": allowed})
         self.functions = [function for function in declared if function.descriptor.name in allowed]

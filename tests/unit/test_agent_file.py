@@ -78,7 +78,7 @@ MISTAKES = [
     ("name: again", 3, "given twice, first on line 1"),
     ("budgit: {}", 3, "Did you mean `budget`?"),
     ("recipes: {}", 3, "unknown key"),
-    ("workspace: true", 3, "unknown key"),
+    ("workspace: [a]", 3, "true or false"),
     ("budget:\n  steps: many", 4, "'many' does not fit here. Write a whole number"),
     ("budget:\n  steps: true", 4, "Write a whole number"),
     ("budget:\n  steps: 0", 4, "at least 1"),

@@ -13,6 +13,7 @@ from twogear.engine.schemas import schema_fault
 from twogear.engine.spec import AgentSpec, Check, ToolRules
 from twogear.engine.templates import references
 from twogear.engine.transcript import ASK_USER
+from twogear.tools import workspace
 
 _KEYWORDS_THAT_ADD_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties")
 
@@ -111,6 +112,8 @@ def join(spec: AgentSpec, offered: Offered, *, unlisted: Collection[str], partia
         elif not partial:
             spare = [other for other in (*sources, *unlisted) if other not in spec.tools]
             remedy = suggestion(name, spare, otherwise="Add what offers it to `python` or `mcp`")
+            if name in workspace.NAMES:
+                remedy = "For Twogear's own, set `workspace: true`"
             raise SpecError(("tools", name), f"no Python function or MCP server offers this tool. {remedy}")
     for tool in tools.values():
         _check_parameters(tool, tools)
@@ -122,6 +125,8 @@ def _tool(spec: AgentSpec, rules: ToolRules, sources: Offered) -> Tool:
     path = ("tools", descriptor.name)
     if len(sources) > 1:
         owners = [f"the MCP server {owner!r}" if owner else "a Python function" for _, owner in sources]
+        if spec.workspace and descriptor.name in workspace.NAMES:
+            owners[owners.index("a Python function")] = "`workspace: true`"
         raise SpecError(path, f"this name is offered twice, by {' and by '.join(owners)}. Rename or drop one")
     if fault := schema_fault(descriptor.input_schema):
         raise SpecError(

@@ -68,6 +68,7 @@ class Definition(Spec):
     playbooks: dict[str, Playbook] = {}
     budget: Budget = Budget()
     has_planner: bool = False
+    workspace: bool = False
 
     def describing(self, descriptor: Descriptor) -> "Definition":
         """The same rules, for a tool that now describes itself differently."""

@@ -24,8 +24,10 @@ from twogear.store import agents, catalog, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
 from twogear.store.rollouts import FileModel
+from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router
 from twogear.system2.planner import Planner
+from twogear.tools import workspace
 from twogear.tools.toolbox import Toolbox
 from twogear.worker.learning import LearningActivities
 from twogear.worker.reconciler import Reconciler
@@ -73,7 +75,8 @@ async def job_worker(
     agent: Agent, settings: Settings, database: Database, temporal: Client
 ) -> AsyncIterator[Running]:
     async with AsyncExitStack() as stack:
-        toolbox = await stack.enter_async_context(Toolbox(agent.functions, agent.spec.mcp, agent.folder))
+        functions = workspace.connected(agent.functions, Workspaces(database))
+        toolbox = await stack.enter_async_context(Toolbox(functions, agent.spec.mcp, agent.folder))
         definition = await _register(database, agent, agent.define(toolbox.offered()))
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         lineups = await _register_model(database, agent, definition, router, shadow=shadow)

@@ -1,0 +1,43 @@
+"""What a workspace may hold."""
+
+import unicodedata
+from dataclasses import dataclass
+from datetime import datetime
+
+from twogear.engine.errors import InvalidRequest
+
+MAX_FILE_BYTES = 5 * 2**20
+"""As base64, a file of this size still fits in a request."""
+MAX_WORKSPACE_BYTES = 100 * 2**20
+MAX_WORKSPACE_FILES = 1000
+MAX_PATH_BYTES = 255
+
+WRITTEN = "workspace_files"
+"""A tool's result lists the paths that it wrote under this key. A response cites those files."""
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    size: int
+    written_at: datetime
+
+
+def confined(path: str) -> str:
+    """The path in its one spelling. It is also safe for a client to join to a folder of its own."""
+    # Control and format characters, and lone surrogates.
+    if any(unicodedata.category(character) in ("Cc", "Cf", "Cs") for character in path):
+        raise InvalidRequest("A file's path may hold no control character. Use a name like notes/a.txt.")
+    parts = [part for part in unicodedata.normalize("NFC", path).split("/") if part not in ("", ".")]
+    plain = "/".join(parts)
+    if len(plain.encode()) > MAX_PATH_BYTES:
+        raise InvalidRequest(f"A file's path may be {MAX_PATH_BYTES} bytes long. Use a shorter one.")
+    rooted = path.startswith("/") or plain.startswith("~/") or plain[1:2] == ":"
+    if rooted or "\\" in path or any(not part.strip(". ") for part in parts):
+        raise InvalidRequest(
+            f"{path[:MAX_PATH_BYTES]!r} is not inside the workspace. Use a relative path like notes/a.txt, "
+            "with no '..' or backslash."
+        )
+    if not parts or path.endswith("/"):
+        raise InvalidRequest("The path names no file. Use one like notes/a.txt.")
+    return plain

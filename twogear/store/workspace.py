@@ -1,0 +1,86 @@
+"""Workspaces: one folder of files for each conversation. A file is a row, so there are no links to follow."""
+
+from dataclasses import dataclass
+
+from twogear.engine.errors import InvalidRequest, NotFound, TooLarge
+from twogear.engine.files import MAX_FILE_BYTES, MAX_WORKSPACE_BYTES, MAX_WORKSPACE_FILES, File, confined
+from twogear.store.database import Connection, Database
+
+
+async def conversation_of(connection: Connection, job_id: str) -> tuple[str, str]:
+    """A job's conversation, and its own uid. A job on its own is a conversation of one."""
+    row = await connection.fetchrow(
+        "SELECT coalesce(conversation, uid)::text, uid::text FROM jobs WHERE id = $1", job_id
+    )
+    if row is None:
+        raise NotFound(f"There is no job {job_id!r}. `twogear jobs` lists them.")
+    return row[0], row[1]
+
+
+async def lock(connection: Connection, conversation: str) -> None:
+    """Until the transaction ends, nobody else writes to this conversation's files, continues it or erases it."""
+    await connection.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 847201))", conversation)
+
+
+async def put(connection: Connection, conversation: str, job_uid: str, path: str, body: bytes) -> str:
+    """Create or replace a file, and return its path as stored. It is erased with the job that last wrote it."""
+    path = confined(path)
+    if len(body) > MAX_FILE_BYTES:
+        raise TooLarge(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Split it into smaller files.")
+    await lock(connection, conversation)
+    others = [file for file in await listing(connection, conversation) if file.path != path]
+    for other in others:
+        if other.path.startswith(f"{path}/") or path.startswith(f"{other.path}/"):
+            raise InvalidRequest(f"{path} clashes with {other.path}: a file is no folder. Use another path.")
+    if (
+        len(others) >= MAX_WORKSPACE_FILES
+        or sum(file.size for file in others) + len(body) > MAX_WORKSPACE_BYTES
+    ):
+        raise TooLarge(
+            f"The workspace is full: it holds {MAX_WORKSPACE_FILES} files and {MAX_WORKSPACE_BYTES // 2**20} MiB. "
+            "Overwrite a file, or start a new conversation."
+        )
+    await connection.execute(
+        """INSERT INTO workspace_files (tenant, conversation, path, body, job)
+           VALUES (current_setting('twogear.tenant'), $1, $2, $3, $4)
+           ON CONFLICT (conversation, path) DO UPDATE SET body = $3, job = $4, written_at = now()""",
+        *(conversation, path, body, job_uid),
+    )
+    return path
+
+
+async def get(connection: Connection, conversation: str, path: str) -> bytes:
+    body: bytes | None = await connection.fetchval(
+        "SELECT body FROM workspace_files WHERE conversation = $1 AND path = $2", conversation, confined(path)
+    )
+    if body is None:
+        raise NotFound(f"The workspace has no file {confined(path)!r}. List its files to see what it has.")
+    return body
+
+
+async def listing(connection: Connection, conversation: str) -> list[File]:
+    rows = await connection.fetch(
+        """SELECT path, octet_length(body), written_at FROM workspace_files
+           WHERE conversation = $1 ORDER BY path COLLATE "C" """,
+        conversation,
+    )
+    return [File(*row) for row in rows]
+
+
+@dataclass(frozen=True)
+class Workspaces:
+    """The same for tools, which know a job by its tenant and id. Each call is a transaction."""
+
+    database: Database
+
+    async def put(self, tenant: str, job_id: str, path: str, body: bytes) -> str:
+        async with self.database.transaction(tenant) as connection:
+            return await put(connection, *await conversation_of(connection, job_id), path, body)
+
+    async def get(self, tenant: str, job_id: str, path: str) -> bytes:
+        async with self.database.transaction(tenant) as connection:
+            return await get(connection, (await conversation_of(connection, job_id))[0], path)
+
+    async def listing(self, tenant: str, job_id: str) -> list[File]:
+        async with self.database.transaction(tenant) as connection:
+            return await listing(connection, (await conversation_of(connection, job_id))[0])
