@@ -16,12 +16,13 @@ run: $(INSTALLED)
 	$(BIN)/python examples/shop/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q twogear tests benchmarks
+	$(BIN)/python -m pytest -n 4 --dist worksteal
 
 # The import comes first, as these tests would skip themselves without torch.
 test-torch: $(TORCH_INSTALLED)
 	$(TORCH_BIN)/python -c 'import torch'
-	$(TORCH_BIN)/python -m pytest -k torch
+	$(TORCH_BIN)/python -m pytest -k 'torch$(if $(SKIP), and not $(SKIP))'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 """The kill switch, live policy, LLM spending, and workflows that are interfered with."""
 
+import asyncio
 import json
 import re
 
@@ -8,8 +9,11 @@ import pytest
 
 from tests.support.scripted_llm import answer, calls, failure, hang_up
 from tests.support.world import KEY, refund, until, with_system1
+from twogear.engine.commands import JobRef
 from twogear.engine.errors import Forbidden, NotFound, TwogearError
 from twogear.settings import Settings
+from twogear.store.database import Database
+from twogear.store.journal import Journal
 from twogear.system1.router import Router
 from twogear.worker.services import Services
 
@@ -32,6 +36,23 @@ def test_a_halt_holds_an_approved_call_until_resume(world, switch):
         (record.kind, record.data["by"][:6]) for record in client.audit_show() if "system1" in record.data
     ]
     assert flips == [("halted", "local:"), ("resumed", "local:")]
+
+
+def test_a_released_job_is_not_shown_as_held_by_a_worker_that_has_only_opened_it(world):
+    client = world.start(refund(), refund=UNGATED)
+    client.halt(tool="refund")
+    job = client.run("Refund")
+    client = world.start(worker=False)
+    client._api.send("POST", "/resume", {"tool": "refund"})
+    ((tenant, uid),) = world.sql("SELECT tenant, uid::text FROM jobs")
+
+    async def open_and_close():
+        async with Database(world.settings.database_url) as database:
+            async with Journal(database).edit(JobRef(tenant, uid), by_workflow=True):
+                return
+
+    asyncio.run(open_and_close())
+    assert (job.held, client.show(job.id).status) == ("halted", "running")
 
 
 def test_a_halt_stops_only_what_it_names(world):

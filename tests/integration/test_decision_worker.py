@@ -78,6 +78,7 @@ def test_jobs_decide_on_a_decision_worker_and_escalate_when_it_is_killed(world, 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="needs a machine with no GPU")
 def test_a_decision_worker_that_cannot_have_its_gpu_does_not_start(shell):
+    shell.run("migrate")
     _, said = shell.run("worker", "--decisions", "--device", "cuda", code=2)
     assert "cannot run on CUDA" in said
 

@@ -23,7 +23,7 @@ LESSONS = Lessons(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
 def test_without_torch_fine_tuning_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(sys.modules, "twogear.learning.export", raising=False)
-    with pytest.raises(ConfigError, match=r"twogear\[train\]"):
+    with pytest.raises(ConfigError, match=r"\.\[train\]"):
         train(LESSONS, tmp_path, CACHE, epochs=1)
 
 

@@ -106,7 +106,7 @@ def test_a_back_end_that_cannot_be_had_names_the_remedy(encoder, monkeypatch):
     with pytest.raises(ConfigError, match="only on a GPU"):
         place(encoder, "cpu", "tensorrt")
     monkeypatch.setattr(placement, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r"twogear\[train\]"):
+    with pytest.raises(ConfigError, match=r"\.\[train\]"):
         place(encoder, "cpu", "torch")
 
 

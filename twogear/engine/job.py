@@ -15,6 +15,8 @@ class Job:
     state: JobState
     now: float
     new_records: list[Record] = field(default_factory=list)
+    found_held: bool = False
+    """Whether a hold was looked into and still stands. That needs no new record."""
 
     def add(self, kind: Kind, data: dict[str, Any], content: dict[str, Any] | None = None) -> None:
         record = Record(kind, data, content or {})

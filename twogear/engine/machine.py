@@ -53,6 +53,7 @@ def pin(job: Job, definition: Definition) -> None:
 
 
 def hold(job: Job, reason: str) -> None:
+    job.found_held = True
     if job.state.held != reason:
         job.add("held", {"reason": reason})
 

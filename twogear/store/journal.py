@@ -107,7 +107,7 @@ class Journal:
             machine.settle(job)
             if job.new_records:
                 await self.write(connection, job, row["head"], row["now"], wake=edit.wake)
-            elif by_workflow and row["waking"]:
+            elif by_workflow and row["waking"] and (job.found_held or not state.held):
                 awake = "UPDATE jobs SET wake_at = NULL, status = $2, held = $3 WHERE uid = $1"
                 await connection.execute(awake, ref.uid, state.status, state.held)
         if job.new_records:

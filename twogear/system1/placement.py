@@ -29,7 +29,7 @@ def place(encoder: Encoder, device: str, backend: str) -> tuple[Encoder, str]:
     """The encoder, warm, and a sentence on where it runs. Only `auto` ever settles for the CPU."""
     if backend == "torch" and not find_spec("torch"):
         raise ConfigError(
-            "The back end torch is not installed. Run `pip install 'twogear[train]'`, or use `--backend onnx`."
+            "torch is not installed. In a clone of Twogear, run `pip install '.[train]'`, or use `--backend onnx`."
         )
     if (backend, device) == ("tensorrt", "cpu"):
         raise ConfigError("TensorRT runs only on a GPU. Use `--device cuda`, or `--backend onnx`.")
