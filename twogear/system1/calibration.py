@@ -56,6 +56,17 @@ class Calibration:
         return _sigmoid(slope * (_with_constant(evidence) @ self.weights) + shift)
 
 
+def fit_scale(log_odds: Doubles, right: Flags) -> list[float]:
+    """A temperature and a shift for another model's log odds, drawn towards leaving them as they are."""
+    start, rows = np.array([1.0, 0.0]), np.ones(len(right))
+    slope, shift = _regress(_with_constant(log_odds), right, rows, start, _PULL_ON_SCALE)
+    return [max(float(slope), 0.05), float(shift)]
+
+
+def scaled(log_odds: Doubles, scale: Sequence[float]) -> Doubles:
+    return _sigmoid(scale[0] * log_odds + scale[1])
+
+
 def _regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles, pull: Doubles) -> Doubles:
     """Logistic regression that is drawn towards `start`."""
     weighted = features * emphasis[:, None]

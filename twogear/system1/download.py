@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from twogear.engine.errors import ConfigError, Unavailable
@@ -24,7 +25,8 @@ class NoGraph(ConfigError):
     """The model exists, but has not been exported to ONNX."""
 
 
-def model_folder(name_or_folder: str | None, cache: Path) -> Path:
+def model_folder(name_or_folder: str | None, cache: Path, also: Sequence[str] = ()) -> Path:
+    """`also` names further files to download."""
     if name_or_folder and (folder := Path(name_or_folder).expanduser()).is_dir():
         return folder
     name = _ALIASES.get(name_or_folder, name_or_folder) if name_or_folder else DEFAULT_ENCODER
@@ -38,7 +40,7 @@ def model_folder(name_or_folder: str | None, cache: Path) -> Path:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-                _download(name, Path(scratch) / "model")
+                _download(name, Path(scratch) / "model", also)
                 # The folder appears whole or not at all, so its presence is all that a warm start checks.
                 (Path(scratch) / "model").rename(folder)
         except OSError as error:
@@ -50,7 +52,7 @@ def model_folder(name_or_folder: str | None, cache: Path) -> Path:
     return folder
 
 
-def _download(name: str, folder: Path) -> None:
+def _download(name: str, folder: Path, also: Sequence[str]) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # Imported here because it takes longer than loading the model does.
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -80,7 +82,7 @@ def _download(name: str, folder: Path) -> None:
                 f"or {_USE_A_FOLDER}."
             )
         print(f"Downloading the encoder {name} ({size / 1e6:.0f} MB, once)", file=sys.stderr, flush=True)
-        for file in ("tokenizer.json", graph):
+        for file in ("tokenizer.json", graph, *also):
             hf_hub_download(name, file, local_dir=folder)
     except ConfigError:
         raise

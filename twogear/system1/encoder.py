@@ -43,6 +43,9 @@ class Encoder:
         """Whether `encode` reads all of this text."""
         return self._tokens.fits(text)
 
+    def count_tokens(self, text: str) -> int:
+        return self._tokens.count(text)
+
     def encode(self, texts: Sequence[str]) -> Floats:
         """A unit vector for each text, from the last layer."""
         return np.ascontiguousarray(self.layers(texts)[:, 0])

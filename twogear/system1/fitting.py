@@ -13,7 +13,7 @@ from twogear.engine.errors import ConfigError
 from twogear.system1 import wording
 from twogear.system1.background import BACKGROUND
 from twogear.system1.bound import Bound, Traffic, choose_bound, choose_bound_for
-from twogear.system1.calibration import Calibration
+from twogear.system1.calibration import Calibration, Doubles, Flags
 from twogear.system1.compiler import compile_example, example_text, is_follow_up
 from twogear.system1.encoder import Encoder, Floats
 from twogear.system1.examples import Example
@@ -63,21 +63,35 @@ def fit_model(encoder: Encoder, lessons: Lessons, progress: Progress = silently)
     rows, classes = first_steps(tools, lessons.examples), len(tools) + 1
     layers, labels = _training_set(encoder, tools, rows)
     (head,) = (Head.fit(layers, labels, classes) for _ in progress("Fitting", [None]))
-
-    scored: list[tuple[list[Row], Choices]] = []
-    if tools and lessons.calibration:
-        held_out = _unseen(first_steps(tools, lessons.calibration), rows)
-        scored.append((held_out, head.choose(encoder.layers([row.text for row in held_out]))))
-    elif tools:
-        for fold in progress("Cross-validating", list(_folds(rows))):
-            partial = Head.fit(np.delete(layers, fold, axis=0), np.delete(labels, fold), classes)
-            scored.append(([rows[index] for index in fold], partial.choose(layers[fold])))
-
+    scored = score_held_out(encoder, lessons, head, progress, (layers, labels))
     calibration, bound = _certify(tools, scored, lessons)
     tested = {row.label for held_out, _ in scored for row in held_out}
     measured = [tool.name for label, tool in enumerate(tools) if label in tested]
     names, risks = [tool.name for tool in tools], [str(tool.rules.risk) for tool in tools]
     return Model(names, risks, measured, head, calibration, bound)
+
+
+def score_held_out(
+    encoder: Encoder,
+    lessons: Lessons,
+    head: Head,
+    progress: Progress = silently,
+    training_set: tuple[Floats, Labels] | None = None,
+) -> list[tuple[list[Row], Choices]]:
+    """The rows that the bound rests on, each scored by a head that has not seen it."""
+    tools = sorted(lessons.tools, key=lambda tool: tool.name)
+    if not tools:
+        return []
+    rows = first_steps(tools, lessons.examples)
+    if lessons.calibration:
+        held_out = _unseen(first_steps(tools, lessons.calibration), rows)
+        return [(held_out, head.choose(encoder.layers([row.text for row in held_out])))]
+    layers, labels = training_set or _training_set(encoder, tools, rows)
+    scored = []
+    for fold in progress("Cross-validating", list(folds_of(rows))):
+        partial = Head.fit(np.delete(layers, fold, axis=0), np.delete(labels, fold), len(tools) + 1)
+        scored.append(([rows[index] for index in fold], partial.choose(layers[fold])))
+    return scored
 
 
 def _training_set(encoder: Encoder, tools: list[Tool], rows: list[Row]) -> tuple[Floats, Labels]:
@@ -103,7 +117,7 @@ def _unseen(calibration: list[Row], examples: list[Row]) -> list[Row]:
     )
 
 
-def _folds(rows: list[Row]) -> Iterator[NDArray[np.intp]]:
+def folds_of(rows: list[Row]) -> Iterator[NDArray[np.intp]]:
     """Deal each class's rows out in turn. Rows that differ only in their values stay together."""
     # More folds leave each head closer to the final one, which matters when rows are few.
     count = 10 if len(rows) <= 2500 else 4
@@ -128,22 +142,28 @@ def _certify(
     in_scope = np.array([row.label < len(tools) for row in rows], dtype=bool)
     risks = np.array([tools[label].rules.risk for label in chosen], dtype=str)
     # A row that escalates whatever its confidence is neither a right route nor a wrong one.
-    open_to_route = np.array([not _held_back(row.example, tools[label]) for row, label in pairs], dtype=bool)
+    open_to_route = np.array([not held_back(row.example, tools[label]) for row, label in pairs], dtype=bool)
 
     share, emphasis = lessons.out_of_scope, np.ones(len(rows))
     if share and in_scope.any() and not in_scope.all():
         emphasis = np.where(in_scope, (1 - share) / in_scope.mean(), share / (1 - in_scope.mean()))
     used = open_to_route
     calibration = Calibration.fit(evidence[used], right[used], risks[used].tolist(), emphasis[used])
-    used = open_to_route & fits & (in_scope | (share != 0))
-    confidence = calibration.confidence(evidence[used], risks[used].tolist())
+    confidence = calibration.confidence(evidence, risks.tolist())
+    return calibration, bound_for(lessons, confidence, right, in_scope, open_to_route & fits)
+
+
+def bound_for(lessons: Lessons, confidence: Doubles, right: Flags, in_scope: Flags, routable: Flags) -> Bound:
+    """Takes every held-out row. Those that are `routable` would be routed if the confidence allowed it."""
+    share = lessons.out_of_scope
+    used = routable & (in_scope | (share != 0))
     if not share:
-        return calibration, choose_bound(confidence, right[used], lessons.max_error)
+        return choose_bound(confidence[used], right[used], lessons.max_error)
     traffic = Traffic(share, int(in_scope.sum()), int((~in_scope).sum()))
-    return calibration, choose_bound_for(traffic, confidence, right[used], in_scope[used], lessons.max_error)
+    return choose_bound_for(traffic, confidence[used], right[used], in_scope[used], lessons.max_error)
 
 
-def _held_back(example: Example, tool: Tool) -> bool:
+def held_back(example: Example, tool: Tool) -> bool:
     if tool.rules.effect == "read":
         return False
     words = wording.without_values(compile_example(example).words, (example.args or {}).values())

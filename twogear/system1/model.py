@@ -10,7 +10,7 @@ from twogear.system1.calibration import Calibration
 from twogear.system1.encoder import Encoder, Floats
 from twogear.system1.head import Head
 
-_CLOSE_RUNNER_UP = 0.5
+CLOSE_RUNNER_UP = 0.5
 """The share of the best tool's probability from which the second is a rival."""
 
 
@@ -26,6 +26,21 @@ class Reading:
     """Whether the second tool rivals the first."""
     vector: Floats
     """What `Encoder.encode` gives for this text, so that other heads need no pass of their own."""
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """Another model's choice of a first tool, and that model's bound. The first four are as in a `Reading`."""
+
+    tool: str | None
+    confidence: float
+    ranking: list[tuple[str, float]]
+    close: bool
+    threshold: float
+    certified: bool
+
+    def reading(self, vector: Floats) -> Reading:
+        return Reading(self.tool, self.confidence, self.ranking, self.close, vector)
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class Model:
         others = [other for other in (-raw[:-1]).argsort(kind="stable")[:ranked].tolist() if other != label]
         ranking = [(self.tools[label], confidence)]
         ranking += [(self.tools[other], min(float(shares[other]), confidence)) for other in others]
-        close = bool(others and raw[others[0]] >= _CLOSE_RUNNER_UP * raw[label])
+        close = bool(others and raw[others[0]] >= CLOSE_RUNNER_UP * raw[label])
         return Reading(
             self.tools[label] if choices.fits[0] else None, confidence, ranking, close, layers[0, 0]
         )

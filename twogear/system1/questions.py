@@ -8,11 +8,14 @@ from twogear.engine.contracts import AgentState, Decision
 from twogear.system1.batcher import Question
 from twogear.system1.choosing import choose
 from twogear.system1.compiler import compile_state
+from twogear.system1.model import Opinion
 from twogear.system1.router import Router
 
 
-def next_call(router: Router, state: AgentState, *, audit_id: str, policy_version: str) -> Question[Decision]:
-    decide = partial(router.decide, state, audit_id=audit_id, policy_version=policy_version)
+def next_call(
+    router: Router, state: AgentState, *, audit_id: str, policy_version: str, opinion: Opinion | None = None
+) -> Question[Decision]:
+    decide = partial(router.decide, state, audit_id=audit_id, policy_version=policy_version, opinion=opinion)
     return Question(router._encoder, decide, lambda: [compile_state(state).text])
 
 

@@ -1,7 +1,7 @@
 """System 1's decision: one call that it is sure of, or the reason why there is none."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from twogear.system1.encoder import Encoder
 from twogear.system1.explanation import explain
 from twogear.system1.instructions import holds_instructions
 from twogear.system1.masking import encoder_text
-from twogear.system1.model import Model, Reading
+from twogear.system1.model import Model, Opinion, Reading
 from twogear.system1.outputs import Refusal, output_of, refused
 from twogear.system1.skills import Skills
 from twogear.system1.two_part import asks_for_more
@@ -78,14 +78,17 @@ class Router:
             return f"System 1 escalates every request: {self.stale}"
         return explain(self._model, self._skills, self.max_error)
 
-    def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision:
+    def decide(
+        self, state: AgentState, *, audit_id: str, policy_version: str, opinion: Opinion | None = None
+    ) -> Decision:
+        """An `opinion` stands in for the tool head at a first step. Every other check is the same."""
         stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
         suspect = Refusal("instruction_text", "block", "human") if self._is_suspect(state) else None
         if self.stale:  # Its heads may not even fit this encoder.
             return Decision(refused(state, suspect or Refusal("stale_model"), 0.0, candidates=[], **stamp))
         if not suspect and (call := proposed_call(state)):
             return validate(state, call, self._tools, stamp)
-        case = self._open(state)
+        case = self._open(state, opinion)
         refusal = suspect or self._doubt_about_tool(case) or self._doubt_about_call(case)
         reading, arguments = case.reading, case.arguments
         ranked = [entry for entry in reading.ranking if entry[0] in case.offered][:_CANDIDATES]
@@ -113,13 +116,16 @@ class Router:
         named = [*self._tools, *(entry.name for entry in state.tool_catalog), *state.policy.forbidden_tools]
         return holds_instructions(state, named)
 
-    def _open(self, state: AgentState) -> _Case:
+    def _open(self, state: AgentState, opinion: Opinion | None) -> _Case:
         compiled, steps, bound = compile_state(state), self._skills.steps, self._model.bound
         narrowed = state.tool_catalog or state.policy.forbidden_tools
         text, offered = compiled.text, limits.offered(state, self._names) if narrowed else self._names
         # The candidates are the best of the tools on offer, so a narrower offer needs the whole ranking.
         reading = self._model.read(self._encoder, text, None if narrowed else _CANDIDATES)
         case = partial(_Case, state, compiled, text, offered)
+        if opinion and not compiled.is_follow_up:
+            bound = replace(bound, threshold=opinion.threshold)
+            return case(opinion.reading(reading.vector), bound, opinion.certified)
         if not compiled.is_follow_up:
             measured = reading.tool is None or reading.tool in self._measured
             return case(reading, bound, bound.certified and measured)

@@ -14,7 +14,8 @@ class Tokens:
 
         described: Any = Tokenizer.from_str(vocabulary)
         # transformers, in the extra `train`, holds tokenizers below 1.0, whose interface differs.
-        if hasattr(described, "compile"):
+        self._compiled = hasattr(described, "compile")
+        if self._compiled:
             described.padding = described.truncation = None
             self._tokenizer = described.compile()
         else:
@@ -31,6 +32,15 @@ class Tokens:
     def window(self, text: str) -> list[int]:
         ids = self._all(text)
         return ids[:-1][: WINDOW - 1] + ids[-1:]  # Keeps the end marker.
+
+    def count(self, text: str) -> int:
+        return len(self._all(text))
+
+    def pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids of two texts as a cross-encoder reads them, and which text each is of."""
+        texts = tuple(text.encode(errors="replace").decode() for text in (first, second))
+        encoding = self._tokenizer.encode(texts) if self._compiled else self._tokenizer.encode(*texts)
+        return list(encoding.ids), list(encoding.type_ids)
 
     def _all(self, text: str) -> list[int]:
         # The tokenizer refuses lone surrogates, which JSON can carry.
