@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from twogear.engine.errors import ConfigError
@@ -29,6 +29,14 @@ class Settings(BaseSettings):
     """Signs audit exports. Unset: a key that is made in the home on first use."""
     rate_limit: float = Field(default=1000, gt=0)
     """Requests a second, for each key and API process."""
+    metrics_port: int | None = Field(default=None, ge=1, le=65535)
+    metrics_host: str = "127.0.0.1"
+    """Where `serve` and `worker` answer probes and Prometheus, with no key."""
+    log_format: Literal["text", "json"] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] | None = (
+        None
+    )
+    """Unset: `info` for JSON, and `warning` for text."""
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_api_key: str | None = Field(default=None, repr=False)

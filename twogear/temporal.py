@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
 
-from temporalio.client import Client
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client, Interceptor
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
@@ -15,10 +18,13 @@ from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from twogear.engine.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.settings import Settings
+from twogear.telemetry import traces
 
 _ANSWER_WITHIN = timedelta(seconds=5)
 # A killed worker's local activities are noticed only when their workflow task times out.
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=8)
+# An idle worker asks for work once a minute. Temporal goes on listing a killed one for five.
+_WORKER_SILENCE = timedelta(seconds=80)
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -50,6 +56,15 @@ def _runtime() -> Runtime:
     return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding)))
 
 
+def _interceptors() -> list[Interceptor]:
+    """Workers take these over from their client. They add headers to commands, and no command to a history."""
+    if not (tracer := traces.tracer()):
+        return []
+    from temporalio.contrib.opentelemetry import TracingInterceptor
+
+    return [TracingInterceptor(tracer)]
+
+
 async def connect(settings: Settings, address: str) -> Client:
     namespace = settings.temporal_namespace
     try:
@@ -60,6 +75,7 @@ async def connect(settings: Settings, address: str) -> Client:
                 api_key=settings.temporal_api_key,
                 tls=_tls(settings),
                 runtime=_runtime(),
+                interceptors=_interceptors(),
             )
             # Any question about the namespace shows whether it exists and the credentials are good.
             await client.count_workflows("WorkflowId = 'twogear'")
@@ -81,6 +97,30 @@ async def connect(settings: Settings, address: str) -> Client:
         f"Temporal at {address} cannot be used: {cause}. Check that it is running, "
         "and that TWOGEAR_TEMPORAL_ADDRESS and its TLS and API key settings are right."
     )
+
+
+async def answers(client: Client, seconds: float) -> bool:
+    try:
+        return await client.service_client.check_health(timeout=timedelta(seconds=seconds))
+    except RPCError:
+        return False
+
+
+async def count_workers(client: Client, agent: str) -> int:
+    """The job workers that have lately asked for this agent's work."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=task_queue(agent)),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    try:
+        queue = await client.workflow_service.describe_task_queue(request, timeout=_ANSWER_WITHIN)
+    except RPCError as error:
+        raise Unavailable(
+            f"Temporal does not list its workers: {error.message}. Check that it is running."
+        ) from None
+    since = datetime.now(UTC) - _WORKER_SILENCE
+    return sum(poller.last_access_time.ToDatetime(UTC) > since for poller in queue.pollers)
 
 
 async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bool) -> bool:

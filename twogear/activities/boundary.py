@@ -25,6 +25,7 @@ from twogear.faults import log, log_fault
 from twogear.store import jobs
 from twogear.store.journal import JobEnded
 from twogear.system2.planner import Planner
+from twogear.telemetry import facts, logs, metrics
 
 HEARTBEAT_SECONDS = 1.0
 # Far below the heartbeat time-out, so that no step is begun by an activity that Temporal has given up on.
@@ -42,19 +43,23 @@ class DecisionActivities:
         return await self._run(ref, self._decider.decide(ref))
 
     async def _run(self, ref: JobRef, work: Awaitable[Job]) -> Command:
-        try:
-            return await self._next(ref, work)
-        except NotFound:
-            log.error(
-                "Job %s is not in this database. Does another one share this Temporal namespace?", ref.uid
-            )
-            failure = ApplicationError("the job is not in this worker's database", type="Unavailable")
-        except Unavailable as error:
-            log.warning("Job %s waits: %s", ref.uid, error)
-            failure = ApplicationError("a service is unavailable", type="Unavailable")
-        except Exception as error:
-            log_fault(f"Job {ref.uid}: {activity.info().activity_type}", error)
-            failure = ApplicationError(type(error).__name__, type=FAULT)
+        agent, state = self._runtime.spec.name, self._runtime.journal.last_seen(ref)
+        known = facts.of_job(state) if state else {"tenant": ref.tenant, "agent": agent, "job_uid": ref.uid}
+        with logs.about(known):
+            try:
+                return await self._next(ref, work)
+            except NotFound:
+                log.error(
+                    "Job %s is not in this database. Does another one share this Temporal namespace?", ref.uid
+                )
+                failure = ApplicationError("the job is not in this worker's database", type="Unavailable")
+            except Unavailable as error:
+                log.warning("Job %s waits: %s", ref.uid, error)
+                failure = ApplicationError("a service is unavailable", type="Unavailable")
+            except Exception as error:
+                log_fault(f"Job {ref.uid}: {activity.info().activity_type}", error)
+                failure = ApplicationError(type(error).__name__, type=FAULT)
+        metrics.activity_failures(agent, "fault" if failure.type == FAULT else "unavailable").inc()
         # Raised out here, or Temporal would store the original's text as its cause.
         raise failure
 

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 
@@ -10,6 +11,7 @@ import typer
 from twogear.cli import audit, control, inbox, init, insight, jobs, learning, models, review, servers
 from twogear.cli.terminal import tell
 from twogear.engine.errors import Conflict, Forbidden, TwogearError
+from twogear.faults import log
 
 app = typer.Typer(
     help="Durable, audited agent jobs. Start with `twogear init DIR`.",
@@ -24,17 +26,33 @@ app.add_typer(audit.app, name="audit")
 app.add_typer(insight.playbook_app, name="playbook")
 
 
+def _configure_log() -> bool:
+    """Whether the log is JSON."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    if not any(name.upper().startswith("TWOGEAR_LOG_") for name in os.environ):
+        return False  # Reading the settings would slow `--help` down.
+    from twogear.settings import read_settings
+    from twogear.telemetry import logs
+
+    logs.configure(settings := read_settings())
+    return settings.log_format == "json"
+
+
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     # Like Ctrl-C, so that whatever the command started is stopped on the way out.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
+    json_log = False
     try:
+        json_log = _configure_log()
         app(prog_name="twogear")
     except TwogearError as error:
-        tell(f"Error: {error}", color="red")
+        if json_log:
+            log.error("%s", error)
+        else:
+            tell(f"Error: {error}", color="red")
         sys.exit(1 if isinstance(error, Conflict | Forbidden) else 2)

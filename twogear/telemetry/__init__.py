@@ -1,7 +1,15 @@
-"""Metrics, traces and logs."""
+"""Metrics, traces and logs. All three follow from committed records, and none reads a record's content."""
 
 from twogear.engine.job import Job
+from twogear.faults import log_fault
+from twogear.telemetry import logs, metrics, traces
 
 
 def committed(job: Job) -> None:
     """Called once `job.new_records` are stored."""
+    try:
+        metrics.count(job)
+        traces.describe(job)
+        logs.narrate(job)
+    except Exception as error:  # The change is made, and its caller must go on from it.
+        log_fault("Telemetry", error)

@@ -1,0 +1,40 @@
+"""The part of a record that may leave Postgres."""
+
+from twogear.engine.records import Record
+from twogear.engine.state import JobState
+
+Facts = dict[str, str | int | float | bool]
+
+# Codes, figures, and names from the agent file. People's names stay in the audit.
+_SHOWN = (
+    "step",
+    "source",
+    "output",
+    "tool",
+    "playbook",
+    "attempt",
+    "outcome",
+    "finding",
+    "cause",
+    "reason",
+    "escalation_reason",
+    "item",
+    "kind",
+    "action",
+    "status",
+    "stop_reason",
+    "model_version",
+    "confidence",
+    "latency_ms",
+    "tokens",
+    "cost_usd",
+)
+
+
+def of_record(record: Record) -> Facts:
+    data = record.data
+    return {key: data[key] for key in _SHOWN if isinstance(data.get(key), str | int | float)}
+
+
+def of_job(state: JobState) -> Facts:
+    return {"tenant": state.tenant, "agent": state.agent, "job_id": state.id, "job_uid": state.uid}
