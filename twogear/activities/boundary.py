@@ -44,8 +44,8 @@ class DecisionActivities:
 
     async def _run(self, ref: JobRef, work: Awaitable[Job]) -> Command:
         agent, state = self._runtime.spec.name, self._runtime.journal.last_seen(ref)
-        known = facts.of_job(state) if state else {"tenant": ref.tenant, "agent": agent, "job_uid": ref.uid}
-        with logs.about(known):
+        stranger: facts.Facts = {"tenant": ref.tenant, "agent": agent, "job_uid": ref.uid}
+        with logs.about(facts.of_job(state) if state else stranger):
             try:
                 return await self._next(ref, work)
             except NotFound:

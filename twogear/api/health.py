@@ -14,7 +14,7 @@ from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twogear.api import probes
-from twogear.api.guards import refusal
+from twogear.api.refusals import refusal
 from twogear.api.service import Caller, Shared, reply
 from twogear.engine.access import OPERATOR
 from twogear.engine.errors import Unavailable
