@@ -47,9 +47,11 @@ def test_a_released_job_is_not_shown_as_held_by_a_worker_that_has_only_opened_it
     ((tenant, uid),) = world.sql("SELECT tenant, uid::text FROM jobs")
 
     async def open_and_close():
-        async with Database(world.settings.database_url) as database:
-            async with Journal(database).edit(JobRef(tenant, uid), by_workflow=True):
-                return
+        async with (
+            Database(world.settings.database_url) as database,
+            Journal(database).edit(JobRef(tenant, uid), by_workflow=True),
+        ):
+            return
 
     asyncio.run(open_and_close())
     assert (job.held, client.show(job.id).status) == ("halted", "running")

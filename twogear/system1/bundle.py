@@ -14,7 +14,7 @@ from twogear.engine.errors import ConfigError
 from twogear.system1.encoder import Encoder, encoder_in
 from twogear.system1.examples import Example, read_examples
 from twogear.system1.fitted import Fitted
-from twogear.system1.lessons import Lessons
+from twogear.system1.lessons import RECIPE, Lessons
 from twogear.system1.router import Router
 from twogear.system1.tensors import pack, unpack
 from twogear.system1.toolsfile import entry_of, read_tools
@@ -40,7 +40,6 @@ class Bundle:
         manifest = _manifest(folder)
         try:
             facts, heads = (_checked(folder, name, manifest) for name in _LEARNED[:2])
-            fitted = Fitted.from_parts(json.loads(facts), unpack(heads)[0])
             tools = read_tools(folder / "tools.json")
             examples, calibration = (
                 read_examples(folder / name, {tool.name for tool in tools})
@@ -51,10 +50,14 @@ class Bundle:
             encoder, bound_to = encoder_in(folder / "encoder"), manifest["encoder"]
             if encoder.identity != bound_to["identity"]:
                 stale = f"its encoder is not the {bound_to['precision']} one that it was calibrated with"
-            elif lessons.version(encoder) != fitted.version:
-                stale = "its tools, rows or limits were edited, or another release of Twogear fitted it"
+            elif lessons.version(encoder, manifest["recipe"]) != manifest["version"]:
+                stale = "its tools, rows or limits were edited"
             else:
                 stale = None
+            if stale or lessons.version(encoder) == manifest["version"]:
+                fitted = Fitted.from_parts(json.loads(facts), unpack(heads)[0])
+            else:  # A release with another recipe made it. All that a fit needs is here.
+                fitted = Fitted.fit(RememberingEncoder(encoder, known_vectors(folder, encoder)), lessons)
         except (OSError, ValueError, KeyError, TypeError, ConfigError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition(". ")[0]
             raise ConfigError(f"The bundle {folder} is damaged ({cause}). {_TRAIN_AGAIN}") from None
@@ -115,6 +118,7 @@ def save_bundle(
     manifest = {
         "format": FORMAT,
         "version": fitted.version,
+        "recipe": RECIPE,
         "encoder": {"name": name, "identity": encoder.identity, "precision": encoder.precision},
         "catalog_version": catalog_version(lessons.tools),
         "max_error": lessons.max_error,

@@ -12,8 +12,8 @@ from twogear.system1 import skills
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
 
-_RECIPE = 5
-"""Raise this whenever the same inputs would give another model, or stored fits outlive the change."""
+RECIPE: tuple[int, ...] = (5, skills.RECIPE)
+"""Raise the first number whenever the same inputs would give another model, or stored fits outlive the change."""
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 
 
@@ -41,12 +41,12 @@ class Lessons:
                     "Correct the name, or add the tool."
                 )
 
-    def version(self, encoder: Encoder) -> str:
-        """The same in whichever order the tools and rows came."""
+    def version(self, encoder: Encoder, recipe: Sequence[int] = ()) -> str:
+        """The same in whichever order the tools and rows came. `recipe` is an earlier release's."""
         tools = [tool.model_dump(mode="json", include=_LEARNED_FROM) for tool in self.tools]  # type: ignore[arg-type]
         rows = [[example.row() for example in examples] for examples in (self.examples, self.calibration)]
         parts = [sorted(map(_text, part)) for part in (tools, *rows)]
-        settings = [_RECIPE, skills.RECIPE, encoder.identity, self.max_error, self.out_of_scope]
+        settings = [*(recipe or RECIPE), encoder.identity, self.max_error, self.out_of_scope]
         return hashlib.sha256(_text([settings, parts]).encode()).hexdigest()[:16]
 
     def for_tools(self, tools: Sequence[Tool], more: Sequence[Example]) -> Self:
