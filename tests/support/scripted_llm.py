@@ -36,7 +36,8 @@ class Seen:
 
     @property
     def goal(self) -> str:
-        return str(next(item["content"] for item in self.items if item.get("role") == "user"))
+        """The last user message: any before it are a conversation's earlier turns."""
+        return str(next(item["content"] for item in reversed(self.items) if item.get("role") == "user"))
 
     @property
     def results(self) -> list[str]:

@@ -11,6 +11,7 @@ from twogear.engine.budget import llm_cost
 from twogear.engine.catalog import Definition
 from twogear.engine.commands import JobRef
 from twogear.engine.contracts import Candidate
+from twogear.engine.conversation import with_attachments
 from twogear.engine.effects import backoff
 from twogear.engine.gate import Tenant
 from twogear.engine.job import Job
@@ -80,13 +81,15 @@ def _brief(state: JobState, definition: Definition, tenant: Tenant) -> Brief:
     tools = [tool for tool in definition.tools.values() if tool.rules.scope in ("default", tenant.scope)]
     brief = Brief(
         instructions=definition.instructions,
-        goal=state.goal,
+        goal=with_attachments(state.goal, state.task.files),
         context=state.context,
         tools=tools,
         turns=list(state.turns),
         omitted_turns=state.turn_count - len(state.turns),
         escalation_reason=state.escalation.reason if state.escalation else None,
         candidates=[Candidate(**candidate) for candidate in state.candidates],
+        earlier=state.task.earlier,
+        caller_instructions=state.task.instructions,
     )
     if state.need is None:
         return brief
@@ -104,7 +107,9 @@ async def _reserve(runtime: Runtime, planner: Planner, spec: System2Spec, edit: 
         machine.hold(job, "halted")
         return None
     request = planner.prepare(_brief(state, await runtime.pinned(edit), edit.tenant))
-    allowance = state.usage.output_allowance(state.budget, spec.price, request.input_tokens)
+    allowance = state.usage.output_allowance(
+        state.budget, spec.price, request.input_tokens, state.task.output_tokens
+    )
     if isinstance(allowance, str):
         machine.end(job, Ending("stopped", allowance))
         return None

@@ -110,8 +110,9 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[str]:
     """Serve until the block ends. Yields the URL."""
     host, port = listener.getsockname()[:2]
+    app = create_app(service)
     config = uvicorn.Config(
-        create_app(service),
+        app,
         lifespan="on",
         log_config=None,
         access_log=False,
@@ -124,4 +125,5 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
     finally:
         server.should_exit = True
+        uhp.wind_down(app)
         await task

@@ -61,7 +61,7 @@ async def job_records(
 
 @router.delete("/jobs/{job_id}/content", response_model=Job)
 async def erase_job(job_id: str, who: Caller, service: Shared) -> Response:
-    """Erase an ended job's goal, arguments, results and answers. Its chain still verifies."""
+    """Erase an ended job's goal, arguments, results, answers and files, and those of its conversation's later jobs."""
     ref = await service.job(who, job_id)
     who.require(ADMIN, "erase content")
     async with service.transaction(who) as connection:

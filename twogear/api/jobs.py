@@ -1,20 +1,23 @@
 """Routes for jobs and the inbox."""
 
 import secrets
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from twogear.api.service import Caller, Shared, reply, storable_name
+from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine import answers, machine
+from twogear.engine.access import Principal
 from twogear.engine.canonical import version_of
+from twogear.engine.commands import JobRef
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.fields import Name
 from twogear.engine.records import Status
 from twogear.engine.views import Item, Job
 from twogear.store import inbox, jobs
-from twogear.store.journal import JobEnded
+from twogear.store.journal import Edit, JobEnded
 
 router = APIRouter()
 
@@ -39,6 +42,24 @@ class NewAnswer(Body):
     tool: str | None = None
     args: dict[str, Any] | None = None
     result: Any = None
+
+
+async def cancel(service: Service, who: Principal, ref: JobRef) -> None:
+    with suppress(JobEnded):
+        async with service.change(ref, "cancelled") as edit:
+            machine.request_cancel(edit.job, "cancelled", by=who.name)
+
+
+async def take_answer(
+    service: Service, edit: Edit, who: Principal, item_id: str, given: answers.Answer
+) -> bool:
+    """False if the job no longer waits on this item."""
+    state = edit.job.state
+    if state.item is None or state.item.id != item_id:
+        return False
+    definition = await service.versions.definition(edit.connection, state.agent_version)
+    answers.answer(edit.job, definition, edit.policy_version, who, given)
+    return True
 
 
 @router.post(
@@ -79,11 +100,7 @@ async def show_job(job_id: str, who: Caller, service: Shared) -> Response:
 async def cancel_job(job_id: str, who: Caller, service: Shared) -> Response:
     """Ends the job at once, or as soon as a write in flight has answered. An ended job stays as it is."""
     ref = await service.job(who, job_id)
-    try:
-        async with service.change(ref, "cancelled") as edit:
-            machine.request_cancel(edit.job, "cancelled", by=who.name)
-    except JobEnded:
-        pass
+    await cancel(service, who, ref)
     return reply(Job(**await service.view(ref)))
 
 
@@ -102,10 +119,7 @@ async def answer_item(item_id: str, given: NewAnswer, who: Caller, service: Shar
     taken = False
     try:
         async with service.change(entry.job, item_id) as edit:
-            state = edit.job.state
-            if taken := state.item is not None and state.item.id == item_id:
-                definition = await service.versions.definition(edit.connection, state.agent_version)
-                answers.answer(edit.job, definition, edit.policy_version, who, answers.Answer(**dict(given)))
+            taken = await take_answer(service, edit, who, item_id, answers.Answer(**dict(given)))
     except JobEnded:
         pass
     if taken:

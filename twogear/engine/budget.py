@@ -22,6 +22,7 @@ def llm_cost(price: Price, input_tokens: int, output_tokens: int) -> float:
 class Usage:
     decided_by: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(Source), 0))
     tokens: int = 0
+    output_tokens: int = 0
     nano_usd: int = 0
     seconds: float = 0.0
 
@@ -47,9 +48,13 @@ class Usage:
             return "budget_cost"
         return "budget_time" if self.seconds >= budget.time else None
 
-    def output_allowance(self, budget: Budget, price: Price, input_tokens: int) -> int | str:
+    def output_allowance(
+        self, budget: Budget, price: Price, input_tokens: int, output_cap: int | None = None
+    ) -> int | str:
         """How many tokens the planner may write after this prompt, or the reason to stop."""
         allowance = budget.tokens - self.tokens - input_tokens
+        if output_cap is not None:
+            allowance = min(allowance, output_cap - self.output_tokens)
         if allowance < _SMALLEST_USEFUL_REPLY:
             return "budget_tokens"
         spare = nano_usd(budget.cost_usd) - self.nano_usd - nano_usd(llm_cost(price, input_tokens, 0))

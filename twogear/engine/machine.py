@@ -86,7 +86,9 @@ def _stop_condition(state: JobState) -> Ending | None:
     if call and (call.phase == "claimed" or call.doubt):
         return None  # Finding out what a write did comes before any budget.
     reason = state.usage.exceeded(state.budget, steps=0 if call and call.step else 1)
-    if state.malformed_replies > PATIENCE:
+    if not call and state.task.rounds and state.rounds >= state.task.rounds:
+        reason = "budget_steps"
+    elif state.malformed_replies > PATIENCE:
         reason = "malformed_replies"
     elif state.refused_turns > PATIENCE or state.asked_after_rejection >= PATIENCE:
         reason = "repeated_refusals"

@@ -11,6 +11,7 @@ from twogear.engine.contracts import Event, Origin
 from twogear.engine.provenance import Provenance
 from twogear.engine.records import ItemKind, Record, Source, Status
 from twogear.engine.spec import Budget, Effect, Risk
+from twogear.engine.task import Task
 from twogear.engine.transcript import Exchange, Turn
 
 # Bounded, so that a job's five-thousandth step costs what its two-hundredth did.
@@ -138,6 +139,7 @@ class JobState:
     started_by: str = ""
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
+    task: Task = field(default_factory=Task)
     salt: str = ""
     """Erased with the content. Without it, no digest on the chain can be matched to a guess."""
 
@@ -150,6 +152,8 @@ class JobState:
 
     turns: deque[Turn] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TURNS))
     turn_count: int = 0
+    rounds: int = 0
+    """The turns that called a tool."""
     events: list[Event] = field(default_factory=list)
     unseen_events: int = 0
     """How many of the last events System 1 has not yet screened for instructions."""

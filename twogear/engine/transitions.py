@@ -16,8 +16,9 @@ from twogear.engine.contracts import Event
 from twogear.engine.records import Kind, Record
 from twogear.engine.spec import Budget
 from twogear.engine.state import REMEMBERED_EVENTS, Call, Ending, Escalation, Item, JobState, Run
+from twogear.engine.task import Task
 from twogear.engine.templates import as_text
-from twogear.engine.transcript import Exchange, Turn
+from twogear.engine.transcript import ASK_USER, Exchange, Turn
 
 # Of a gap between two records, this much counts beyond the work that the later one reports.
 # The rest was an outage, which should not spend a job's time.
@@ -32,6 +33,7 @@ def apply(state: JobState, record: Record, at: float) -> None:
         worked = data.get("latency_ms", 0) / 1000 + backoff + _OVERHEAD_SECONDS
         state.usage.seconds += max(0.0, min(at - state.last_at, worked))
     state.usage.tokens += data.get("tokens", 0)
+    state.usage.output_tokens += data.get("output_tokens", 0)
     state.usage.nano_usd += nano_usd(data.get("cost_usd", 0))
     state.records += 1
     state.last_at = at
@@ -47,11 +49,18 @@ def _started(state: JobState, record: Record) -> None:
     state.salt = record.content["salt"]
     state.provenance.add_context(state.context)
     state.provenance.add_user_text(state.goal)
+    state.task = Task.of(record)
+    for message in state.task.earlier:
+        # An earlier answer may repeat what a tool said.
+        heard = (
+            state.provenance.add_user_text if message["role"] == "user" else state.provenance.add_tool_text
+        )
+        heard(message["text"])
 
 
 def _pinned(state: JobState, record: Record) -> None:
     state.agent_version, state.catalog_version = record.data["agent_version"], record.data["catalog_version"]
-    state.budget = Budget.model_validate(record.data["budget"])
+    state.budget = state.task.tighten(Budget.model_validate(record.data["budget"]))
     state.has_planner, state.longest_call = record.data["has_planner"], record.data["longest_call"]
     _rejudged(state, record)
 
@@ -118,6 +127,7 @@ def _begin_turn(state: JobState, record: Record) -> None:
             )
         )
     _remember(state, Turn(source, [call.exchange for call in state.calls], record.content.get("native")))
+    state.rounds += any(call.exchange.tool != ASK_USER for call in state.calls)
     state.turn_had_result, state.last_refusal, state.escalation = False, None, None
 
 
@@ -224,6 +234,7 @@ def _verdict(state: JobState, record: Record) -> None:
         state.calls.clear()
         state.turns.pop()
         state.turn_count -= 1
+        state.rounds -= 1
         state.escalation = Escalation(data["reason"])
         return
     _take_up(state, call)

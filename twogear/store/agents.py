@@ -1,6 +1,7 @@
 """Agents' definitions and policies. A version never changes, so each is read once."""
 
 import json
+from datetime import datetime
 from typing import Any
 
 from twogear.engine.access import Principal
@@ -78,6 +79,12 @@ async def registered(connection: Connection, agent: str) -> Definition | None:
 
 async def names(connection: Connection) -> list[str]:
     return [row[0] for row in await connection.fetch("SELECT name FROM agents ORDER BY name")]
+
+
+async def listing(connection: Connection) -> list[tuple[str, str, datetime]]:
+    """Each agent's name, its definition's version and when it was first registered, oldest first."""
+    rows = await connection.fetch("SELECT name, version, created_at FROM agents ORDER BY created_at, name")
+    return [(row[0], row[1], row[2]) for row in rows]
 
 
 async def has_tool(connection: Connection, tool: str) -> bool:

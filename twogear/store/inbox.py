@@ -14,6 +14,7 @@ from twogear.store.database import Connection
 @dataclass(frozen=True)
 class Entry:
     job: JobRef
+    seq: int
     outcome: str | None
     decided_by: str | None
 
@@ -34,11 +35,11 @@ async def project(connection: Connection, link: Link) -> None:
 
 async def entry(connection: Connection, item: str) -> Entry:
     row = await connection.fetchrow(
-        "SELECT tenant, job::text, outcome, decided_by FROM inbox WHERE id = $1", item
+        "SELECT tenant, job::text, seq, outcome, decided_by FROM inbox WHERE id = $1", item
     )
     if row is None:
         raise NotFound(f"There is no inbox item {item!r}. `twogear inbox` lists those that wait.")
-    return Entry(JobRef(row["tenant"], row["job"]), row["outcome"], row["decided_by"])
+    return Entry(JobRef(row["tenant"], row["job"]), row["seq"], row["outcome"], row["decided_by"])
 
 
 async def pending(

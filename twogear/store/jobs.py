@@ -7,7 +7,7 @@ import asyncpg
 
 from twogear.engine.commands import JobRef, Outcome
 from twogear.engine.errors import Conflict, NotFound
-from twogear.store import inbox, register
+from twogear.store import inbox, register, workspace
 from twogear.store.database import Connection
 
 _GOAL_PREVIEW = 200
@@ -101,12 +101,31 @@ async def wake_held(connection: Connection, *, tenant: str = "", agent: str = ""
     await connection.execute("SELECT wake_held_jobs($1, $2)", tenant, agent)
 
 
+async def record_counts(connection: Connection, uids: list[str]) -> dict[str, int]:
+    rows = await connection.fetch("SELECT uid::text, records FROM jobs WHERE uid = ANY ($1::uuid[])", uids)
+    return {row[0]: row[1] for row in rows}
+
+
 async def erase(connection: Connection, ref: JobRef, by: str) -> None:
-    row = await connection.fetchrow("SELECT id, status, ended_at FROM jobs WHERE uid = $1", ref.uid)
-    assert row is not None
-    if row["ended_at"] is None:
-        raise Conflict(f"The job is {row['status']}, and still needs its content. Cancel it first.")
+    """The later jobs of its conversation were told what it said, so they are erased with it."""
+    conversation = await connection.fetchval("SELECT conversation::text FROM jobs WHERE uid = $1", ref.uid)
+    if conversation:
+        await workspace.lock(connection, conversation)
+    rows = await connection.fetch(
+        """SELECT uid::text, id, status, ended_at FROM jobs
+           WHERE uid = $1 OR (conversation = $2 AND number > (SELECT number FROM jobs WHERE uid = $1))
+           ORDER BY number""",
+        *(ref.uid, conversation),
+    )
+    for row in rows:
+        if row["ended_at"] is None:
+            which = "The job" if row["uid"] == ref.uid else f"{row['id']}, later in the same conversation,"
+            raise Conflict(f"{which} is {row['status']}, and still needs its content. Cancel it first.")
+    uids = [row["uid"] for row in rows]
     # A fingerprint has no salt, so it could be matched to a guess at the arguments.
-    await connection.execute("UPDATE effects SET fingerprint = NULL WHERE job = $1", ref.uid)
-    if await connection.execute("DELETE FROM content WHERE chain = $1", ref.uid) != "DELETE 0":
-        await register.enter(connection, "job_erased", {"uid": ref.uid, "job": row["id"], "by": by})
+    await connection.execute("UPDATE effects SET fingerprint = NULL WHERE job = ANY ($1::uuid[])", uids)
+    await connection.execute("UPDATE requests SET body = NULL WHERE job = ANY ($1::uuid[])", uids)
+    await connection.execute("DELETE FROM uploads WHERE used_by && $1::uuid[]", uids)
+    delete = "DELETE FROM content WHERE chain = $1"
+    for row in [row for row in rows if await connection.execute(delete, row["uid"]) != "DELETE 0"]:
+        await register.enter(connection, "job_erased", {"uid": row["uid"], "job": row["id"], "by": by})

@@ -6,7 +6,7 @@ import uuid
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, cast
 
@@ -19,8 +19,9 @@ from twogear.engine.gate import Tenant
 from twogear.engine.job import Job
 from twogear.engine.records import Kind, Record
 from twogear.engine.state import JobState
+from twogear.engine.task import Task
 from twogear.engine.transitions import apply
-from twogear.store import effects, inbox, links, register
+from twogear.store import effects, inbox, links, register, workspace
 from twogear.store.database import Connection, Database
 from twogear.store.switches import Switches
 
@@ -54,6 +55,17 @@ class Edit:
     """Whether to leave a note for the workflow, which does not know of this change."""
 
 
+@dataclass
+class Start:
+    """A job whose first record is yet to be written."""
+
+    connection: Connection
+    at: datetime
+    goal: str = ""
+    context: dict[str, Any] = field(default_factory=dict)
+    task: Task = field(default_factory=Task)
+
+
 class Journal:
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -64,20 +76,37 @@ class Journal:
     ) -> JobRef | None:
         """Store a new job. None if this id is taken: the same id is the same job."""
         ref = JobRef(who.tenant, str(uuid.uuid4()))
+        async with self.starting(who, ref, job_id, agent, None) as start:
+            if start is None:
+                return None
+            start.goal, start.context = goal, context
+        return ref
+
+    @asynccontextmanager
+    async def starting(
+        self, who: Principal, ref: JobRef, job_id: str, agent: str, conversation: str | None
+    ) -> AsyncIterator[Start | None]:
+        """Store a new job, as the block fills it in. None if the id is taken, or the conversation has an open job."""
         async with self.database.transaction(who.tenant) as connection:
+            if conversation:
+                await workspace.lock(connection, conversation)
             row = await connection.fetchrow(
-                """INSERT INTO jobs (uid, tenant, id, agent) VALUES ($1, $2, $3, $4)
-                   ON CONFLICT (tenant, id) DO NOTHING RETURNING head, created_at""",
-                *(ref.uid, ref.tenant, job_id, agent),
+                """INSERT INTO jobs (uid, tenant, id, agent, conversation) VALUES ($1, $2, $3, $4, $5)
+                   ON CONFLICT DO NOTHING RETURNING head, created_at""",
+                *(ref.uid, ref.tenant, job_id, agent, conversation),
             )
             if row is None:
-                return None
-            job = Job(JobState(ref.tenant, ref.uid), row["created_at"].timestamp())
-            content = {"goal": goal, "context": context, "salt": secrets.token_hex(16)}
-            job.add("started", {"job": job_id, "agent": agent, "by": who.name}, content)
-            await self.write(connection, job, row["head"], row["created_at"], wake=True)
+                yield None
+                return
+            yield (start := Start(connection, row["created_at"]))
+            data, content = start.task.as_recorded()
+            if conversation:
+                data["conversation"] = conversation
+            content |= {"goal": start.goal, "context": start.context, "salt": secrets.token_hex(16)}
+            job = Job(JobState(ref.tenant, ref.uid), start.at.timestamp())
+            job.add("started", {"job": job_id, "agent": agent, "by": who.name, **data}, content)
+            await self.write(connection, job, row["head"], start.at, wake=True)
         telemetry.committed(job)
-        return ref
 
     def last_seen(self, ref: JobRef) -> JobState | None:
         """This process's copy of a job's state. It may be behind, so it serves only as a hint."""

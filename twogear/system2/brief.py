@@ -6,6 +6,7 @@ from typing import Any
 
 from twogear.engine.catalog import Tool
 from twogear.engine.contracts import Candidate
+from twogear.engine.task import Message
 from twogear.engine.transcript import Exchange, Turn
 from twogear.system2.names import ToolNames
 
@@ -21,6 +22,9 @@ class Brief:
     """How many turns came before those in `turns`."""
     escalation_reason: str | None = None
     candidates: Sequence[Candidate] = ()
+    earlier: Sequence[Message] = ()
+    """The conversation before this job."""
+    caller_instructions: str = ""
 
 
 @dataclass(frozen=True)

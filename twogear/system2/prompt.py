@@ -1,4 +1,4 @@
-"""Writes a brief as a request: a system message, the goal, then as many recent turns as fit."""
+"""Writes a brief as a request: a system message, the conversation, the goal, then as many recent turns as fit."""
 
 import json
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 from twogear.engine.catalog import Descriptor
 from twogear.engine.spec import System2Spec
+from twogear.engine.task import Message
 from twogear.engine.transcript import ASK_USER, Turn
 from twogear.system2.brief import Brief, Request
 from twogear.system2.dialect import Dialect, Item
@@ -45,11 +46,13 @@ def write_request(brief: Brief, spec: System2Spec, dialect: Dialect) -> Request:
     names = ToolNames(descriptor.name for descriptor in descriptors)
     functions = [_function(descriptor, names) for descriptor in descriptors]
     complaints = _complaints(brief.turns, dialect)
+    earlier = _earlier_items(brief.earlier, spec.context_tokens * BYTES_PER_TOKEN // 3)
 
     def body(turns: list[list[Item]]) -> dict[str, Any]:
         omitted = brief.omitted_turns + len(brief.turns) - len(turns)
         items = [
             {"role": "system", "content": _system_message(brief, names, omitted, complaints)},
+            *earlier,
             {"role": "user", "content": brief.goal},
             *(item for turn in turns for item in turn),
         ]
@@ -72,6 +75,15 @@ def write_request(brief: Brief, spec: System2Spec, dialect: Dialect) -> Request:
     return Request(fitted, -(-len(encode(fitted)) // BYTES_PER_TOKEN), names, used_ids)
 
 
+def _earlier_items(earlier: Sequence[Message], room: int) -> list[Item]:
+    items: list[Item] = [{"role": message["role"], "content": message["text"]} for message in earlier]
+    size, first = len(encode(items)), 0
+    while first < len(items) and size > room:
+        size -= len(encode(items[first : first + 2]))
+        first += 2
+    return items[first:]
+
+
 def _function(descriptor: Descriptor, names: ToolNames) -> Item:
     # Providers refuse an object schema without `properties`.
     parameters = {"type": "object", "properties": {}} | descriptor.input_schema
@@ -82,6 +94,8 @@ def _function(descriptor: Descriptor, names: ToolNames) -> Item:
 def _system_message(brief: Brief, names: ToolNames, omitted: int, complaints: list[str]) -> str:
     """Ordered from what never changes to what changes each step, for the provider's prompt cache."""
     parts = [brief.instructions.strip(), _GROUND_RULES]
+    if brief.caller_instructions:
+        parts.append(f"For this task, the authenticated caller adds: {brief.caller_instructions}")
     if brief.context:
         context = json.dumps(brief.context, ensure_ascii=False, sort_keys=True)
         parts.append(f"Context, set by the authenticated caller: {context}")

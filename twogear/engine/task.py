@@ -1,0 +1,40 @@
+"""What a job in a conversation is given beside its goal. All of it is in the job's `started` record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypedDict
+
+from twogear.engine.records import Record
+from twogear.engine.spec import Budget
+
+
+class Message(TypedDict):
+    role: Literal["user", "assistant"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Task:
+    earlier: Sequence[Message] = ()
+    """The conversation so far: the user and the assistant in turn, and the assistant last."""
+    instructions: str = ""
+    files: Sequence[str] = ()
+    """The workspace paths of what was attached."""
+    rounds: int | None = None
+    """The most rounds of calls. Like the other limits, it applies beside the agent's budget."""
+    seconds: int | None = None
+    output_tokens: int | None = None
+
+    @staticmethod
+    def of(started: Record) -> "Task":
+        return Task(**started.data.get("limits", {}), **started.content.get("task", {}))
+
+    def as_recorded(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its share of the record's data, and of its content."""
+        given = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
+        limits = {name: value for name, value in given.items() if isinstance(value, int)}
+        texts = {name: value for name, value in given.items() if name not in limits}
+        return {"limits": limits} if limits else {}, {"task": texts} if texts else {}
+
+    def tighten(self, budget: Budget) -> Budget:
+        return budget.model_copy(update={"time": min(budget.time, self.seconds)}) if self.seconds else budget
