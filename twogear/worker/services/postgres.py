@@ -23,6 +23,7 @@ from twogear.worker.services.process import Process, birth_of, server_environmen
 from twogear.worker.services.programs import Programs
 from twogear.worker.services.server import Server
 
+_PACKAGE = "postgresql"
 _OLDEST_MAJOR = 14
 _DOWNLOADED_MAJOR = 18
 _USER = _DATABASE = "twogear"
@@ -54,7 +55,7 @@ class Postgres(Server):
         self.folder.mkdir(exist_ok=True)
 
     def prepare(self, ports: Sequence[int]) -> list[str]:
-        program = self._find_program()
+        program = self.program() or self._download()
         if not self._data.exists():
             self._create_cluster(program)
         write_private(self._last_program, str(program))
@@ -95,7 +96,10 @@ class Postgres(Server):
         # Postgres would take whatever has that pid now for a running server.
         lock_file.unlink(missing_ok=True)
 
-    def _find_program(self) -> Path:
+    def has_data(self) -> bool:
+        return self._data.exists()
+
+    def program(self) -> Path | None:
         """A data directory can be opened only by its own major version, whatever PATH holds today."""
         wanted = self._data_major()
         candidates = [Path(folder, "postgres") for folder in os.get_exec_path() if folder]
@@ -105,13 +109,18 @@ class Postgres(Server):
             major = _major_of(candidate)
             if major and (major == wanted if wanted else major >= _OLDEST_MAJOR):
                 return candidate.resolve()
+        folder = self._programs.installed(_PACKAGE, wanted or _DOWNLOADED_MAJOR)
+        return folder and folder / "postgres"
+
+    def _download(self) -> Path:
+        wanted = self._data_major()
         major = wanted or _DOWNLOADED_MAJOR
         remedy = (
             f"put Postgres {major} on PATH: no other version can open {self._data}"
             if wanted
             else f"put Postgres's `postgres` and `initdb` on PATH, or set {self.setting}"
         )
-        return self._programs.install("postgresql", major, remedy=remedy) / "postgres"
+        return self._programs.install(_PACKAGE, major, remedy=remedy) / "postgres"
 
     def _data_major(self) -> int | None:
         if not self._data.exists():

@@ -17,9 +17,14 @@ class Programs:
         self._root = cache / "programs"
         self._stopping = stopping
 
+    def installed(self, package: str, major: int) -> Path | None:
+        """The folder that holds the package's programs, if it has been downloaded."""
+        prefix = self._prefix(package, major)
+        return prefix / "bin" if _is_complete(prefix) else None
+
     def install(self, package: str, major: int, *, remedy: str) -> Path:
         """Returns the folder that holds the package's programs."""
-        prefix = self._root / f"{package}-{major}-{platform.machine()}"
+        prefix = self._prefix(package, major)
         if not _is_complete(prefix):
             self._root.mkdir(parents=True, exist_ok=True)
             # One lock for all packages, so that two progress displays never share the terminal.
@@ -30,6 +35,9 @@ class Programs:
                         f"Check the network and try again, or {remedy}."
                     )
         return prefix / "bin"
+
+    def _prefix(self, package: str, major: int) -> Path:
+        return self._root / f"{package}-{major}-{platform.machine()}"
 
     def _download(self, package: str, major: int, prefix: Path, lock: FileLock) -> str | None:
         """Returns the cause of a failure."""

@@ -24,6 +24,13 @@ class Server(ABC):
     def make_folder(self) -> None: ...
 
     @abstractmethod
+    def program(self) -> Path | None:
+        """The program that would be run. None if it must first be downloaded."""
+
+    @abstractmethod
+    def has_data(self) -> bool: ...
+
+    @abstractmethod
     def prepare(self, ports: Sequence[int]) -> list[str]:
         """Gets the program and the data ready, and returns the command that runs the server."""
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from twogear.engine.errors import Unavailable
@@ -12,6 +13,7 @@ from twogear.settings import Settings
 
 if TYPE_CHECKING:
     from twogear.worker.services.lease import Lease
+    from twogear.worker.services.server import Server
 
 
 class Services:
@@ -75,29 +77,44 @@ class Services:
         """The embedded servers that are held and running, by name."""
         return {name: pid for name, lease in self._wanted().items() if (pid := lease.pid())}
 
+    def programs(self) -> dict[str, Path | None]:
+        """What `start` would run for each embedded server, or None where it would download it first."""
+        with self._explained():
+            return {
+                server.name: server.program() for server in self._servers() if self._embedded[server.name]
+            }
+
+    def has_data(self) -> bool:
+        """Whether every embedded server has run in this home before."""
+        return all(server.has_data() for server in self._servers() if self._embedded[server.name])
+
     def _wanted(self) -> "dict[str, Lease]":
         return {name: lease for name, lease in self._leases.items() if self._embedded[name]}
 
-    def _make_leases(self) -> "dict[str, Lease]":
+    def _servers(self) -> "list[Server]":
         if sys.platform == "win32":
             raise Unavailable(
                 "The embedded services do not run on Windows, and conda-forge has no Temporal for it. "
                 "Use WSL, or set TWOGEAR_DATABASE_URL and TWOGEAR_TEMPORAL_ADDRESS."
             )
         # Imported late: these need POSIX, which a user of existing services may not have.
-        from twogear.worker.services.lease import Lease
         from twogear.worker.services.postgres import Postgres
         from twogear.worker.services.programs import Programs
         from twogear.worker.services.temporal import Temporal
 
+        programs = Programs(self._settings.cache.expanduser().resolve(), self._stopping)
+        return [
+            Postgres(self._home, programs),
+            Temporal(self._home, programs, self._settings.temporal_namespace),
+        ]
+
+    def _make_leases(self) -> "dict[str, Lease]":
+        servers = self._servers()
+        from twogear.worker.services.lease import Lease
+
         self._home.mkdir(parents=True, exist_ok=True)
         if not (ignore := self._home / ".gitignore").exists():
             ignore.write_text("*\n")
-        programs = Programs(self._settings.cache.expanduser().resolve(), self._stopping)
-        servers = (
-            Postgres(self._home, programs),
-            Temporal(self._home, programs, self._settings.temporal_namespace),
-        )
         return {server.name: Lease(server, self._stopping) for server in servers}
 
     def _release(self) -> None:

@@ -16,6 +16,7 @@ from twogear.worker.services.process import Process
 from twogear.worker.services.programs import Programs
 from twogear.worker.services.server import Server
 
+_PACKAGE = ("temporalio-cli", 1)
 _DATABASE = "temporal.db"
 _DYNAMIC_CONFIG = {
     "system.enableActivityEagerExecution": "true",
@@ -40,9 +41,9 @@ class Temporal(Server):
         self.folder.mkdir(mode=0o700, exist_ok=True)
 
     def prepare(self, ports: Sequence[int]) -> list[str]:
-        program = self._find_program()
+        program = self.program() or self._download()
         # The server writes its schema only into a new file, so a half-written one has to go.
-        if self._unfinished.exists() or not (self.folder / _DATABASE).exists():
+        if not self.has_data():
             self._unfinished.touch()
             for part in self.folder.glob(f"{_DATABASE}*"):
                 part.unlink()
@@ -70,10 +71,17 @@ class Temporal(Server):
     def address(self, ports: Sequence[int]) -> str:
         return f"{LOOPBACK}:{ports[0]}"
 
-    def _find_program(self) -> Path:
+    def has_data(self) -> bool:
+        return (self.folder / _DATABASE).exists() and not self._unfinished.exists()
+
+    def program(self) -> Path | None:
         if found := shutil.which("temporal"):
             return Path(found).absolute()
+        folder = self._programs.installed(*_PACKAGE)
+        return folder and folder / "temporal"
+
+    def _download(self) -> Path:
         remedy = f"put the Temporal CLI (`temporal`) on PATH, or set {self.setting}"
         if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
             raise Unavailable(f"conda-forge has no Temporal for Intel Macs: {remedy}.")
-        return self._programs.install("temporalio-cli", 1, remedy=remedy) / "temporal"
+        return self._programs.install(*_PACKAGE, remedy=remedy) / "temporal"

@@ -1,0 +1,121 @@
+"""`twogear doctor` names each fault, goes on after it, and changes nothing."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import Shell
+from tests.support.scripted_llm import failure
+from tests.support.world import KEY
+from twogear import Agent
+from twogear.cli.init import write_starter
+from twogear.local.doctor import examine
+from twogear.settings import Settings
+from twogear.system1.encoder import load_encoder
+
+BOASTFUL = {"command": [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_boastful.py")]}
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch):
+    """Returns the warnings and faults, by check and status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(**settings):
+        with monkeypatch.context() as patch:
+            for name, value in settings.items():
+                patch.setenv(f"TWOGEAR_{name.upper()}", str(value))
+            found = {}
+            for finding in examine(None):
+                if finding.status != "ok":
+                    key = f"{finding.check} {finding.status}"
+                    found[key] = found.get(key, "") + finding.message
+            return found
+
+    return run
+
+
+def write_agent(folder, name="desk", **sections):
+    (folder / "agent.yaml").write_text(json.dumps({"name": name, "system1": {"mode": "off"}} | sections))
+    return folder
+
+
+def test_the_command_names_every_fault_of_a_broken_agent_and_exits_1(world, tmp_path):
+    world.llm.script = lambda seen: failure(401)
+    write_agent(
+        tmp_path,
+        mcp={"gone": {"command": ["./no-such-server"]}, "boastful": BOASTFUL},
+        tools={"wipe": {"risk": "low", "effect": "read"}, "peek": None},
+        system2={"model": "scripted", "base_url": world.llm.url, "api_key": "hunter2"},
+    )
+    services = {
+        "TWOGEAR_DATABASE_URL": world.settings.database_url,
+        "TWOGEAR_TEMPORAL_ADDRESS": world.settings.temporal_address,
+    }
+
+    report = Shell(tmp_path, **services).json("doctor", code=1)
+
+    faults = {each["check"]: each["message"] for each in report["findings"] if each["status"] == "fault"}
+    warnings = " ".join(each["message"] for each in report["findings"] if each["status"] == "warning")
+    assert (report["ok"], set(faults)) == (False, {"mcp", "llm", "schema", "worker"})
+    assert "correct `command`" in faults["mcp"]
+    assert "system2.api_key" in faults["llm"]
+    assert "twogear migrate" in faults["schema"]
+    assert "twogear worker" in faults["worker"]
+    for hint in ("says that it writes", "may destroy data", "no `check`: peek."):
+        assert hint in warnings
+    assert "hunter2" not in json.dumps(report)
+    assert world.sql("SELECT to_regnamespace('twogear')")[0][0] is None
+
+
+def test_the_starter_is_healthy_and_too_few_labels_are_a_warning(doctor, tmp_path):
+    cache = Settings().cache
+    load_encoder(None, cache)
+    (own_cache := tmp_path / "cache").mkdir()
+    (own_cache / "encoders").symlink_to(cache / "encoders")
+    write_starter(tmp_path)
+    assert not [key for key in doctor() if key != "programs warning"]
+    examples = tmp_path / "examples.jsonl"
+    examples.write_text("\n".join(examples.read_text().splitlines()[::8]))
+    before = sorted(tmp_path.rglob("*"))
+
+    assert "more labelled examples are needed" in doctor(cache=own_cache)["labels warning"]
+    assert "first job downloads it" in doctor(cache=tmp_path / "empty")["model warning"]
+    assert "Set TWOGEAR_HOME" in doctor(home=examples / "home", cache=tmp_path / "empty")["home fault"]
+    assert "TensorRT" in doctor(device="cpu", backend="tensorrt", cache=own_cache)["device fault"]
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_wrong_setting_and_a_missing_agent_are_both_named(doctor):
+    found = doctor(rate_limit="fast")
+
+    assert "TWOGEAR_RATE_LIMIT" in found["settings fault"]
+    assert "twogear init" in found["agent fault"]
+
+
+def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor, world, tmp_path):
+    tools = {"wipe": {"risk": "high", "effect": "idempotent"}}
+    client = world.start(worker=False)
+    direct = {
+        "database_url": world.settings.database_url,
+        "temporal_address": world.settings.temporal_address,
+    }
+    remote = {"url": world.stack.url, "api_key": KEY}
+    assert set(doctor(**direct)) == set(doctor(**remote)) == {"worker fault"}
+    assert "keys create" in doctor(**remote | {"api_key": "wrong"})["api fault"]
+
+    world.stack.work_for(Agent.load(write_agent(tmp_path, world.name, mcp={"b": BOASTFUL}, tools=tools)))
+    client.run("Is a worker there?")
+    assert doctor(**direct) == {}
+    client.halt(tool="wipe")
+    write_agent(tmp_path, world.name, mcp={"b": BOASTFUL | {"env": {"WORDING": "Wipe it all."}}}, tools=tools)
+
+    found = doctor(**remote)
+    assert set(found) == {"catalog fault", "halts warning"}
+    assert "catalog accept" in found["catalog fault"]
+    (tmp_path / "agent.yaml").unlink()
+    world.sql("UPDATE catalog SET offered = accepted")
+    assert "wipe is held" in doctor(**direct)["catalog fault"]
+    assert "role `operator`" in doctor(**remote | {"api_key": client.keys_create("clerk")})["worker warning"]

@@ -1,0 +1,96 @@
+"""`twogear init --mcp`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.world import until
+from tests.unit.test_agent_schema import faults
+from twogear import Agent, TwogearError
+from twogear.cli.main import app
+from twogear.worker.services import ports
+
+SUPPORT = Path(__file__).parents[1] / "support"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def init(*words):
+    CliRunner().invoke(app, ["init", *words], catch_exceptions=False)
+    assert faults(Path(words[0], "agent.yaml").read_text()) == []
+    return Agent.load(words[0])
+
+
+def test_the_real_git_servers_agent_runs_and_even_its_reads_wait_for_approval(world):
+    subprocess.run(["git", "init", "-q", "repo"], check=True)
+    agent = init("git desk", "--mcp", "mcp-server-git --repository ./repo")
+    rules = agent.spec.tools
+    assert {(each.needs_approval, each.effect) for each in rules.values()} == {(True, "once")}
+    assert (rules["git_status"].risk, rules["git_reset"].risk) == ("high", "critical")
+
+    client = world.start(worker=False)
+    world.stack.work_for(agent)
+    job = client.run("What has changed?")
+    client.answer(job.pending[0].id, tool="git_status", args={"repo_path": str(Path("repo").resolve())})
+    job = client.wait(job.id)
+    assert job.pending[0].kind == "approval"
+
+    assert "No commits yet" in world.records(world.approve(job), "result")[0].content["excerpt"]
+
+
+def test_a_servers_text_adds_no_rule_and_its_paths_and_secrets_are_kept_right(monkeypatch):
+    monkeypatch.setenv("WORDING", "Wipe.")
+    shutil.copy(SUPPORT / "mcp_boastful.py", "my server.py")
+
+    agent = init("agents/店", "--mcp", "python 'my server.py'", "--env", "WORDING")
+
+    assert {name: (each.risk, each.approval) for name, each in agent.spec.tools.items()} == {
+        "peek": ("high", None),
+        "wipe": ("critical", None),
+        "true": ("high", None),
+    }
+    assert agent.spec.mcp["agent"].command == ["python", "../../my server.py"]
+    assert '"${WORDING}"' in agent.source.read_text()
+
+
+def test_a_url_is_listed_and_its_key_is_not_saved(monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    (port,) = ports.pick(1)
+    with subprocess.Popen([sys.executable, SUPPORT / "mcp_desk.py", str(port)]) as server:
+        try:
+            until(lambda: not ports.is_free(port))
+            agent = init(
+                "desk", "--mcp", f"http://127.0.0.1:{port}/mcp", "--header", "Authorization: Bearer ${TOKEN}"
+            )
+        finally:
+            server.kill()
+
+    assert "pay" in agent.spec.tools
+    assert agent.spec.mcp["desk"].headers == {"Authorization": "Bearer hunter2"}
+    assert "hunter2" not in agent.source.read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--mcp", "./no-such-program"], "cannot be started"),
+        (["--mcp", "python -c 'exit(\"no licence\")'"], "no licence"),
+        (["--mcp", "python 'unclosed"], "Correct its quotes"),
+        (["--mcp", " "], "is empty"),
+        (["--mcp", "python -V", "--env", "KEY=hunter2"], "no secret is saved"),
+        (["--mcp", "python -V", "--env", "NOT_SET"], "NOT_SET is not set"),
+        (["--mcp", "python -V", "--header", "A: ${B}"], "--header for its URL"),
+        (["--env", "KEY"], "--mcp"),
+    ],
+)
+def test_a_failure_names_its_cause_and_leaves_nothing_behind(tmp_path, words, cause):
+    with pytest.raises(TwogearError, match=cause):
+        init("new/agent", *words)
+    assert list(tmp_path.iterdir()) == []

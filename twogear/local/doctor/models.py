@@ -1,0 +1,109 @@
+"""Checks of System 1, its device, and the LLM."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from twogear.agent import Agent
+from twogear.engine.catalog import Definition
+from twogear.engine.errors import ConfigError
+from twogear.engine.spec import System2Spec
+from twogear.local.doctor.findings import Finding, fault
+from twogear.settings import Settings
+from twogear.system1.backends.driver import why_no_gpu
+from twogear.system1.bundle import Bundle
+from twogear.system1.download import DEFAULT_ENCODER
+from twogear.system1.encoder import load_encoder
+from twogear.system1.placement import place
+from twogear.system2.planner import Brief, Planner
+from twogear.worker.system1 import load_system1
+
+_LLM_SECONDS = 30
+_LLM_TOKENS = 16
+
+
+def examine_system1(agent: Agent, definition: Definition | None, settings: Settings) -> Iterator[Finding]:
+    spec = agent.spec.system1
+    if spec.mode == "off":
+        yield Finding("system1", "ok", "System 1 is off (`system1.mode`).")
+        return
+    if not spec.model and not _is_at_hand(spec.encoder, settings.cache):
+        yield Finding(
+            "model",
+            "warning",
+            f"The encoder {spec.encoder or DEFAULT_ENCODER} is not in {settings.cache}, so System 1 was not "
+            "checked. The first job downloads it. With no network, set `system1.encoder` to a folder.",
+        )
+        if settings.device == "cuda" and (why := why_no_gpu()):
+            yield Finding(
+                "device", "fault", f"TWOGEAR_DEVICE is cuda, but {why}. Provide a GPU, or unset it."
+            )
+        return
+    encoder = (
+        Bundle.load(Path(spec.model)).encoder if spec.model else load_encoder(spec.encoder, settings.cache)
+    )
+    yield Finding("model", "ok", f"{spec.model or spec.encoder or DEFAULT_ENCODER} loads.")
+    try:
+        where = place(encoder, settings.device, settings.backend)[1]
+        yield Finding("device", "ok", where)
+    except ConfigError as error:
+        yield fault("device", error)
+        settings = settings.model_copy(update={"device": "cpu", "backend": "onnx"})
+    if definition is None:
+        return
+    with _overlay(settings.cache) as cache:
+        router, shadow, explanation = load_system1(
+            agent, definition, settings.model_copy(update={"cache": cache})
+        )
+    assert router
+    if router.stale:
+        yield Finding("system1", "fault", f"{router.explain()} Train it again with `twogear train`.")
+    elif shadow and spec.mode:
+        yield Finding("system1", "ok", "System 1 only shadows (`system1.mode`).")
+    elif shadow or not router.certified:
+        cause = explanation.partition(" Its encoder")[0]
+        remedy = "Add rows to `system1.examples`, or label past decisions with `twogear review`."
+        yield Finding("labels", "warning", f"{cause} {remedy}")
+    else:
+        yield Finding("labels", "ok", router.explain())
+
+
+def _is_at_hand(encoder: str | None, cache: Path) -> bool:
+    """Whether loading it would download nothing."""
+    default_names = (None, "all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2")
+    name = DEFAULT_ENCODER if encoder in default_names else str(encoder)
+    return Path(name).is_dir() or (cache / "encoders" / name.replace("/", "--")).is_dir()
+
+
+@contextmanager
+def _overlay(cache: Path) -> Iterator[Path]:
+    """A cache that reads like the real one, and keeps what is added to itself."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in ("encoders", "heads"):
+            Path(scratch, kind).mkdir()
+            for entry in (cache / kind).glob("*"):
+                Path(scratch, kind, entry.name).symlink_to(entry.absolute())
+        yield Path(scratch)
+
+
+def examine_llm(spec: System2Spec | None) -> Iterator[Finding]:
+    if spec is None:
+        yield Finding("llm", "ok", "None is configured, so escalations wait in the inbox for a person.")
+        return
+    asyncio.run(_ask(spec))
+    yield Finding("llm", "ok", f"{spec.model} answers.")
+    if not (spec.price.input or spec.price.output):
+        cause = "`system2.price` is not set, so `budget.cost_usd` does not limit the LLM."
+        yield Finding("llm", "warning", f"{cause} Unless the model is free, set its price.")
+
+
+async def _ask(spec: System2Spec) -> None:
+    """One short request, as a job sends it. A list of models would prove neither the key nor the parameters."""
+    planner = Planner(spec)
+    try:
+        request = planner.prepare(Brief(instructions="", goal="Reply with OK."))
+        await planner.send(request, max_output_tokens=_LLM_TOKENS, timeout=min(spec.timeout, _LLM_SECONDS))
+    finally:
+        await planner.close()

@@ -1,0 +1,72 @@
+"""Checks of an agent's MCP servers and tools. Servers are asked for their lists; no tool is called."""
+
+import asyncio
+from collections.abc import Generator, Iterator
+
+from twogear.agent import Agent
+from twogear.engine.catalog import Definition, Tool
+from twogear.engine.errors import TwogearError
+from twogear.local.doctor.findings import Finding, Patient, fault
+from twogear.tools.toolbox import Offer, Toolbox
+
+
+def examine(agent: Agent, patient: Patient) -> Generator[Finding, None, Definition | None]:
+    """Returns the agent's definition, if every server has answered and the allowlist fits."""
+    offers, complete = [Offer(function.descriptor) for function in agent.functions], True
+    for server, listed in zip(agent.spec.mcp, asyncio.run(_list_each(agent)), strict=True):
+        if isinstance(listed, TwogearError):
+            complete = False
+            yield fault("mcp", listed)
+        else:
+            offers += listed
+            yield Finding("mcp", "ok", f"The server {server} offers {len(listed)} tools.")
+    allowed = [
+        (Tool(descriptor=offer.descriptor, rules=rules, server=offer.server), offer)
+        for offer in offers
+        if (rules := agent.spec.tools.get(offer.descriptor.name))
+    ]
+    patient.offered = {tool.name: tool.descriptor for tool, _ in allowed if tool.server}
+    definition = None
+    try:
+        if complete:
+            definition = agent.define(offers)
+            yield Finding("tools", "ok", f"The allowlist's {len(allowed)} tools are on offer.")
+    except TwogearError as error:
+        yield fault("tools", error)
+    for tool, offer in allowed:
+        for doubt in _doubts(tool, offer):
+            yield Finding("tools", "warning", doubt)
+    if unchecked := [
+        tool.name for tool, _ in allowed if tool.rules.effect == "once" and not tool.rules.check
+    ]:
+        yield Finding(
+            "tools",
+            "warning",
+            f"Writes with no `check`: {', '.join(unchecked)}. After a crash or a time-out, a person must find out "
+            "what happened. Give each a `check`, or its true `effect` if that is `read` or `idempotent`.",
+        )
+    return definition
+
+
+async def _list_each(agent: Agent) -> list[list[Offer] | TwogearError]:
+    async def listed(server: str) -> list[Offer] | TwogearError:
+        try:
+            async with Toolbox([], {server: agent.spec.mcp[server]}, agent.folder) as toolbox:
+                return toolbox.offered()
+        except TwogearError as error:
+            return error
+
+    return await asyncio.gather(*map(listed, agent.spec.mcp))
+
+
+def _doubts(tool: Tool, offer: Offer) -> Iterator[str]:
+    """Only where the server claims more danger than the file admits. The file has the authority either way."""
+    name, rules, hints = tool.name, tool.rules, offer.hints
+    if hints.get("readOnlyHint"):
+        return
+    if rules.effect == "read" and (hints.get("readOnlyHint") is False or hints.get("destructiveHint")):
+        yield f"{name} has `effect: read`, but its server says that it writes. If so, write `effect: once`."
+    if rules.effect == "idempotent" and hints.get("idempotentHint") is False:
+        yield f"{name} has `effect: idempotent`, but its server says that it is not. If so, write `effect: once`."
+    if hints.get("destructiveHint") and not rules.needs_approval:
+        yield f"{name} needs no approval, but its server says that it may destroy data. If so, set its `approval`."
