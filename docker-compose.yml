@@ -9,6 +9,16 @@ x-twogear: &twogear
     TWOGEAR_DATABASE_URL: postgresql://twogear_service:${TWOGEAR_SERVICE_PASSWORD:?see docs/deployment.md}@postgres:5432/twogear
     TWOGEAR_TEMPORAL_ADDRESS: temporal:7233
     TWOGEAR_TEMPORAL_NAMESPACE: ${TWOGEAR_TEMPORAL_NAMESPACE:-default}
+    # Probes and metrics, with no key. The port is not published: only other containers reach it.
+    TWOGEAR_METRICS_HOST: 0.0.0.0
+    TWOGEAR_METRICS_PORT: 9464
+    TWOGEAR_LOG_FORMAT: ${TWOGEAR_LOG_FORMAT:-text}
+    OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/readyz')"]
+    interval: 10s
+    timeout: 5s
+    start_period: 3m  # A worker's first start downloads the encoder and fits System 1.
   depends_on:
     migrate: {condition: service_completed_successfully}
     temporal-namespace: {condition: service_completed_successfully}
@@ -118,11 +128,6 @@ services:
     command: [serve, --host, 0.0.0.0, --port, "8420"]
     ports: ["127.0.0.1:8420:8420"]
     volumes: ["api-home:/var/lib/twogear"]
-    healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8420/healthz')"]
-      interval: 10s
-      timeout: 5s
-      start_period: 30s
 
   worker: *worker
 
