@@ -17,6 +17,7 @@ BENCHMARKS = {
     "arguments": "whole calls with their arguments, on SNIPS and BFCL",
     "trajectories": "the next tool of recorded conversations",
     "heads": "the action, risk, schema and instruction heads on held-out cases",
+    "questions": "trained and described choice, score and yes/no questions",
     "shop_stream": "LLM calls and wrong writes over 300 shop jobs, with and without playbooks",
     "replay": "replay of 10,000 decisions: whether they reproduce, and in what memory",
 }

@@ -4,27 +4,33 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
 from twogear.engine import decisions, machine
+from twogear.engine.budget import Usage
 from twogear.engine.choice import Choice
 from twogear.engine.commands import JobRef
-from twogear.engine.contracts import Decision
+from twogear.engine.contracts import AgentState, Decision
 from twogear.engine.job import Job
+from twogear.engine.spec import Budget
 from twogear.faults import log_fault
 from twogear.store import decision_workers, switches
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import Edit
 from twogear.system1 import questions
-from twogear.system1.batcher import Batcher, Question, QueueFull
+from twogear.system1.batcher import Question, QueueFull
+from twogear.system1.compiler import compile_state
+from twogear.system1.remote.tier import RemoteTier
 from twogear.system1.router import Router
+from twogear.system1.sharing import shared_by
 
 _FAILURES_TO_TRIP = 5
 _TRIPPED_SECONDS = 30.0
 _LOOK_AGAIN_SECONDS = 0.5
+_OVER_BUDGET = "remote_over_budget"
 
 Asked = Question[Decision | Choice]
 
@@ -38,6 +44,16 @@ class Lineup:
     shadowed_tools: Collection[str]
     beside: Router | None
     """The challenger, or in a canary job the champion. Its answer is recorded, and nothing follows from it."""
+    remote: RemoteTier | None = None
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What a remote decision needs of a job, copied while the job is locked."""
+
+    state: AgentState
+    usage: Usage
+    budget: Budget
 
 
 class Decider:
@@ -50,7 +66,7 @@ class Decider:
     ) -> None:
         """`dedicated` is for a decision worker. Without it, decisions are left to one if there is any."""
         self._runtime, self._lineup_of, self._dedicated = runtime, lineup_of, dedicated
-        self._batcher = Batcher()
+        self._batcher = shared_by(runtime.journal.database).batcher
         self._failures = 0
         self._tripped_until = 0.0
         self._has_workers, self._looked_at = False, -math.inf
@@ -86,8 +102,13 @@ class Decider:
             question = _question(router, edit)
             beside = None if state.need or state.escalation else lineup.beside
             same_question = _question(beside, edit) if beside else None
+            remote = None if state.need or state.escalation else lineup.remote
+            step = remote and _Step(decisions.agent_state(state), replace(state.usage), state.budget)
         began = time.perf_counter()
         answer = await self._ask(question)
+        facts |= {"tier": "local"} if lineup.remote else {}
+        if remote and step and isinstance(answer, Decision) and remote.is_wanted(router, step.state, answer):
+            answer = await self._ask_remote(remote, router, step, answer, facts)
         latency_ms = round((time.perf_counter() - began) * 1000, 2)
         facts |= {"latency_ms": latency_ms, "model_version": router.version}
         facts |= {"device": router.device, "precision": router.precision}
@@ -102,6 +123,8 @@ class Decider:
                     decisions.add_system1_decision(edit.job, answer, facts, shadow=shadow)
                 elif isinstance(answer, Choice):
                     decisions.add_choice(edit.job, answer, facts, shadow=lineup.shadow)
+                elif answer == _OVER_BUDGET:
+                    decisions.add_escalation(edit.job, "system1", answer, facts)
                 else:
                     await self._escalate_outage(edit, answer, facts)
                 await judge_due_calls(self._runtime, edit)
@@ -125,6 +148,31 @@ class Decider:
             return "system1_error"
         self._failures = 0
         return answer
+
+    async def _ask_remote(
+        self, remote: RemoteTier, router: Router, step: _Step, local: Decision, facts: dict[str, Any]
+    ) -> Decision | Choice | str:
+        """Only the tool is the remote model's to choose. Adds to `facts` what it said, and what that cost."""
+        text, client, stamp = compile_state(step.state).text, remote.client, local.output
+        facts["tier"], estimate = "remote", client.estimate(text)
+        step.usage.tokens += estimate.tokens
+        if step.usage.exceeded(step.budget, cost_usd=client.cost(estimate)):
+            return _OVER_BUDGET
+        reply = await remote.ask(text)
+        facts |= {"tokens": reply.tokens, "cost_usd": client.cost(reply)}
+        if reply.vote is None:
+            return reply.fault or "system1_error"
+        opinion = remote.opinion(router, reply.vote, reply.served_by)
+        facts["remote"] = remote.facts(reply.vote, reply.served_by, opinion)
+        return await self._ask(
+            questions.next_call(
+                router,
+                step.state,
+                audit_id=stamp.audit_id,
+                policy_version=stamp.policy_version,
+                opinion=opinion,
+            )
+        )
 
     async def _second_opinion(self, question: Asked) -> dict[str, Any]:
         """Its failure is not the acting model's, so it escalates nothing."""

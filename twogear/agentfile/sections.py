@@ -116,25 +116,38 @@ def _planner(document: Document, section: dict[str, Any] | None) -> dict[str, An
 
 
 def _with_absolute_paths(document: Document, system1: System1Spec, folder: Path) -> System1Spec:
-    paths = {}
+    paths: dict[str, Any] = {}
     if system1.examples is not None:
         paths["examples"] = str(existing_file(document, ("system1", "examples"), folder, system1.examples))
-    if encoder := system1.encoder:
-        if (local := _beside(folder, encoder)).is_dir():
-            paths["encoder"] = str(local.resolve())
-        elif encoder.startswith((".", "/", "~")) or encoder.count("/") > 1:
-            raise document.error(
-                ("system1", "encoder"),
-                f"there is no folder {local}. Correct the path, or give a model's name, like owner/model",
-            )
+    for key in ("encoder", "entailment"):
+        if name := getattr(system1, key):
+            paths[key] = _folder_or_name(document, ("system1", key), folder, name)
     if system1.model is not None:
-        if not system1.model.strip() or not (bundle := _beside(folder, system1.model)).is_dir():
-            raise document.error(
-                ("system1", "model"),
-                f"there is no folder {system1.model!r}. Correct the path, or make it with `twogear train --out`",
-            )
-        paths["model"] = str(bundle.resolve())
+        paths["model"] = _trained_folder(document, ("system1", "model"), folder, system1.model)
+    if system1.questions:
+        paths["questions"] = {
+            name: _trained_folder(document, ("system1", "questions", name), folder, given)
+            for name, given in system1.questions.items()
+        }
     return system1.model_copy(update=paths)
+
+
+def _folder_or_name(document: Document, path: KeyPath, folder: Path, name: str) -> str:
+    if (local := _beside(folder, name)).is_dir():
+        return str(local.resolve())
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise document.error(
+            path, f"there is no folder {local}. Correct the path, or give a model's name, like owner/model"
+        )
+    return name
+
+
+def _trained_folder(document: Document, path: KeyPath, folder: Path, name: str) -> str:
+    if not name.strip() or not (found := _beside(folder, name)).is_dir():
+        raise document.error(
+            path, f"there is no folder {name!r}. Correct the path, or make it with `twogear train --out`"
+        )
+    return str(found.resolve())
 
 
 def _beside(folder: Path, name: str) -> Path:

@@ -27,6 +27,12 @@ _FIGURES = {
     "error": ("Error", "wrong tool, of the rows routed"),
     "out_of_scope_routed": ("Out of scope", "routed, of the rows that have no tool"),
 }
+_QUESTION_FIGURES = {
+    "accuracy": ("Accuracy", ".1%", "likeliest option right"),
+    "ece": ("ECE", ".1%", "gap between its probability and accuracy"),
+    "brier": ("Brier score", ".3f", "mean squared error of that probability"),
+    "distance": ("Distance", ".2f", "mean levels between the score and the label"),
+}
 
 
 def _progress(title: str, steps: Sequence[Any]) -> Iterable[Any]:
@@ -43,9 +49,14 @@ def _progress(title: str, steps: Sequence[Any]) -> Iterable[Any]:
 
 @app.command()
 def train(
-    tools: Annotated[Path, typer.Option(help="A JSON list of {name, description, inputSchema}.")],
-    examples: Annotated[Path, typer.Option(help="Rows of text and tool: JSON Lines, JSON or CSV.")],
-    out: Annotated[Path, typer.Option(help="The bundle's folder.")],
+    examples: Annotated[Path, typer.Option(help="Rows of text and tool, or label: JSON Lines, JSON or CSV.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    tools: Annotated[
+        Path | None, typer.Option(help="A JSON list of {name, description, inputSchema}.")
+    ] = None,
+    question: Annotated[
+        Path | None, typer.Option(help="In place of --tools: a question of /v1/systemone, as JSON.")
+    ] = None,
     calibration: Annotated[
         Path | None, typer.Option(help="Other rows, to calibrate on. [default: cross-validation]")
     ] = None,
@@ -57,13 +68,31 @@ def train(
     epochs: Annotated[int, typer.Option(min=0, help="Fine-tune the encoder (needs the extra `train`).")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Fit and calibrate a System 1 bundle."""
+    """Fit and calibrate a System 1 bundle, or a head for one question."""
     from twogear.learning import training
     from twogear.settings import read_settings
     from twogear.system1.examples import read_examples
     from twogear.system1.lessons import Lessons
     from twogear.system1.toolsfile import read_tools
 
+    if question and not tools:
+        from twogear.learning.questions import train_question
+
+        if epochs or out_of_scope is not None:
+            raise ConfigError("--epochs and --out-of-scope are for tools. Leave them out with --question.")
+        options: dict[str, Any] = {"encoder": encoder, "max_error": max_error, "progress": _progress}
+        report = train_question(question, examples, calibration, out, read_settings().cache, **options)
+        counts = f"{report['options']} options, {report['examples']} examples"
+        if as_json:
+            say_json(report)
+        else:
+            say(f"Wrote {out}: version {report['version']}, {counts}.\n{report['summary']}")
+            say("To serve it, list the folder under `system1.questions` in the agent file.")
+        return
+    if question or not tools:
+        raise ConfigError(
+            "Give either --tools, to train a router, or --question, to train a question's head."
+        )
     catalog = read_tools(tools)
     names = {tool.name for tool in catalog}
     rows, held_out = read_examples(examples, names), read_examples(calibration, names) if calibration else []
@@ -88,16 +117,20 @@ def train(
 @app.command("eval")
 def evaluate(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Labelled rows that the model has not seen.")],
-    model: Annotated[Path, typer.Option(help="A bundle's folder.")],
+    model: Annotated[Path, typer.Option(help="A bundle's folder, or a trained question's.")],
     plots: Annotated[Path | None, typer.Option(help="Where to draw. [default: plots/ in the bundle]")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle's accuracy, calibration, coverage and error."""
     from twogear.learning.evaluation import figures_of, outcomes_of
     from twogear.learning.plots import draw_plots
+    from twogear.system1.asking.folder import MANIFEST as QUESTION_MANIFEST
     from twogear.system1.bundle import Bundle
     from twogear.system1.examples import read_examples
 
+    if (model / QUESTION_MANIFEST).is_file():
+        _evaluate_question(model, file, plots, as_json)
+        return
     bundle = Bundle.load(model)
     if bundle.stale:
         raise ConfigError(f"The bundle {model} is stale: {bundle.stale}. Run `twogear train` again.")
@@ -117,6 +150,21 @@ def evaluate(
     limits = {"max_error": lessons.max_error, "threshold": bound.threshold, "certified": bound.certified}
     figures = figures_of(outcomes) | limits | {"plots": drawn}
     (say_json if as_json else _say_figures)(figures)
+
+
+def _evaluate_question(model: Path, file: Path, plots: Path | None, as_json: bool) -> None:
+    from twogear.learning.questions import evaluate_question
+
+    if plots:
+        raise ConfigError("Plots are drawn for bundles only. Leave --plots out.")
+    figures = evaluate_question(model, file, _progress)
+    if as_json:
+        say_json(figures)
+        return
+    say(f"{figures['rows']} rows.\n")
+    for key, (name, form, meaning) in _QUESTION_FIGURES.items():
+        if key in figures:
+            say(f"{name:<13}{figures[key]:>7{form}}  {meaning}")
 
 
 def _say_figures(figures: dict[str, Any]) -> None:
@@ -206,6 +254,8 @@ def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Prefl
     from twogear.worker.system1 import router_of
 
     agent = Agent.load(path)
+    if agent.spec.system1.remote:
+        tell("Only jobs ask `system1.remote`. These are the local model's decisions.", color="yellow")
 
     async def define() -> Definition:
         async with Toolbox(agent.functions, agent.spec.mcp, agent.folder) as toolbox:

@@ -41,7 +41,10 @@ class PastRecord:
 
 
 class System1(Protocol):
-    def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision: ...
+    def decide(
+        self, state: AgentState, *, audit_id: str, policy_version: str, remote: dict[str, Any] | None
+    ) -> Decision | None:
+        """`remote` is what a remote model was recorded to say. None: one would have to be asked."""
 
     def choose(self, text: str, options: list[list[str]], *, pick: bool) -> Choice: ...
 
@@ -186,7 +189,11 @@ class _JobReplay:
             decisions.add_escalation(job, "system1", "system1_off", {})
             return job.new_records[0]
         given, policy_version = decisions.agent_state(state), record.data["policy_version"]
-        decision = system1.decide(given, audit_id=record.data["id"], policy_version=policy_version)
+        decision = system1.decide(
+            given, audit_id=record.data["id"], policy_version=policy_version, remote=record.data.get("remote")
+        )
+        if decision is None:
+            raise _Skipped("decisions_without_model")
         decisions.add_system1_decision(job, decision, {}, shadow=self._shadows(record))
         made = job.new_records[0]
         same_call = recorded["outcome"] == "call" and self._gist(recorded) == self._gist(_of_decision(made))

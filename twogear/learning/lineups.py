@@ -13,9 +13,12 @@ from twogear.engine.errors import ConfigError
 from twogear.engine.rollout import IN_FORCE_SECONDS, Rollout, basis_of
 from twogear.faults import log
 from twogear.learning.registry import Registry
+from twogear.learning.remote import Calibrator
 from twogear.store import agents, rollouts
 from twogear.store.database import NO_TENANT, Database
+from twogear.system1.equipped import EquippedRouter
 from twogear.system1.router import Router
+from twogear.system1.sharing import shared_by
 
 REFRESH_SECONDS = IN_FORCE_SECONDS / 2
 _KEPT_ROUTERS = 256
@@ -28,7 +31,9 @@ class Lineups:
     ) -> None:
         """`router` and `shadow` are the agent file's. A promoted model acts unless `mode` forbids it."""
         self.file_router, self.definition = router, definition
-        self.registry = Registry(database)
+        self.registry = Registry(database, encoders=shared_by(database).encoders)
+        self._remote = router.remote if isinstance(router, EquippedRouter) else None
+        self._calibrator = Calibrator(database, self._remote) if self._remote else None
         self.basis = basis_of(definition.tools.values(), router.max_error)
         self._database, self._file_shadows, self._all_shadow = database, shadow, mode == "shadow"
         self._rollouts: dict[str, Rollout] = {}
@@ -45,11 +50,17 @@ class Lineups:
         async with database.transaction(NO_TENANT) as connection:
             await agents.save(connection, definition)
         await lineups.registry.store(definition.name, router)
+        offered = (router.questions, router.entailment) if isinstance(router, EquippedRouter) else ({}, None)
+        await lineups.registry.offer(definition.name, *offered)
+        if lineups._calibrator:
+            await lineups._calibrator.keep_up()
         return lineups
 
     async def refresh(self) -> None:
         """Called every REFRESH_SECONDS, it spares the steps a query of their own."""
         await self._read(older_than=0)
+        if self._calibrator:
+            await self._calibrator.keep_up()
 
     async def of(self, ref: JobRef) -> Lineup:
         if time.monotonic() - self._read_at > IN_FORCE_SECONDS:
@@ -61,7 +72,7 @@ class Lineups:
         if challenger and rollout.is_canary(ref.uid):
             router, beside = challenger, champion
         shadow = self._file_shadows if router is self.file_router else self._all_shadow
-        return Lineup(router, shadow, rollout.shadowed.get(router.version, ()), beside)
+        return Lineup(router, shadow, rollout.shadowed.get(router.version, ()), beside, self._remote)
 
     async def router(self, tenant: str, version: str | None) -> Router | None:
         if version is None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from twogear.engine.catalog import Definition
 from twogear.engine.choice import Choice
@@ -14,15 +16,26 @@ from twogear.learning.registry import Registry
 from twogear.store.agents import Versions
 from twogear.store.database import Database
 from twogear.system1.choosing import choose
+from twogear.system1.equipped import EquippedRouter
+from twogear.system1.remote.tier import opinion_in
 from twogear.system1.router import Router
 
 
 @dataclass(frozen=True)
 class _Model:
     router: Router
+    as_recorded: bool
 
-    def decide(self, state: AgentState, *, audit_id: str, policy_version: str) -> Decision:
-        return self.router.decide(state, audit_id=audit_id, policy_version=policy_version)
+    def decide(
+        self, state: AgentState, *, audit_id: str, policy_version: str, remote: dict[str, Any] | None
+    ) -> Decision | None:
+        decide = partial(self.router.decide, state, audit_id=audit_id, policy_version=policy_version)
+        if self.as_recorded:
+            return decide(opinion=opinion_in(remote) if remote else None)
+        local, tier = decide(), self.router.remote if isinstance(self.router, EquippedRouter) else None
+        if tier is None or not tier.is_wanted(self.router, state, local):
+            return local
+        return decide(opinion=opinion_in(remote)) if remote and remote["basis"] == tier.basis else None
 
     def choose(self, text: str, options: list[list[str]], *, pick: bool) -> Choice:
         return choose(self.router._encoder, text, options, pick=pick)
@@ -42,7 +55,7 @@ class OtherTerms:
         return self._policy
 
     def system1(self, agent: str, version: str, definition: str) -> System1 | None:
-        return _Model(self._router) if self._router else None
+        return _Model(self._router, as_recorded=False) if self._router else None
 
 
 class RecordedTerms:
@@ -98,4 +111,4 @@ class RecordedTerms:
 
     def system1(self, agent: str, version: str, definition: str) -> System1 | None:
         router = self._routers[agent, version, definition]
-        return _Model(router) if router else None
+        return _Model(router, as_recorded=True) if router else None

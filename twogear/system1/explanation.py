@@ -9,17 +9,17 @@ def explain(model: Model, skills: Skills, max_error: float) -> str:
     if not model.tools:
         return "System 1 has no tools, so it escalates every request."
     limit = f"{max_error * 100:g}%"
-    sentences = [_sentence("System 1", model.bound, limit)]
+    sentences = [sentence_on("System 1", model.bound, limit)]
     if model.bound.certified and (unmeasured := len(model.tools) - len(model.measured)):
         sentences.append(f"Tools without first-step examples ({unmeasured}) start a job only if low-risk.")
     if skills.steps:
-        sentences.append(_sentence("After a result it", skills.steps.bound, limit))
+        sentences.append(sentence_on("After a result it", skills.steps.bound, limit))
     if skills.spans.chains:
-        sentences.append(_sentence("With arguments learned from `args` it", skills.spans.bound, limit))
+        sentences.append(sentence_on("With arguments learned from `args` it", skills.spans.bound, limit))
     return " ".join(sentences)
 
 
-def _sentence(subject: str, bound: Bound, limit: str) -> str:
+def sentence_on(subject: str, bound: Bound, limit: str) -> str:
     if bound.certified:
         return (
             f"{subject} acts from a confidence of {bound.threshold:.2f}, where {bound.wrong} of {bound.routed} "

@@ -56,7 +56,9 @@ class Model:
 
     def read(self, encoder: Encoder, text: str, ranked: int | None = None) -> Reading:
         """Takes masked text. One encoder pass. Ranks every tool, or only so many."""
-        layers = encoder.layers([text])
+        return self.read_layers(encoder.layers([text]), ranked)
+
+    def read_layers(self, layers: Floats, ranked: int | None = None) -> Reading:
         if not self.tools:
             return Reading(None, 0.0, [], False, layers[0, 0])
         choices = self.head.choose(layers)

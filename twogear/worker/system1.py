@@ -6,19 +6,37 @@ from pathlib import Path
 from twogear.agent import Agent
 from twogear.engine.catalog import Definition
 from twogear.settings import Settings
+from twogear.system1.asking.entailment import EntailmentFiles
+from twogear.system1.asking.folder import QuestionFolder
 from twogear.system1.bundle import Bundle
 from twogear.system1.encoder import load_encoder
+from twogear.system1.equipped import EquippedRouter
 from twogear.system1.fitted import fit_router
+from twogear.system1.lessons import Lessons
 from twogear.system1.placement import place
+from twogear.system1.remote.tier import RemoteTier
 from twogear.system1.router import Router
+
+_REMOTE = {
+    "first": "The first tool of a job is chosen by the remote model instead, under a bound of its own.",
+    "second": "Where it is unsure of a first tool, the remote model is asked, under a bound of its own.",
+}
 
 
 def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tuple[Router | None, bool, str]:
-    """The router, whether it only shadows, and what it will do and where."""
+    """The router, whether it only shadows, and what it will do and where. No remote model is called."""
     spec = agent.spec.system1
     if spec.mode == "off":
         return None, False, "System 1 is off (`system1.mode`)."
-    router, where = _placed_router(agent, definition, settings, None)
+    router, lessons, where = _placed_router(agent, definition, settings, None)
+    router = EquippedRouter(
+        router,
+        RemoteTier(spec.remote, router, lessons, agent.spec.policy.confidence_floor) if spec.remote else None,
+        {name: QuestionFolder.load(Path(folder)) for name, folder in spec.questions.items()},
+        EntailmentFiles.find(spec.entailment, settings.cache) if spec.entailment else None,
+    )
+    if spec.remote:
+        where += f" {_REMOTE[spec.remote.tier]}"
     if spec.mode == "shadow" or (spec.mode is None and not spec.model and not agent.examples()):
         why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
         return router, True, f"System 1 only shadows, and takes no call: {why}. {where}"
@@ -32,7 +50,7 @@ def router_of(agent: Agent, definition: Definition, settings: Settings, model: P
 
 def _placed_router(
     agent: Agent, definition: Definition, settings: Settings, model: Path | None
-) -> tuple[Router, str]:
+) -> tuple[Router, Lessons, str]:
     spec, tools = agent.spec.system1, list(definition.tools.values())
     if not (folder := model or spec.model):
         encoder, where = place(load_encoder(spec.encoder, settings.cache), settings.device, settings.backend)
@@ -44,11 +62,11 @@ def _placed_router(
             out_of_scope=spec.out_of_scope,
             cache=settings.cache,
         )
-        return router, where
+        return router, Lessons(tools, agent.examples(), spec.max_error, spec.out_of_scope), where
     bundle = Bundle.load(Path(folder))
     if spec.encoder and load_encoder(spec.encoder, settings.cache).identity != bundle.encoder.identity:
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
     limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
     lessons = replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
     encoder, where = place(bundle.encoder, settings.device, settings.backend)
-    return bundle.router(lessons, settings.cache, encoder), where
+    return bundle.router(lessons, settings.cache, encoder), lessons, where

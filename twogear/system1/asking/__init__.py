@@ -1,0 +1,1 @@
+"""Answering typed questions about a text: choices, scores, and yes or no."""
