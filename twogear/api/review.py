@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from pydantic import AfterValidator, Field
 
 from twogear.api.jobs import Body
-from twogear.api.service import Caller, Shared, reply, storable_name
+from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine.access import ADMIN, Principal
 from twogear.engine.catalog import Definition
 from twogear.engine.commands import JobRef
@@ -47,8 +47,12 @@ class NewLabel(Body):
     args: dict[str, Any] | None = None
 
 
+def may_review(who: Principal) -> bool:
+    return who.has(ADMIN) or who.has(REVIEWER)
+
+
 def _require_reviewer(who: Principal, to: str) -> None:
-    if not who.has(ADMIN):
+    if not may_review(who):
         who.require(REVIEWER, to)
 
 
@@ -81,6 +85,10 @@ def _item(seen: Observed, why: Why, state: AgentState) -> ReviewItem:
 @router.post("/review", response_model=list[ReviewItem])
 async def offer_decisions(wanted: ReviewRequest, who: Caller, service: Shared) -> Response:
     """Decisions to label: a random sample of System 1's calls, then the most useful. A POST, since it draws."""
+    return reply(await offer(wanted, who, service))
+
+
+async def offer(wanted: ReviewRequest, who: Principal, service: Service) -> list[ReviewItem]:
     _require_reviewer(who, "review decisions")
     agent = await service.agent(wanted.agent)
     async with service.transaction(who) as connection:
@@ -108,7 +116,7 @@ async def offer_decisions(wanted: ReviewRequest, who: Caller, service: Shared) -
                 ref = JobRef(who.tenant, seen.uid)
                 _, _, state = await feedback.given_to_system1(connection, ref, seen.decision.seq)
                 items.append(_item(seen, why, state))
-    return reply(items)
+    return items
 
 
 async def _locate(connection: Connection, name: str) -> tuple[str, JobRef, int | None]:

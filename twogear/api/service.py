@@ -19,7 +19,7 @@ from twogear.engine.commands import JobRef
 from twogear.engine.errors import InvalidRequest, NotFound, Unauthenticated, Unavailable
 from twogear.engine.views import to_json
 from twogear.settings import Settings
-from twogear.store import agents, jobs, keys
+from twogear.store import agents, jobs, keys, sign_ins
 from twogear.store.agents import Versions
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.journal import Edit, Journal
@@ -52,6 +52,13 @@ class Service:
         if who := await keys.holder(self.database, key):
             return who
         raise Unauthenticated("This key is unknown or revoked. `twogear keys create` makes a new one.")
+
+    async def signed_in(self, token: str) -> Principal | None:
+        """Whose key a console's token stands for, if both are still good."""
+        found = await sign_ins.find(self.database, token)
+        if found and self.local_key and hmac.compare_digest(found.key_hash, keys.hash_of(self.local_key[0])):
+            return self.local_key[1]
+        return found.holder if found else None
 
     async def agent(self, named: str | None) -> str:
         name = named or self.default_agent

@@ -22,7 +22,7 @@ DEFAULT_PORT = 8420
 
 @app.command()
 def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = False) -> None:
-    """Run Temporal, Postgres, a worker and the API until stopped."""
+    """Run Temporal, Postgres, a worker, the API and the console until stopped."""
     from twogear.agent import Agent
     from twogear.api.app import listen
     from twogear.local.home import Connection, Home
@@ -42,6 +42,7 @@ def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = Fa
             try:
                 home.publish(Connection(stack.url, stack.key, loaded.name, str(loaded.source)))
                 tell(running.system1)
+                tell(f"Console (this link signs in once, within an hour): {stack.sign_in_link()}")
                 _announce(
                     {"url": stack.url, "agent": loaded.name},
                     as_json,
@@ -86,7 +87,7 @@ def serve(
     agent: Annotated[Path | None, typer.Option(help="The agent for jobs that name none.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the API, on your own Temporal and Postgres."""
+    """Run the API and the console, on your own Temporal and Postgres."""
     from twogear.agent import read_agent_name
     from twogear.local import production
 

@@ -1,18 +1,17 @@
 """Writing to the terminal. Results go to stdout, progress to stderr."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import typer
 
-# Users, tools and LLMs write this text. None of it may move the cursor or reorder what is shown.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from twogear.engine.unseen import reveal
 
 
 def safe(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    """Users, tools and LLMs write this text. None of it may move the cursor or reorder what is shown."""
+    return reveal(text.replace("\r\n", "\n"), lambda character: ascii(character)[1:-1])
 
 
 def one_line(text: str, width: int) -> str:
@@ -36,7 +35,8 @@ def say_json(value: Any) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
-    lines = [[safe("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    # A line break in a cell could pass for a row of its own.
+    lines = [[safe("-" if cell is None else " ".join(str(cell).split())) for cell in row] for row in rows]
     if not lines:
         say(empty)
         return

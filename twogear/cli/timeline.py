@@ -1,10 +1,10 @@
 """A job's records, as lines for people: who decided, how sure, how long, what it cost."""
 
-import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from twogear.cli.terminal import one_line, say, say_json, tell
+from twogear.engine.unseen import exact_json
 
 if TYPE_CHECKING:
     from twogear.engine.views import AuditRecord, Item, Job
@@ -37,9 +37,9 @@ _REMEDIES = {
 
 def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
     def plain(name: str) -> str:
-        return name if name.isidentifier() else json.dumps(name)
+        return name if name.isidentifier() and name.isascii() else exact_json(name)
 
-    shown = (f"{plain(name)}={json.dumps(value, ensure_ascii=False)}" for name, value in (args or {}).items())
+    shown = (f"{plain(name)}={exact_json(value)}" for name, value in (args or {}).items())
     return f"{tool}({', '.join(shown)})"
 
 
@@ -65,7 +65,7 @@ def _decision(data: dict[str, Any], content: dict[str, Any]) -> Iterator[tuple[s
     elif "playbook" in data:
         figures = data["playbook"]
     if data["output"] == "value":
-        what = f"supplies {json.dumps(content.get('value'), ensure_ascii=False)}"
+        what = f"supplies {exact_json(content.get('value'))}"
     elif data["output"] in ("calls", "step"):
         what = (
             "; ".join(call_text(call["tool"], call["args"]) for call in content.get("calls", ())) or "a call"
@@ -165,7 +165,7 @@ def summary_lines(job: "Job") -> Iterator[str]:
     steps = f"{usage.steps} step{'' if usage.steps == 1 else 's'}"
     yield f"{job.status:>9}  {steps}, {usage.tokens:,} LLM tokens, {_usd(usage.cost_usd)}{why}"
     if job.error:
-        yield job.error
+        yield _indented(job.error)
     if job.held:
         yield f"Held: {_WHY_HELD.get(job.held, job.held)}."
     if job.unresolved_step:

@@ -59,6 +59,12 @@ class LocalStack:
             if agent.source:
                 Home(self._settings.home).remember_agent(agent.name, agent.source)
 
+    def sign_in_link(self) -> str:
+        """An address that opens the console with the stack's key, once."""
+        from twogear.api.console.sign_in import link
+
+        return self.url + self._call(link(self._service, self.key))
+
     def _hold(self, *, temporal: bool) -> None:
         if self._services and (self._services.temporal_address or not temporal):
             return

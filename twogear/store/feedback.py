@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from itertools import groupby
-from typing import cast
+from typing import Any, cast
 
 from twogear.engine import decisions, feedback
 from twogear.engine.commands import JobRef
@@ -17,6 +17,7 @@ from twogear.store import links
 from twogear.store.database import Connection
 
 RECENT_JOBS = 2000
+_RECENT_LABELS = 2000
 # One endless job must not crowd the others out, nor one huge request fill the memory.
 _RECORDS_OF_A_JOB = 200
 _LARGEST_START = 32 * 2**10
@@ -70,6 +71,18 @@ async def observed(
         for job in sorted(found, key=lambda job: job["number"])
         for each in by_job.get(job["uid"], ())
     ]
+
+
+async def labelled(connection: Connection, agent: str) -> list[tuple[str | None, dict[str, Any]]]:
+    """The newest labels that a model's answer can be held against: each one's tool, and its decision's data."""
+    rows = await connection.fetch(
+        """SELECT tool, data
+           FROM (SELECT job, seq, tool FROM labels WHERE agent = $1 ORDER BY labelled_at DESC LIMIT $2) label
+           JOIN audit ON (audit.chain, audit.seq) = (label.job, label.seq)
+           WHERE data ? 'candidates' ORDER BY at DESC""",
+        *(agent, _RECENT_LABELS),
+    )
+    return [(tool, data) for tool, data in rows]
 
 
 async def given_to_system1(

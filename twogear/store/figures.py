@@ -1,6 +1,7 @@
 """The report's figures. They come from what is kept for good, so erased jobs count too."""
 
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import get_args
 
 from twogear.engine.insights import Avoided, Latency, Overrides, Report
@@ -16,10 +17,10 @@ _METHOD = (
     "in one reply would need fewer."
 )
 
+_STEPS = ", ".join(f"sum((usage #>> '{{decided_by,{source}}}')::int) AS {source}" for source in _SOURCES)
 _JOBS = f"""
     SELECT status, count(*) AS jobs, sum((usage ->> 'tokens')::bigint)::bigint AS tokens,
-        sum((usage ->> 'cost_usd')::numeric)::float8 AS cost_usd,
-        {", ".join(f"sum((usage #>> '{{decided_by,{source}}}')::int) AS {source}" for source in _SOURCES)}
+        sum((usage ->> 'cost_usd')::numeric)::float8 AS cost_usd, {_STEPS}
     FROM ({_CHOSEN}) chosen GROUP BY status ORDER BY status
 """
 _RECORDS = f"""
@@ -53,6 +54,42 @@ _LATENCY = f"""
     SELECT part, count(*), percentile_cont(ARRAY[0.5, 0.95]) WITHIN GROUP (ORDER BY ms)
     FROM timed GROUP BY part ORDER BY part
 """
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The jobs that began in one stretch of time."""
+
+    start: datetime
+    jobs: int
+    steps: dict[str, int]
+    cost_usd: float
+
+
+async def over_time(connection: Connection, agent: str, since: datetime, width: timedelta) -> list[Interval]:
+    """Oldest first. Those without a job are left out."""
+    rows = await connection.fetch(
+        f"""SELECT date_bin($3, created_at, $2) AS start, count(*) AS jobs,
+                sum((usage ->> 'cost_usd')::float8) AS cost_usd, {_STEPS}
+            FROM jobs WHERE agent = $1 AND created_at >= $2 GROUP BY 1 ORDER BY 1""",
+        *(agent, since, width),
+    )
+    return [
+        Interval(
+            row["start"], row["jobs"], {name: row[name] or 0 for name in _SOURCES}, row["cost_usd"] or 0.0
+        )
+        for row in rows
+    ]
+
+
+async def start_of_newest(connection: Connection, agent: str, jobs: int) -> datetime | None:
+    """When the oldest of so many newest jobs began. None if there is no job."""
+    found: datetime | None = await connection.fetchval(
+        """SELECT min(created_at)
+           FROM (SELECT created_at FROM jobs WHERE agent = $1 ORDER BY number DESC LIMIT $2) newest""",
+        *(agent, jobs),
+    )
+    return found
 
 
 async def report(connection: Connection, agent: str, since: datetime | None) -> Report:

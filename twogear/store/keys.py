@@ -14,14 +14,14 @@ def new_key() -> str:
     return f"tg_{secrets.token_urlsafe(32)}"
 
 
-def _hash(key: str) -> bytes:
+def hash_of(key: str) -> bytes:
     # A key is 256 random bits, so a slow hash would add nothing.
     return hashlib.sha256(key.encode()).digest()
 
 
 async def holder(database: Database, key: str) -> Principal | None:
     async with database.transaction(NO_TENANT) as connection:
-        row = await connection.fetchrow("SELECT * FROM key_holder($1)", _hash(key))
+        row = await connection.fetchrow("SELECT * FROM key_holder($1)", hash_of(key))
     return Principal(row["tenant"], row["name"], frozenset(row["roles"])) if row else None
 
 
@@ -38,7 +38,7 @@ async def create(
     async with database.transaction(tenant, "changing_controls" if scope else "plain") as connection:
         await connection.execute("INSERT INTO tenants (id) VALUES ($1) ON CONFLICT DO NOTHING", tenant)
         insert = "INSERT INTO keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING true"
-        if not await connection.fetchval(insert, _hash(key), tenant, name, roles):
+        if not await connection.fetchval(insert, hash_of(key), tenant, name, roles):
             raise Conflict(
                 f"The tenant {tenant!r} has a key named {name!r}. Revoke it, or choose another name."
             )

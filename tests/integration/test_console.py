@@ -1,0 +1,290 @@
+"""The console over HTTP: who gets in, what each route lets them reach, and what it finds and exports."""
+
+import csv
+import html
+import io
+import json
+import re
+from contextlib import closing
+
+import httpx2
+import pytest
+
+from tests.support.commands import Shell
+from tests.support.post_room import MARKUP, PARCEL, calling, post_room
+from tests.support.world import KEY, World
+from twogear.api import console
+from twogear.api.console import jobs as jobs_page
+from twogear.local.stack import LocalStack
+from twogear.store import browsing
+
+OPEN = {("GET", "/static/{name}"), ("GET", "/sign-in"), ("POST", "/sign-in")}
+ROUTES = {
+    (method, route.path) for each in console.ROUTERS for route in each.routes for method in route.methods
+}
+
+
+class Browser(httpx2.Client):
+    def __init__(self, url, key=None):
+        super().__init__(base_url=url, trust_env=False, timeout=60)
+        if key:
+            assert self.post("/sign-in", data={"key": key}).status_code == 303
+            self.csrf = re.search(r'name="csrf" value="(\w+)"', self.get("/").text)[1]
+
+    def submit(self, path, **form):
+        return self.post(path, data={"csrf": self.csrf} | form)
+
+    def signed_in(self):
+        return self.get("/jobs").status_code == 200
+
+    def listed(self, path="/jobs", **query):
+        page = self.get(path, params=query or None).text
+        older = re.search(r'rel="next" href="([^"]+)"', page)
+        return re.findall(r'<td><a href="/jobs/([^"]+)"', page), older and html.unescape(older[1])
+
+    def table(self, path):
+        return list(csv.DictReader(io.StringIO(self.get(path).content.decode("utf-8-sig"), newline="")))
+
+
+@pytest.fixture(scope="module")
+def room(services, tmp_path_factory):
+    with World(services, tmp_path_factory.mktemp("console")) as world:
+        yield post_room(world)
+
+
+def join(room, name, *roles, tenant):
+    key = room.client.keys_create(name, roles=roles, tenant=tenant)
+    return room.client_with(key), Browser(room.stack.url, key)
+
+
+def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
+    client, owner = join(room, "ann", "admin", "finance", tenant="owner")
+    _, other = join(room, "sam", "admin", "finance", tenant="other")
+    job = client.run(calling("refund", order_id="SECRET-1", cents=5), id="secret-job")
+    item, stranger = job.pending[0].id, Browser(room.stack.url)
+    client.halt(tool="ship")
+    names = {"job_id": job.id, "item_id": item, "decision": job.id}
+    form = {"action": "approve", "tool": "", "what": "tool:ship", "tenant": "owner", "goal": "Hello"}
+    as_other = {
+        ("GET", "/"): 200,
+        ("GET", "/inbox/changes"): 404,
+        ("GET", "/inbox/{item_id}"): 404,
+        ("POST", "/inbox/{item_id}"): 404,
+        ("GET", "/jobs"): 200,
+        ("GET", "/jobs.csv"): 200,
+        ("POST", "/jobs"): 303,
+        ("GET", "/jobs/{job_id}"): 404,
+        ("POST", "/jobs/{job_id}/cancel"): 404,
+        ("GET", "/jobs/{job_id}/records.csv"): 404,
+        ("GET", "/jobs/{job_id}/audit.jsonl"): 404,
+        ("GET", "/review"): 200,
+        ("POST", "/review"): 200,
+        ("POST", "/review/{decision}"): 404,
+        ("GET", "/overview"): 200,
+        ("POST", "/overview/halt"): 403,
+        ("POST", "/overview/resume"): 403,
+        ("POST", "/overview/models"): 422,
+        ("POST", "/sign-out"): 303,
+    }
+    assert as_other.keys() == ROUTES - OPEN
+    before = room.sql("SELECT count(*) FROM audit WHERE tenant = 'owner'")
+
+    for (method, route), status in as_other.items():
+        path = route.format(**names) + f"?shown={item}&add=1&q=secret"
+        refused = stranger.request(method, path, data=form if method == "POST" else None)
+        assert refused.status_code == (200 if route == "/" else 401), route
+        assert method == "POST" or 'name="key"' in refused.text
+        if method == "POST":
+            for csrf, headers in (
+                ({}, {}),
+                ({"csrf": other.csrf}, {}),
+                ({"csrf": owner.csrf}, {"Sec-Fetch-Site": "same-site"}),
+                ({"csrf": owner.csrf}, {"Origin": "http://127.0.0.1:1"}),
+            ):
+                assert owner.post(path, data=form | csrf, headers=headers).status_code == 403, route
+            answered = other.submit(path, **form)
+        else:
+            assert owner.get(path).status_code == 200, route
+            answered = other.get(path)
+        assert answered.status_code == status, route
+        for response in (refused, answered):
+            assert "SECRET" not in response.text and "ann" not in re.findall(r"\w+", response.text), route
+            assert "default-src 'none'" in response.headers["content-security-policy"]
+
+    assert room.sql("SELECT count(*) FROM audit WHERE tenant = 'owner'") == before
+    assert owner.signed_in() and not other.signed_in()
+    assert owner.get("/api/jobs").status_code == 401
+    assert not {path for _, path in ROUTES} & owner.get("/api/openapi.json").json()["paths"].keys()
+
+
+def test_roles_apply_and_the_first_answer_counts(room):
+    client, clerk = join(room, "clerk", tenant="roles")
+    _, finance = join(room, "fay", "finance", tenant="roles")
+    job = client.run(calling("refund", order_id="A-7", cents=5))
+    path = f"/inbox/{job.pending[0].id}"
+
+    assert "Only a key with the role" in clerk.get(path).text
+    assert clerk.submit(path, action="approve").status_code == 403
+    assert clerk.submit("/overview/halt", what="everything").status_code == 403
+    assert clerk.submit("/overview/models", action="rollback").status_code == 403
+    assert (
+        clerk.submit("/review").status_code == clerk.submit(f"/review/{job.id}", tool="").status_code == 403
+    )
+
+    assert finance.submit(path, action="reject", reason="No").status_code == 303
+    late = finance.submit(path, action="approve")
+    assert (late.status_code, "already decided" in late.text) == (409, True)
+    assert finance.get(path).headers["location"] == f"/jobs/{job.id}"
+
+
+def test_an_unknown_outcome_is_resolved(room, monkeypatch):
+    client, browser = join(room, "fay", "finance", tenant="doubt")
+    monkeypatch.setattr(room.bank, "after", lambda: 1 / 0)
+    job = client.run(calling("refund", order_id="A-8", cents=5))
+    client.approve(job.pending[0].id)
+    (item,) = client.wait(job.id).pending
+
+    assert item.idempotency_key in browser.get("/").text
+    assert browser.submit(f"/inbox/{item.id}", action="done", result="{paid").status_code == 422
+    browser.submit(f"/inbox/{item.id}", action="done", result='{"paid": 5}')
+    assert '{"paid": 5}' in client.wait(job.id).output
+
+
+def test_an_escalation_is_answered_with_a_call_from_the_tools_form(world):
+    client, browser = join(post_room(world, planner=False), "ann", tenant="default")
+    job = client.run("Where is it?")
+    path = f"/inbox/{job.pending[0].id}"
+    (field,) = re.findall(r'name="(arg-\w+)"', browser.get(path, params={"tool": "find_refund"}).text)
+
+    assert browser.submit(path, action="call", tool="get_order", **{field: "12"}).status_code == 303
+    browser.submit(f"/inbox/{client.wait(job.id).pending[0].id}", action="answer", text="Here.")
+    assert (client.wait(job.id).output, world.bank.lookups) == ("Here.", ["12"])
+
+
+def test_a_sign_in_spans_processes_and_ends_with_its_key_its_time_or_its_holder(room):
+    key = room.client.keys_create("leaver")
+    revoked, expired, left, local = (Browser(room.stack.url, each) for each in (key, KEY, KEY, KEY))
+    (cookie,) = revoked.cookies.jar
+    assert key not in cookie.value
+    assert cookie.value not in str(room.sql("SELECT *, encode(hash, 'escape') FROM sign_ins"))
+
+    for local_key in (KEY, "a-new-local-key"):
+        with closing(LocalStack(room.settings, local_key)) as second:
+            second.serve()
+            assert revoked.get(f"{second.url}/jobs").status_code == 200
+            assert local.get(f"{second.url}/jobs").status_code == (200 if local_key == KEY else 401)
+
+    room.client.keys_revoke("leaver")
+    room.client.keys_create("leaver")
+    token = expired.cookies[cookie.name].encode()
+    room.sql("UPDATE sign_ins SET expires_at = now() WHERE hash = sha256($1)", token)
+    copied = dict(left.cookies)
+    left.submit("/sign-out")
+    left.cookies.update(copied)
+    assert [each.signed_in() for each in (revoked, expired, left, local)] == [False, False, False, True]
+
+    unused = Browser(room.stack.url)
+    for token in (room.stack.sign_in_link().partition("=")[2], "no tenant'.x"):
+        unused.cookies.set(cookie.name, token)
+        assert not unused.signed_in()
+
+
+def test_signing_in_sets_a_guarded_cookie_and_leads_only_to_the_console(room):
+    def sign_in(key=KEY, then="/", **headers):
+        return Browser(room.stack.url).post("/sign-in", data={"key": key, "then": then}, headers=headers)
+
+    assert re.search("HttpOnly;.* SameSite=lax$", sign_in().headers["set-cookie"])
+    assert "Secure" in sign_in(Host="twogear.example").headers["set-cookie"]
+    assert "needs HTTPS" in sign_in(Host="twogear.example", Origin="http://twogear.example").text
+    assert sign_in(**{"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert sign_in("tg_wrong").status_code == 401
+    assert sign_in(then="/jobs?q=a").headers["location"] == "/jobs?q=a"
+    for elsewhere in (
+        "//twogear.example",
+        "/\\twogear.example",
+        "/\t/twogear.example",
+        "https://twogear.example",
+    ):
+        assert sign_in(then=elsewhere).headers["location"] == "/"
+
+
+def test_jobs_are_found_paged_and_exported_as_text(room, monkeypatch):
+    client, browser = join(room, "ann", "admin", tenant="search")
+    goals = ['=HYPERLINK("x")', "ÉCLAIR 50% off; @home", "back\\slash \x1b[2J\0\ud800", MARKUP, "Forget me"]
+    for place, goal in enumerate(goals):
+        client.run(goal, id=f"j{place}", context={"email": f"c{place}@example.com"})
+    client.run(calling("ship", **PARCEL), id="j5")
+    client.audit_erase("j4")
+
+    for words, found in {
+        "off éclair": ["j1"],
+        "%": ["j1"],
+        "K\\S": ["j2"],
+        '("x")': ["j0"],
+        "c3@example": ["j3"],
+        "J4": ["j4"],
+        "forget": [],
+        "goal": [],
+        ".*": [],
+    }.items():
+        assert browser.listed(q=words) == (found, None), words
+    assert browser.listed(status="waiting") == (["j5"], None)
+    assert browser.listed(until="2020-01-01") == ([], None)
+    assert browser.get("/jobs?until=soon").status_code == 422
+    assert "<img src=x" not in browser.get("/jobs", params={"q": MARKUP}).text
+    assert all(browser.get(f"/jobs/j{place}").status_code == 200 for place in range(6))
+
+    monkeypatch.setattr(jobs_page, "_PAGE", 4)
+    monkeypatch.setattr(jobs_page, "_EXPORTED_AT_ONCE", 4)
+    monkeypatch.setattr(browsing, "SEARCHED_AT_ONCE", 4)
+    newest, older = browser.listed()
+    assert (newest, browser.listed(older)) == (["j5", "j4", "j3", "j2"], (["j1", "j0"], None))
+    nothing, older = browser.listed(q="hyperlink")
+    assert (nothing, browser.listed(older)) == ([], (["j0"], None))
+    assert browser.listed(q="j0")[0] == ["j0"]
+
+    assert [row["request"] for row in browser.table("/jobs.csv")][:0:-1] == [
+        '\'=HYPERLINK("x")',
+        "ÉCLAIR 50% off;' @home",
+        "back\\slash [U+001B][2J[U+0000][U+D800]",
+        MARKUP,
+        "",
+    ]
+    assert [row["hash"] for row in browser.table("/jobs/j0/records.csv")] == [
+        record.hash for record in client.audit_show("j0")
+    ]
+
+
+def test_a_form_sent_twice_starts_one_job_whose_page_names_a_record_that_was_altered(room, monkeypatch):
+    client, browser = join(room, "ann", tenant="tamper")
+    paths = {browser.submit("/jobs", goal="Hello", attempt="once").headers["location"] for _ in range(2)}
+    ((path,), (job,)) = paths, client.jobs()
+    client.wait(job.id)
+    assert browser.submit("/jobs", goal="Another", id=job.id).status_code == 409
+    assert browser.submit("/jobs", goal="Another", context="no pair").status_code == 422
+    assert ">Verified<" in browser.get(path).text
+
+    room.sql("UPDATE audit SET data = '{}' WHERE tenant = 'tamper' AND kind = 'decision' AND seq = 2")
+    assert "record 2: the record has been altered" in browser.get(path).text
+    monkeypatch.setattr(jobs_page, "_VERIFIED_UNASKED", 0)
+    assert "Not verified yet" in browser.get(path).text
+    assert ">Broken<" in browser.get(path, params={"verify": "yes"}).text
+
+
+def test_dev_prints_a_link_that_signs_in_and_keeps_it_out_of_its_json(world):
+    (world.folder / "agent.yaml").write_text(f"name: {world.name}\nsystem1: {{mode: off}}\n")
+    shell = Shell(
+        world.folder,
+        TWOGEAR_DATABASE_URL=world.settings.database_url,
+        TWOGEAR_TEMPORAL_ADDRESS=world.settings.temporal_address,
+    )
+    dev = shell.start("dev", "--port", "0", "--json")
+    try:
+        ready = json.loads(dev.stdout.readline())
+        link = next(line for line in dev.stderr if line.startswith("Console")).split()[-1]
+        page = Browser(ready["url"]).get(link, follow_redirects=True)
+    finally:
+        dev.terminate()
+        dev.communicate()
+    assert ready.keys() == {"url", "agent"}
+    assert "Nothing waits for you" in page.text

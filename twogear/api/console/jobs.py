@@ -1,0 +1,184 @@
+"""Finding, reading, starting and cancelling jobs."""
+
+import json
+import secrets
+from collections.abc import AsyncIterator
+from datetime import date
+from typing import Annotated, Any, Literal, get_args
+
+from fastapi import Depends, Query, Response
+
+from twogear.api import audit
+from twogear.api.console import spreadsheet, timeline
+from twogear.api.console.forms import parse_json
+from twogear.api.console.pages import go_to, page_router
+from twogear.api.console.text import segment
+from twogear.api.console.visit import Visit, Visitor
+from twogear.api.jobs import NewJob, cancel_job, start_job
+from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.engine.records import Source, Status
+from twogear.engine.unseen import exact_json
+from twogear.engine.views import Job, Verification
+from twogear.store import browsing, jobs, links
+from twogear.store.browsing import Search
+
+router = page_router()
+
+_PAGE = 50
+_EXPORTED_AT_ONCE = 1000
+# Verifying a job reads the tenant's whole register. Beyond this many records it waits for a click.
+_VERIFIED_UNASKED = 5000
+_SOURCES = get_args(Source)
+
+
+async def _search(
+    q: Annotated[str, Query(max_length=200)] = "",
+    status: Status | Literal[""] = "",
+    agent: str = "",
+    until: date | Literal[""] = "",
+) -> Search:
+    return Search(q.strip(), status or None, agent or None, until or None)
+
+
+Wanted = Annotated[Search, Depends(_search)]
+
+
+@router.get("/jobs")
+async def list_jobs(
+    visit: Visitor, wanted: Wanted, before: Annotated[int | None, Query(ge=1, lt=2**63)] = None
+) -> Response:
+    agent, agents = await visit.agents(None)
+    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
+        found = await browsing.search(connection, wanted, before, _PAGE)
+        named = await browsing.named(connection, wanted.words) if wanted.words and not before else []
+    return await visit.page(
+        "jobs",
+        jobs=[*named, *(job for job in found.jobs if job not in named)],
+        found=found,
+        query={"q": wanted.words, "status": wanted.status, "agent": wanted.agent, "until": wanted.until},
+        before=before,
+        statuses=get_args(Status),
+        agent=agent,
+        agents=agents,
+        attempt=secrets.token_hex(16),
+    )
+
+
+@router.get("/jobs.csv")
+async def export_jobs(visit: Visitor, wanted: Wanted) -> Response:
+    def row(job: dict[str, Any]) -> list[Any]:
+        usage, steps = job["usage"], job["usage"].get("decided_by", {})
+        return [
+            *(job[name] for name in ("id", "agent", "status", "goal", "created_at", "ended_at")),
+            *(steps.get(source, 0) for source in _SOURCES),
+            *(usage.get("tokens", 0), usage.get("cost_usd", 0), job["head"]),
+        ]
+
+    async def batches() -> AsyncIterator[spreadsheet.Rows]:
+        before = None
+        while True:
+            async with visit.service.long_reads, visit.service.transaction(visit.who) as connection:
+                found = await browsing.search(connection, wanted, before, _EXPORTED_AT_ONCE)
+            yield map(row, found.jobs)
+            if (before := found.before) is None:
+                return
+
+    header = ["job", "agent", "status", "request", "started", "ended", *(f"steps_by_{s}" for s in _SOURCES)]
+    return spreadsheet.download("jobs.csv", [*header, "tokens", "cost_usd", "chain_head"], batches())
+
+
+def _context(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        return parse_json(text, "The context is not JSON. Correct it, or write one name=value on each line.")
+    pairs = [line.partition("=") for line in text.split("\n") if line.strip()]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise InvalidRequest("A line of the context is not name=value. Write it like email=ann@example.com.")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+@router.post("/jobs")
+async def start(visit: Visitor) -> Response:
+    new = NewJob(
+        goal=visit.form.get("goal", ""),
+        id=visit.form.get("id", "").strip() or None,
+        context=_context(visit.form.get("context", "")),
+        agent=visit.field("agent"),
+    )
+    # A form that is sent twice has the same `attempt`, and starts one job. One that was changed starts another.
+    attempt = visit.field("attempt") and exact_json(visit.form)
+    started = await start_job(new, visit.who, visit.service, attempt)
+    if new.id and started.status_code != 201:
+        raise Conflict(
+            f"There is already a job {new.id!r}, so nothing was started. Choose another id, or none."
+        )
+    return go_to(visit.request, f"/jobs/{segment(json.loads(bytes(started.body))['id'])}")
+
+
+async def _verification(visit: Visit, job_id: str, asked: bool) -> Verification | None:
+    async with visit.service.transaction(visit.who) as connection:
+        quick = await browsing.register_length(connection) <= _VERIFIED_UNASKED
+    if not (asked or (quick and not visit.service.long_reads.locked())):
+        return None
+    return Verification(**json.loads(bytes((await audit.verify(visit.who, visit.service, job_id)).body)))
+
+
+@router.get("/jobs/{job_id}")
+async def show_job(
+    job_id: str, visit: Visitor, start: audit.Start = 0, verify: bool = False, seen: str | None = None
+) -> Response:
+    """Answers 204 if the job is still as the page that asks has `seen` it."""
+    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
+        ref = await jobs.find(connection, job_id)
+        state = "{}-{}".format(*await jobs.progress(connection, ref))
+        if state == seen:
+            return Response(status_code=204)
+        job = Job(**await jobs.view(connection, ref))
+        read = await links.page(connection, ref.uid, start, timeline.LARGEST_CONTENT)
+    return await visit.page(
+        "job",
+        job=job,
+        state=state,
+        start=start,
+        entries=timeline.entries(read),
+        verification=await _verification(visit, job_id, verify),
+    )
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel(job_id: str, visit: Visitor) -> Response:
+    await cancel_job(job_id, visit.who, visit.service)
+    return go_to(visit.request, f"/jobs/{segment(job_id)}")
+
+
+@router.get("/jobs/{job_id}/records.csv")
+async def export_records(job_id: str, visit: Visitor) -> Response:
+    ref = await visit.service.job(visit.who, job_id)
+
+    def row(entry: timeline.Entry) -> list[Any]:
+        link, step = entry.link, entry.step
+        return [
+            *(link.seq, link.at, link.kind, step.who, step.title),
+            "\n".join(filter(None, [*step.calls, step.note, step.quote])),
+            *(link.data.get(name) for name in ("confidence", "latency_ms", "cost_usd")),
+            *(exact_json(link.data), exact_json(entry.content) if entry.content else None, link.hash),
+        ]
+
+    async def batches() -> AsyncIterator[spreadsheet.Rows]:
+        start = 0
+        while True:
+            async with visit.service.transaction(visit.who) as connection:
+                read = await links.page(connection, ref.uid, start, timeline.LARGEST_CONTENT)
+            if not read:
+                return
+            yield map(row, timeline.entries(read))
+            start = read[-1].seq + 1
+
+    header = ["seq", "at", "kind", "who", "what", "detail", "confidence", "latency_ms", "cost_usd"]
+    return spreadsheet.download(f"{job_id}.csv", [*header, "data", "content", "hash"], batches())
+
+
+@router.get("/jobs/{job_id}/audit.jsonl")
+async def export_signed(job_id: str, visit: Visitor) -> Response:
+    response = await audit.export(visit.who, visit.service, job_id)
+    response.headers.update(spreadsheet.attachment(f"{job_id}.audit.jsonl"))
+    return response

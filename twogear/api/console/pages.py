@@ -1,0 +1,115 @@
+"""What every page shares: its headers, its templates, and how a refusal looks."""
+
+import re
+from collections.abc import Callable, Coroutine
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+
+from twogear.api.console import assets, text, words
+from twogear.api.refusals import refusal
+from twogear.engine.errors import InvalidRequest, TwogearError, Unauthenticated
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+_TERMINAL_ADVICE = re.compile(r" `twogear [^`]*` (lists|shows|makes) [^.]*\.$")
+
+
+def address(path: str, **query: Any) -> str:
+    given = {name: value for name, value in query.items() if value}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+@cache
+def _templates() -> "Environment":
+    # Most processes that serve the API are one command's, and never show a page.
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=text.visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters.update(text.FILTERS, say=words.say)
+    templates.globals.update(asset=assets.address, address=address, cautions=text.cautions)
+    return templates
+
+
+def html(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.html").render(values)
+
+
+def by_script(request: Request) -> bool:
+    """The page's script shows an answer in place, so that what was typed stays."""
+    return request.headers.get("x-requested-with") == "fetch"
+
+
+def go_to(request: Request, path: str) -> Response:
+    if by_script(request):
+        return Response(status_code=204, headers={"Location": path})
+    return RedirectResponse(path, 303)
+
+
+def sign_in_page(status: int, *, then: str = "/", problem: str | None = None) -> Response:
+    return HTMLResponse(html("sign_in", then=then, problem=problem), status)
+
+
+def plainly(error: TwogearError) -> str:
+    return _TERMINAL_ADVICE.sub("", str(error))
+
+
+def _refused(request: Request, error: TwogearError) -> Response:
+    status, message = refusal(request.scope, error).status_code, plainly(error)
+    if by_script(request):
+        return PlainTextResponse(text.visible(message), status)
+    if isinstance(error, Unauthenticated) and request.method == "GET":
+        wanted = text.segment(request.scope["path"]).replace("%2F", "/")
+        query = request.scope["query_string"].decode("latin-1")
+        return sign_in_page(200 if wanted == "/" else status, then=f"{wanted}?{query}".removesuffix("?"))
+    return HTMLResponse(html("refused", status=status, message=message), status)
+
+
+class _PageRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def as_page(request: Request) -> Response:
+            try:
+                response = await handle(request)
+            except TwogearError as error:
+                response = _refused(request, error)
+            except (RequestValidationError, ValidationError) as error:
+                first = error.errors()[0]
+                name, cause = (*first["loc"],)[-1:], first["msg"].removeprefix("Value error, ")
+                message = (
+                    f"The {''.join(map(str, name)) or 'form'} is wrong: {cause}. Correct it, and try again."
+                )
+                response = _refused(request, InvalidRequest(message))
+            response.headers.update(_HEADERS)
+            return response
+
+        return as_page
+
+
+def page_router() -> APIRouter:
+    return APIRouter(route_class=_PageRoute)

@@ -1,0 +1,109 @@
+"""How values read on a page. Whatever users, tools and LLMs wrote stays text, and all of it can be seen."""
+
+import re
+import unicodedata
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote
+
+from markupsafe import Markup, escape
+
+from twogear.engine.unseen import exact_json, reveal
+
+_LATIN, _LOOK_ALIKES = "A-Za-z", "\u0370-\u03ff\u0400-\u052f"
+_MIXED = re.compile(f"[{_LATIN}][{_LOOK_ALIKES}]|[{_LOOK_ALIKES}][{_LATIN}]")
+
+
+def _code_point(character: str) -> str:
+    return f"U+{ord(character):04X}"
+
+
+def visible(value: Any) -> Any:
+    """Everything that a template prints passes through this, and is then escaped."""
+    if value is None:
+        return ""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return reveal(value.replace("\r\n", "\n"), lambda character: f"[{_code_point(character)}]")
+
+
+def _badge(character: str) -> str:
+    name = unicodedata.name(character, "a character that cannot be seen").capitalize()
+    return f'<mark class="unseen" title="{name}">{_code_point(character)}</mark>'
+
+
+def exact(text: str) -> Markup:
+    """For what a person decides on. The badges are elements, so no text can imitate one."""
+    return Markup(reveal(str(escape(text)), _badge, exact=True))
+
+
+def cautions(name: str, value: Any) -> list[str]:
+    text = exact_json([name, value])
+    # Once the escapes that JSON gives to ordinary characters are gone, any other stands for an unseen one.
+    unseen = "\\" in re.sub(r'\\["\\nt]', "", text)
+    mixed = _MIXED.search(re.sub(r"\\(u....|.)", " ", text))
+    lines = (value if isinstance(value, str) else exact_json(value, indent=2)).count("\n") + 1
+    found = {
+        "It holds characters that cannot be seen, or that reorder text. They are shown by number.": unseen,
+        "It mixes Latin letters with Greek or Cyrillic ones, which can look the same.": mixed,
+        f"It is long, at {count(lines, 'line')}. Scroll to see all of it.": lines > 8 or len(text) > 400,
+    }
+    return [caution for caution, applies in found.items() if applies]
+
+
+def prose(text: str) -> Markup:
+    """One of Twogear's own messages, in which backticks mark code."""
+    sentence = visible(text[:1].upper() + text[1:])
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
+
+
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def segment(name: str) -> str:
+    return quote(name, safe="")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def usd(amount: float) -> str:
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    whole, _, digits = f"{amount:.6f}".partition(".")
+    return f"${whole}.{digits.rstrip('0').ljust(2, '0')}" if amount else "$0"
+
+
+def percent(share: float) -> str:
+    """Never rounded to a certainty that it is not."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def duration(ms: float) -> str:
+    for unit, size in (("days", 86_400_000), ("h", 3_600_000), ("min", 60_000)):
+        if ms >= 2 * size:
+            return f"{int(ms // size)} {unit}"
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms" if ms >= 10 else f"{ms:.1f} ms"
+
+
+def ms_until(moment: datetime) -> int:
+    return int((moment - datetime.now(UTC)).total_seconds() * 1000)
+
+
+def when(moment: datetime, form: str = "date") -> Markup:
+    """In UTC. The page's script puts it into the reader's zone."""
+    moment = moment.astimezone(UTC)
+    shown = f"{moment:%H:%M:%S}" if form == "clock" else f"{moment:%Y-%m-%d %H:%M} UTC"
+    return Markup('<time datetime="{0}" title="{0}" data-form="{1}">{2}</time>').format(
+        moment.isoformat(timespec="milliseconds"), form, shown
+    )
+
+
+FILTERS = {
+    function.__name__: function
+    for function in (exact, exact_json, prose, cut, segment, count, usd, percent, duration, ms_until, when)
+}

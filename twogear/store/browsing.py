@@ -1,0 +1,131 @@
+"""Finding jobs for a person. Each search reads a bounded stretch of them, so it needs no copy of their text."""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Any
+
+from twogear.store.database import Connection
+
+SEARCHED_AT_ONCE = 20_000
+_SEARCHED_BYTES = 4096
+_NO_BOUND = 2**63 - 1
+# `encode` takes any bytes, also those that are cut inside a character, and writes all but ASCII in octal.
+_START = f"(SELECT encode(substr(body, 1, {_SEARCHED_BYTES}), 'escape') FROM content WHERE (chain, seq) = (uid, 0))"
+_NOT_THE_USERS = r'^\{"goal":|"context":|"salt":"[0-9a-f]*"'
+_GOAL = re.compile(r'\{"goal":"((?:[^"\\]|\\[^u]|\\u.{4})*)')
+
+
+@dataclass(frozen=True)
+class Search:
+    words: str = ""
+    """Each must be in the job's id, request or context, in any letter case."""
+    status: str | None = None
+    agent: str | None = None
+    until: date | None = None
+    """The last day, in UTC."""
+
+
+@dataclass(frozen=True)
+class Found:
+    jobs: list[dict[str, Any]]
+    before: int | None
+    """Where the search goes on. None if there is nothing older."""
+    searched_to: datetime | None = None
+    """Set if the stretch ended before the page was full."""
+
+
+def _pattern(word: str) -> str:
+    """Matches the word in `encode`'s output. Postgres folds only ASCII's case in every locale."""
+
+    def as_stored(character: str) -> str:
+        stored = json.dumps(character, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
+        return "".join(
+            rf"\\{byte:o}" if byte > 127 else r"\\\\" if byte == ord("\\") else re.escape(chr(byte))
+            for byte in stored
+        )
+
+    def in_any_case(character: str) -> str:
+        cases = sorted({character, character.lower(), character.upper()})
+        return as_stored(character) if character.isascii() else f"(?:{'|'.join(map(as_stored, cases))})"
+
+    return "".join(map(in_any_case, word))
+
+
+async def _rows(connection: Connection, source: str, *values: Any) -> list[dict[str, Any]]:
+    rows = await connection.fetch(
+        f"""SELECT id, number, agent, status, held, usage, head, created_at, ended_at,
+                (SELECT substr(body, 1, {_SEARCHED_BYTES}) FROM content WHERE (chain, seq) = (uid, 0)) AS start
+            FROM ({source}) found ORDER BY number DESC""",
+        *values,
+    )
+    return [dict(row) | {"goal": _goal(row["start"])} for row in rows]
+
+
+def _goal(start: bytes | None) -> str | None:
+    """From the beginning of a job's first content, which may be cut anywhere."""
+    found = _GOAL.match((start or b"").decode(errors="ignore"))
+    return json.loads(f'"{found[1]}"', strict=False) if found else None
+
+
+async def named(connection: Connection, job_id: str) -> list[dict[str, Any]]:
+    """The job with just this id, however old it is."""
+    return await _rows(connection, "SELECT * FROM jobs WHERE id = $1", job_id)
+
+
+async def search(connection: Connection, wanted: Search, before: int | None, limit: int) -> Found:
+    """Newest first."""
+    values: list[Any] = []
+
+    def bound(value: Any) -> str:
+        values.append(value)
+        return f"${len(values)}"
+
+    chosen = f"SELECT * FROM jobs WHERE number < {bound(before or _NO_BOUND)}"
+    chosen += f" AND status = {bound(wanted.status)}" if wanted.status else ""
+    chosen += f" AND agent = {bound(wanted.agent)}" if wanted.agent else ""
+    if wanted.until:
+        chosen += f" AND created_at < ({bound(wanted.until)}::date + 1)::timestamp AT TIME ZONE 'UTC'"
+    chosen += " ORDER BY number DESC"
+    source, filters = chosen, len(values)
+    if patterns := [_pattern(word) for word in wanted.words.split()]:
+        every = bound(patterns)
+        # The second test is the exact one. The first spares most rows its cost.
+        source = f"""
+            SELECT * FROM (
+                SELECT *, encode(convert_to(id, 'UTF8'), 'escape') AS name, coalesce({_START}, '') AS text
+                FROM ({chosen} LIMIT {SEARCHED_AT_ONCE}) stretch ORDER BY number DESC OFFSET 0) texts
+            WHERE CASE WHEN (name || ' ' || text) COLLATE "C" ~* ALL ({every}) THEN
+                (name || ' ' || regexp_replace(text, {bound(_NOT_THE_USERS)}, '', 'g')) COLLATE "C" ~* ALL ({every}) END
+            ORDER BY number DESC"""
+    jobs = await _rows(connection, f"{source} LIMIT {limit + 1:d}", *values)
+    if len(jobs) > limit:
+        return Found(jobs[:limit], jobs[limit - 1]["number"])
+    last = f"{chosen} OFFSET {SEARCHED_AT_ONCE - 1} LIMIT 1"
+    if patterns and (end := await connection.fetchrow(last, *values[:filters])):
+        return Found(jobs, end["number"], end["created_at"])
+    return Found(jobs, None)
+
+
+async def waiting(connection: Connection) -> int:
+    return int(await connection.fetchval("SELECT count(*) FROM inbox WHERE outcome IS NULL"))
+
+
+async def register_length(connection: Connection) -> int:
+    return int(await connection.fetchval("SELECT records FROM tenants"))
+
+
+async def pinned_version(connection: Connection, uid: str) -> str | None:
+    """The definition that a job runs under."""
+    version: str | None = await connection.fetchval(
+        "SELECT data ->> 'agent_version' FROM audit WHERE chain = $1 AND kind = 'pinned' ORDER BY seq DESC LIMIT 1",
+        uid,
+    )
+    return version
+
+
+async def drift_checked_at(connection: Connection, agent: str) -> datetime | None:
+    query = "SELECT checked_at FROM drift_watches WHERE agent = $1"
+    found: datetime | None = await connection.fetchval(query, agent)
+    return found
