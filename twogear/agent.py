@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from twogear.agentfile import allowlist, arguments, playbooks, script, sections
+from twogear.agentfile import allowlist, arguments, harnesses, playbooks, script, sections
 from twogear.agentfile.document import Document
 from twogear.agentfile.validation import conform, validate
 from twogear.engine.catalog import Definition, Tool
@@ -48,6 +48,7 @@ class Agent:
         mcp: Section | None = None,
         python: Sequence[StrPath] = (),
         workspace: bool = False,
+        harnesses: Section | None = None,
         playbooks: Section | None = None,
         policy: Section | StrPath | None = None,
         budget: Section | None = None,
@@ -64,6 +65,7 @@ class Agent:
                 "mcp": mcp,
                 "python": python,
                 "workspace": workspace,
+                "harnesses": harnesses,
                 "playbooks": playbooks,
                 "policy": policy,
                 "budget": budget,
@@ -128,6 +130,8 @@ class Agent:
             name: ToolRules() for each in built_in if (name := each.descriptor.name) not in listed
         }
         allowed = {name: _merged(document, by_name.get(name), rules) for name, rules in listed.items()}
+        with document.locating():
+            allowed |= harnesses.rules(spec)
         self.spec = spec.model_copy(update={"tools": allowed})
         self.functions = [function for function in declared if function.descriptor.name in allowed]
         self._unlisted = [name for name in by_name if name not in allowed]
@@ -141,8 +145,9 @@ class Agent:
             self._examples = arguments.examples_from(document, rows or [], routable)
 
     def _join(self, offered: allowlist.Offered, *, partial: bool) -> dict[str, Tool]:
+        remote = [(harnesses.descriptor(self.spec, name), None) for name in self.spec.harnesses]
         with self._document.locating():
-            tools = allowlist.join(self.spec, offered, unlisted=self._unlisted, partial=partial)
+            tools = allowlist.join(self.spec, [*offered, *remote], unlisted=self._unlisted, partial=partial)
             playbooks.check(self.spec, tools)
             return tools
 

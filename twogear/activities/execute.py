@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from twogear.activities.delegate import Delegate
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
 from twogear.engine import checks, effects, machine
@@ -62,6 +63,14 @@ class Executor:
                     return job
                 call, definition = state.calls[0], await self._runtime.pinned(edit)
                 tool, work = definition.tools[call.exchange.tool], None
+                if call.is_open_elsewhere and tool.name in self._runtime.spec.harnesses:
+                    assert call.delegation
+                    # An answer sets the remote agent to work again.
+                    if call.delegation.request and edit.switches.stop(tool.name) and not state.ending:
+                        machine.hold(job, "halted")
+                        return job
+                    attach = Delegate(self._runtime, ref, state, tool).run
+                    break
                 if call.phase == "claimed":
                     effects.stumble(job, tool, "interrupted", effects.INTERRUPTED, {})
                     return job
@@ -72,6 +81,7 @@ class Executor:
             if sighted:
                 return await work() if work else job
             sighting = await self._look(state, definition)
+        return await attach()
 
     async def _look(self, state: JobState | None, definition: Definition | None = None) -> _Sighting | None:
         name = state and _next_tool(state, definition or self._runtime.definition)
@@ -80,6 +90,8 @@ class Executor:
         tool = self._runtime.definition.tools.get(name)
         if tool is None:
             return _Sighting(name)
+        if name in self._runtime.spec.harnesses:
+            return _Sighting(name, tool.descriptor)
         try:
             return _Sighting(name, await self._toolbox.current(tool, fresh=tool.rules.effect != "read"))
         except Unavailable as error:
@@ -140,6 +152,8 @@ class Executor:
         return self._toolbox.call(here, _copy(args), context)
 
     def _call(self, ref: JobRef, state: JobState, tool: Tool) -> Work:
+        if tool.name in self._runtime.spec.harnesses:
+            return Delegate(self._runtime, ref, state, tool).run
         call = state.calls[0]
         attempt = (call.step, call.attempts)
 

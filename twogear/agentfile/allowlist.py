@@ -127,6 +127,8 @@ def _tool(spec: AgentSpec, rules: ToolRules, sources: Offered) -> Tool:
         owners = [f"the MCP server {owner!r}" if owner else "a Python function" for _, owner in sources]
         if spec.workspace and descriptor.name in workspace.NAMES:
             owners[owners.index("a Python function")] = "`workspace: true`"
+        if descriptor.name in spec.harnesses:
+            owners[-1] = "`harnesses`"
         raise SpecError(path, f"this name is offered twice, by {' and by '.join(owners)}. Rename or drop one")
     if fault := schema_fault(descriptor.input_schema):
         raise SpecError(

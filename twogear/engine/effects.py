@@ -120,6 +120,12 @@ def fail(job: Job, error: str, facts: dict[str, Any]) -> None:
     _add_result(job, facts | {"outcome": "failed"}, {"error": excerpt(error, _ERROR_CHARACTERS)})
 
 
+def leave_unknown(job: Job, tool: Tool, error: str, facts: dict[str, Any]) -> None:
+    """The call may have taken effect in part, and another attempt would not tell."""
+    error = excerpt(error, _ERROR_CHARACTERS)
+    _add_unknown(job, facts | {"cause": "error"}, "error", error, checkable=tool.rules.check is not None)
+
+
 def stumble(job: Job, tool: Tool, cause: str, error: str, facts: dict[str, Any]) -> None:
     """An attempt gave no result. `cause` is `refused`, `unsent`, `error`, `timeout` or `interrupted`."""
     call, effect = job.state.calls[0], tool.rules.effect

@@ -32,6 +32,12 @@ def ask_question(job: Job, call: Call) -> None:
     _ask(job, "question", data, {"message": str(call.exchange.args.get("question", ""))})
 
 
+def ask_for_harness(job: Job, call: Call, prompt: str) -> None:
+    """The question may be a request for approval over there, so it takes the role of the tool's approvers."""
+    data = {"step": call.step, "tool": call.exchange.tool, "reason": "harness_asked", "role": call.role}
+    _ask(job, "question", data, {"message": prompt, "args": call.exchange.args})
+
+
 def ask_for_outcome(job: Job, call: Call) -> None:
     _ask(
         job,

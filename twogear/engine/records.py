@@ -17,6 +17,7 @@ Kind = Literal[
     "expired",
     "held",
     "claimed",
+    "delegated",
     "result",
     "checking",
     "checked",

@@ -145,6 +145,18 @@ class McpSpec(Spec):
         return self
 
 
+class HarnessSpec(Spec):
+    """An agent behind a server of the Unified Harness Protocol."""
+
+    url: str = Field(pattern="^https?://", repr=False)
+    api_key: str | None = Field(default=None, repr=False)
+    description: str = "Hand a task to another agent, and get its answer."
+    harness: str | None = None
+    """Its id on that server. Unset: the server's default."""
+    model: str | None = None
+    price: Price = Price()
+
+
 class Rule(Spec):
     condition: str = Field(alias="if")
     then: Literal["block", "escalate_human", "escalate_system2"]
@@ -184,6 +196,7 @@ class AgentSpec(Spec):
     mcp: dict[str, McpSpec] = {}
     python: list[str] = []
     workspace: bool = False
+    harnesses: dict[Name, HarnessSpec] = {}
     tools: dict[str, ToolRules] = {}
     playbooks: dict[Name, Playbook] = {}
     policy: PolicySpec = PolicySpec()

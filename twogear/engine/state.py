@@ -8,6 +8,7 @@ from twogear.engine.budget import Usage
 from twogear.engine.canonical import digest
 from twogear.engine.catalog import Tool
 from twogear.engine.contracts import Event, Origin
+from twogear.engine.delegation import Delegation
 from twogear.engine.provenance import Provenance
 from twogear.engine.records import ItemKind, Record, Source, Status
 from twogear.engine.spec import Budget, Effect, Risk
@@ -64,6 +65,12 @@ class Call:
     doubted_at: float = 0.0
     error: str = ""
     checks: int = 0
+    delegation: Delegation | None = None
+
+    @property
+    def is_open_elsewhere(self) -> bool:
+        """Whether a remote harness has the task, under an id that is on record."""
+        return self.phase == "claimed" and bool(self.delegation and self.delegation.response)
 
     @property
     def fingerprint(self) -> str:

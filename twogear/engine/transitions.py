@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from twogear.engine.budget import nano_usd
 from twogear.engine.contracts import Event
+from twogear.engine.delegation import Delegation
 from twogear.engine.records import Kind, Record
 from twogear.engine.spec import Budget
 from twogear.engine.state import REMEMBERED_EVENTS, Call, Ending, Escalation, Item, JobState, Run
@@ -308,6 +309,8 @@ def _answered(state: JobState, record: Record) -> None:
             state.rejected.add(state.calls[0].fingerprint)
             why = f": {content['reason']}" if content.get("reason") else "."
             _turn_down(state, "rejected", f"Rejected by {data['by']}{why} Do not ask for this call again.")
+        case "question", "answer" if remote := state.calls[0].delegation:
+            remote.answer = content["text"]
         case "question", "answer":
             state.provenance.add_user_text(content["text"])
             _note(state, Event(type="user_message", text=content["text"]))
@@ -346,6 +349,12 @@ def _claimed(state: JobState, record: Record) -> None:
     call.phase, call.effect, call.role = "claimed", record.data["effect"], record.data["role"]
     call.four_eyes = record.data["four_eyes"]
     call.attempts, call.claimed_at, call.checks = record.data["attempt"], state.last_at, 0
+
+
+def _delegated(state: JobState, record: Record) -> None:
+    call = state.calls[0]
+    call.delegation = call.delegation or Delegation()
+    call.delegation.follow(record.data["event"], record.content)
 
 
 def _result(state: JobState, record: Record) -> None:
@@ -394,7 +403,7 @@ def _checked(state: JobState, record: Record) -> None:
 
 
 def _cancel_requested(state: JobState, record: Record) -> None:
-    state.ending = Ending("cancelled", record.data["reason"])
+    state.ending, state.item = Ending("cancelled", record.data["reason"]), None
 
 
 def _ended(state: JobState, record: Record) -> None:
@@ -423,6 +432,7 @@ _TRANSITIONS: dict[Kind, Callable[[JobState, Record], None]] = {
     "expired": _expired,
     "held": _held,
     "claimed": _claimed,
+    "delegated": _delegated,
     "result": _result,
     "checking": _checking,
     "checked": _checked,

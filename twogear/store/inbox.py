@@ -24,7 +24,7 @@ async def project(connection: Connection, link: Link) -> None:
     if link.kind == "asked":
         insert = "INSERT INTO inbox (id, tenant, job, seq) VALUES ($1, $2, $3, $4)"
         await connection.execute(insert, data["item"], link.tenant, link.chain, link.seq)
-    elif link.kind in ("answered", "expired", "ended") or data.get("late"):
+    elif link.kind in ("answered", "expired", "cancel_requested", "ended") or data.get("late"):
         await connection.execute(
             "UPDATE inbox SET outcome = $2, decided_by = $3 WHERE job = $1 AND outcome IS NULL",
             link.chain,

@@ -35,7 +35,9 @@ _PARTING_SECONDS = 1.0
 async def _definition(agent: Agent, database: Database) -> Definition:
     """MCP tools are described as a job worker has pinned them, so their servers need not be reachable from here."""
     offers = [Offer(function.descriptor) for function in agent.functions]
-    remote = agent.spec.tools.keys() - {offer.descriptor.name for offer in offers}
+    remote = (
+        agent.spec.tools.keys() - {offer.descriptor.name for offer in offers} - agent.spec.harnesses.keys()
+    )
     for attempt in itertools.count():
         async with database.transaction(NO_TENANT) as connection:
             registered = await agents.registered(connection, agent.name)

@@ -1,0 +1,213 @@
+"""Seeing a task through on a remote harness. Any worker can take it up from the job's records."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any
+
+from temporalio import activity
+
+from twogear.activities.gate import judge_due_calls
+from twogear.activities.harness_files import Ferry
+from twogear.activities.runtime import Runtime
+from twogear.engine import effects, inbox
+from twogear.engine.budget import llm_cost
+from twogear.engine.catalog import Tool
+from twogear.engine.commands import JobRef
+from twogear.engine.delegation import Delegation
+from twogear.engine.errors import Unavailable
+from twogear.engine.job import Job
+from twogear.engine.state import JobState
+from twogear.store.journal import Edit
+from twogear.store.workspace import Workspaces
+from twogear.tools import harness_items
+from twogear.tools.harness import Harness, HarnessError, Response
+
+_WATCH_SECONDS = 0.5
+_CANCEL_SECONDS = 30.0
+
+
+class _Overtaken(Exception):
+    """Another worker has moved the task on."""
+
+
+class Delegate:
+    """One stretch of a delegated call: from its claim, an answer or a restart, to a question or the end."""
+
+    def __init__(self, runtime: Runtime, ref: JobRef, state: JobState, tool: Tool) -> None:
+        call, spec = state.calls[0], runtime.spec.harnesses[tool.name]
+        self._runtime, self._ref, self._tool, self._price = runtime, ref, tool, spec.price
+        self._harness = Harness(spec)
+        self._ferry = Ferry(Workspaces(runtime.journal.database), ref.tenant, state.id)
+        self._step, self._args = call.step, call.exchange.args
+        self._remote = replace(call.delegation or Delegation())
+        self._turn = self._remote.turn
+        self._key = f"{state.idempotency_key(call.step)}-{self._turn}"
+        self._unwanted = bool(state.ending or state.usage.exceeded(state.budget))
+        self._seconds = min(tool.timeout, state.budget.time - state.usage.seconds)
+        self._began = time.monotonic()
+
+    async def run(self) -> Job:
+        following = asyncio.ensure_future(self._follow())
+        try:
+            return await self._watch(following)
+        except _Overtaken:
+            return await self._look()
+        except HarnessError as error:
+            return await self._stumble(error)
+        finally:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+            await self._harness.close()
+
+    async def _watch(self, following: asyncio.Future[Job]) -> Job:
+        """Passes on a cancellation or a time-out."""
+        give_up_at, cancelled = math.inf, False
+        while not (await asyncio.wait([following], timeout=_WATCH_SECONDS))[0]:
+            running = self._remote.response if self._remote.request is None else None
+            with suppress(Unavailable):
+                job = await self._look()
+                if running and activity.is_worker_shutdown():
+                    return job  # The next worker attaches to it.
+                self._unwanted |= job.state.ending is not None
+            if self._unwanted or time.monotonic() > self._began + self._seconds:
+                give_up_at = min(give_up_at, time.monotonic() + _CANCEL_SECONDS)
+                if running and not cancelled:
+                    cancelled = await self._harness.cancel(running, None)
+            if time.monotonic() > give_up_at:
+                raise HarnessError("timeout", "The harness did not confirm that it had stopped the task.")
+        return following.result()
+
+    async def _follow(self) -> Job:
+        remote = self._remote
+        if remote.response and remote.request and self._unwanted:
+            if not await self._harness.cancel(remote.response, remote.session):
+                raise HarnessError("timeout", "The harness did not take the cancellation.")
+            return await self._finish(Response(id=remote.response, status="cancelled"))
+        try:
+            async with aclosing(await self._open()) as responses:
+                async for response in responses:
+                    await self._report(response)
+        except HarnessError as error:
+            if error.code != "input_response_invalid" or not remote.request:
+                raise
+            return await self._ask(remote.request, f"That answer was not accepted. {error}", {})
+        if not (question := response.question):
+            return await self._finish(response)
+        if question.get("kind") == "secret":
+            await self._harness.cancel(response.id, response.session)
+            refusal = {"message": "It asked for a secret, which would have been kept in the audit."}
+            return await self._finish(response.model_copy(update={"status": "cancelled", "error": refusal}))
+        return await self._ask(str(question["id"]), harness_items.prompt(question), self._usage(response))
+
+    async def _open(self) -> AsyncGenerator[Response, None]:
+        # Not the time that is left: a request that is sent again must be the same.
+        remote, seconds = self._remote, math.ceil(self._tool.timeout)
+        if remote.response and remote.request:
+            return self._harness.answer(
+                remote.response, remote.request, remote.answer or "", seconds, self._key
+            )
+        if remote.response:
+            return self._harness.attach(remote.response)
+        if (
+            self._tool.rules.effect == "idempotent"
+            and "idempotency" not in await self._harness.capabilities()
+        ):
+            raise HarnessError(
+                "refused", f"This harness cannot tell a repeated task. Give {self._tool.name} `effect: once`."
+            )
+        files = await self._ferry.load(self._args.get("files", []))
+        return self._harness.start(self._args["task"], files, seconds, self._key)
+
+    async def _report(self, response: Response) -> None:
+        items = harness_items.settled(response.output, ended=response.ended)
+
+        def add(job: Job, remote: Delegation) -> None:
+            if remote.response != response.id:
+                self._add(job, "accepted", {"response": response.id, "session": response.session})
+                remote = Delegation()
+            for item in items[remote.reported :]:
+                self._add(job, "progress", {"text": harness_items.summary(item)})
+
+        if self._remote.response != response.id or len(items) > self._remote.reported:
+            await self._write(add)
+
+    async def _ask(self, request: str, prompt: str, usage: dict[str, Any]) -> Job:
+        def add(job: Job, remote: Delegation) -> None:
+            self._add(job, "question", {"request": request}, usage)
+            if not job.state.ending:
+                inbox.ask_for_harness(job, job.state.calls[0], prompt)
+
+        return await self._write(add)
+
+    async def _finish(self, response: Response) -> Job:
+        result = harness_items.result(response)
+        wanted = self._runtime.spec.workspace and response.status in ("completed", "incomplete")
+        if wanted and response.session and "files_output" in await self._harness.capabilities():
+            result |= await self._ferry.bring_back(self._harness, response.session)
+        # A `reply` would end the job as if the task were done.
+        rules = self._tool.rules
+        rules = rules if response.status == "completed" else rules.model_copy(update={"reply": None})
+
+        def add(job: Job, remote: Delegation) -> None:
+            self._add(job, "ended", {"status": response.status}, self._usage(response))
+            if response.status == "failed":
+                why = f"The task failed, perhaps partway: {result.get('reason')}"
+                effects.leave_unknown(job, self._tool, why, self._timing())
+            else:
+                tool = Tool(descriptor=self._tool.descriptor, rules=rules)
+                effects.succeed(job, tool, effects.storable(result), self._timing())
+
+        return await self._write(add)
+
+    async def _stumble(self, error: HarnessError) -> Job:
+        def add(job: Job, remote: Delegation) -> None:
+            if remote.response and error.status in ("refused", "timeout"):
+                # The task was begun and is out of reach. Sending it again is a person's decision.
+                self._add(job, "ended", {"status": "lost"})
+                effects.leave_unknown(job, self._tool, str(error), self._timing())
+            else:
+                cause = "error" if remote.response else error.status
+                effects.stumble(job, self._tool, cause, str(error), self._timing())
+
+        try:
+            return await self._write(add)
+        except _Overtaken:
+            return await self._look()
+
+    async def _write(self, add: Callable[[Job, Delegation], None]) -> Job:
+        async def write(edit: Edit) -> None:
+            call = edit.job.state.call
+            if not call or (call.step, call.phase) != (self._step, "claimed"):
+                raise _Overtaken
+            if (remote := call.delegation or Delegation()).turn != self._turn:
+                raise _Overtaken
+            add(edit.job, remote)
+            await judge_due_calls(self._runtime, edit)
+
+        job = await self._runtime.insist(self._ref, write)
+        if job.state.call and job.state.call.delegation:
+            self._remote = replace(job.state.call.delegation)
+        return job
+
+    async def _look(self) -> Job:
+        async with self._runtime.edit(self._ref) as edit:
+            return edit.job
+
+    def _add(
+        self, job: Job, event: str, content: dict[str, Any], usage: dict[str, Any] | None = None
+    ) -> None:
+        data = {"step": self._step, "tool": self._tool.name, "event": event}
+        job.add("delegated", data | self._timing() | (usage or {}), content)
+
+    def _timing(self) -> dict[str, Any]:
+        return {"latency_ms": round((time.monotonic() - self._began) * 1000, 2)}
+
+    def _usage(self, response: Response) -> dict[str, Any]:
+        if (used := response.usage) is None:
+            return {}
+        cost = llm_cost(self._price, used.input_tokens, used.output_tokens)
+        return {"tokens": used.input_tokens + used.output_tokens, "cost_usd": cost}
