@@ -72,6 +72,8 @@ class Router:
         self.threshold = model.bound.threshold
         self.device = encoder.device
         self.precision = encoder.precision
+        if not stale:
+            self._read("Hello")  # What is computed or imported at first use should not delay a job.
 
     def explain(self) -> str:
         if self.stale:
