@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from benchmarks.contenders import CONTENDERS, Contender, Field, require, started
 from benchmarks.cpu import cpu_ms
@@ -200,9 +201,12 @@ async def _idle(contender: Contender, seconds: int = 10) -> dict[str, float]:
 
 
 async def _under_load(field: Field, folder: Path, levels: list[int], steps: int) -> dict[str, Any]:
-    rates: dict[str, dict[int, float]] = {name: {} for name in _UNDER_LOAD}
+    rates: dict[str, dict[int, float | str]] = {name: {} for name in _UNDER_LOAD}
     for level, name in itertools.product(levels, _UNDER_LOAD):
-        rates[name][level] = await _jobs_a_second(field.contenders[name], folder, level, steps)
+        try:
+            rates[name][level] = await _jobs_a_second(field.contenders[name], folder, level, steps)
+        except RPCError as error:  # The development server may give up. The other figures still stand.
+            rates[name][level] = f"not measured: {error}"
         _tell(f"{name}, {level} at once: {rates[name][level]} jobs a second")
     return {"steps_in_a_job": steps, **rates}
 
