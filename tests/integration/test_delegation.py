@@ -158,7 +158,9 @@ def test_a_task_that_failed_is_sent_again_only_when_a_person_says_so(world, remo
     assert ("Done now." in client.wait(job.id).output, len(remote.client.jobs())) == (True, 2)
 
 
-@pytest.mark.parametrize(("wrong", "said"), [("api_key", "401 invalid_credential"), ("url", "did not answer")])
+@pytest.mark.parametrize(
+    ("wrong", "said"), [("api_key", "401 invalid_credential"), ("url", "did not answer")]
+)
 def test_a_harness_that_takes_no_task_is_a_plain_failure_for_the_planner(world, remote, wrong, said):
     remote.start(worker=False)
     keys = {wrong: f"http://127.0.0.1:{free_port()}"}

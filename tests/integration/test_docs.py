@@ -80,4 +80,6 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     readme = (ROOT / "README.md").read_text()
-    assert broken + [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert (
+        broken + [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    )

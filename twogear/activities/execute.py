@@ -23,6 +23,8 @@ from twogear.tools.outcome import Outcome
 from twogear.tools.python import Context
 from twogear.tools.toolbox import Toolbox
 
+_READ_ON_SECONDS = 0.25
+
 Work = Callable[[], Awaitable[Job]]
 """A call that is on record, to be made once its transaction has committed."""
 
@@ -154,36 +156,56 @@ class Executor:
     def _call(self, ref: JobRef, state: JobState, tool: Tool) -> Work:
         if tool.name in self._runtime.spec.harnesses:
             return Delegate(self._runtime, ref, state, tool).run
-        call = state.calls[0]
-        attempt = (call.step, call.attempts)
 
         async def work() -> Job:
-            began, sending = time.perf_counter(), self._sender(ref, state, tool, call.exchange.args)
-            outcome = await (
-                self._runtime.unless_ended(ref, sending) if tool.rules.effect == "read" else sending
-            )
-            timing = {"latency_ms": round((time.perf_counter() - began) * 1000, 2)}
-
-            async def write(edit: Edit) -> None:
-                now = edit.job.state.call
-                if (
-                    outcome is None
-                    or edit.job.state.ended
-                    or now is None
-                    or (now.step, now.attempts) != attempt
-                ):
-                    return
-                # Late: another worker has given this attempt up, and the workflow no longer waits for it.
-                late = edit.wake = now.phase != "claimed"
-                if outcome.status == "ok":
-                    effects.succeed(edit.job, tool, effects.storable(outcome.value), timing | {"late": late})
-                elif not late or (outcome.status == "timeout" and now.phase == "unknown"):
-                    effects.stumble(edit.job, tool, outcome.status, outcome.error or "", timing)
-                await judge_due_calls(self._runtime, edit)
-
-            return await self._runtime.insist(ref, write)
+            until = time.monotonic() + _READ_ON_SECONDS
+            job, following = await self._attempt(ref, state, tool, until)
+            while following:
+                job, following = await self._attempt(ref, job.state, following, until)
+            return job
 
         return work
+
+    async def _attempt(
+        self, ref: JobRef, state: JobState, tool: Tool, until: float
+    ) -> tuple[Job, Tool | None]:
+        """Make the claimed call. Also gives the tool of a read that was claimed along with its result."""
+        call, following = state.calls[0], None
+        attempt = (call.step, call.attempts)
+        began, sending = time.perf_counter(), self._sender(ref, state, tool, call.exchange.args)
+        outcome = await (self._runtime.unless_ended(ref, sending) if tool.rules.effect == "read" else sending)
+        timing = {"latency_ms": round((time.perf_counter() - began) * 1000, 2)}
+
+        async def write(edit: Edit) -> None:
+            nonlocal following
+            now, following = edit.job.state.call, None
+            if outcome is None or edit.job.state.ended or now is None or (now.step, now.attempts) != attempt:
+                return
+            # Late: another worker has given this attempt up, and the workflow no longer waits for it.
+            late = edit.wake = now.phase != "claimed"
+            if outcome.status == "ok":
+                effects.succeed(edit.job, tool, effects.storable(outcome.value), timing | {"late": late})
+            elif not late or (outcome.status == "timeout" and now.phase == "unknown"):
+                effects.stumble(edit.job, tool, outcome.status, outcome.error or "", timing)
+            await judge_due_calls(self._runtime, edit)
+            if not late and time.monotonic() < until:
+                following = await self._claim_next_read(ref, edit)
+
+        job = await self._runtime.insist(ref, write)
+        return job, following
+
+    async def _claim_next_read(self, ref: JobRef, edit: Edit) -> Tool | None:
+        """This saves a commit. Only for Python tools, since no server may be asked while the job is locked."""
+        state, definition = edit.job.state, await self._runtime.pinned(edit)
+        if machine.due(state, edit.job.now) != "execute" or state.calls[0].phase != "allowed":
+            return None
+        tool = definition.tools[state.calls[0].exchange.tool]
+        here = self._runtime.definition.tools.get(tool.name)
+        if tool.rules.effect != "read" or here is None or here.server:
+            return None
+        return (
+            tool if await self._claim(ref, edit, definition, _Sighting(tool.name, here.descriptor)) else None
+        )
 
     async def _begin_check(
         self, ref: JobRef, edit: Edit, definition: Definition, sighting: _Sighting
