@@ -9,7 +9,7 @@ from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import KEY, World, in_turn, refund, until
 from twogear.engine.errors import ConfigError, Forbidden
-from twogear.worker.services.ports import free_port
+from twogear.worker.services.ports import pick
 
 DELEGATE = calls(("coder", {"task": "Refund A-1"}))
 UNGATED = {"approval": "none"}
@@ -163,7 +163,7 @@ def test_a_task_that_failed_is_sent_again_only_when_a_person_says_so(world, remo
 )
 def test_a_harness_that_takes_no_task_is_a_plain_failure_for_the_planner(world, remote, wrong, said):
     remote.start(worker=False)
-    keys = {wrong: f"http://127.0.0.1:{free_port()}"}
+    keys = {wrong: f"http://127.0.0.1:{pick(1)[0]}"}
     job = start(world, remote, rules=UNGATED | {"retries": 0}, keys=keys).run("Delegate")
     assert job.status == "completed" and said in job.output
 
