@@ -70,18 +70,19 @@ class Watcher:
     async def follow(self, projection: Projection) -> AsyncGenerator[list[Json], None]:
         """Its events in batches, to its end or the server's. An empty batch marks a quiet spell."""
         yield projection.take_events()
+        self._pause = _SHORTEST_PAUSE
         while not projection.done and not self._closed:
             if not await self._moved(projection.stretch.job, projection.next_seq):
                 yield []
                 continue
             with suppress(Unavailable):
                 await self.catch_up(projection)
+            self._pause = _SHORTEST_PAUSE  # One step tends to follow another closely.
             if events := projection.take_events():
                 yield events
 
     async def _moved(self, job: JobRef, seen: int) -> bool:
         self._waiters.add(waiter := _Waiter(job, seen))
-        self._pause = _SHORTEST_PAUSE
         if self._polling is None or self._polling.done():
             self._polling = asyncio.ensure_future(self._poll())
         try:

@@ -40,14 +40,15 @@ def input_request(data: dict[str, Any], content: dict[str, Any]) -> dict[str, An
     """The output item for an `asked` record."""
     options = _OPTIONS.get(data["kind"], {})
     about = {"item": data["item"], "kind": data["kind"], "role": data["role"]}
-    item = {
+    item: dict[str, Any] = {
         "id": ids.input_request(data["item"]),
         "type": "input_request",
         "kind": "confirm" if "yes" in options else "choice" if options else "free_text",
         "prompt": _prompt(data, content),
-        "options": [{"id": option, "label": label} for option, (_, label) in options.items()],
         "twogear": about | {"tool": data.get("tool"), "args": content.get("args")},
     }
+    if options:
+        item["options"] = [{"id": option, "label": label} for option, (_, label) in options.items()]
     return item if data["expires_at"] is None else item | {"expires_at": int(data["expires_at"])}
 
 
