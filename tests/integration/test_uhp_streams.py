@@ -50,6 +50,8 @@ def test_200_open_streams_share_one_query_and_lose_no_event(world, monkeypatch):
         jobs, "record_counts", lambda connection, uids: looks.append(len(uids)) or count(connection, uids)
     )
 
+    assert not uhp.get("/models")["backends"]["twogear"]["models"][0]["available"]
+
     async def follow_all():
         async with httpx2.AsyncClient(headers=AUTHORIZED, limits=httpx2.Limits(), timeout=240) as http:
             bodies = [{"input": plan(["say", f"Task {number}"]), "stream": True} for number in range(200)]
@@ -66,4 +68,5 @@ def test_200_open_streams_share_one_query_and_lose_no_event(world, monkeypatch):
             "response.completed",
             f"Task {number}",
         )
+    assert uhp.get("/models")["backends"]["twogear"]["models"][0]["available"]
     assert len(uhp.get("/sessions?limit=500")["sessions"]) == 100

@@ -1,6 +1,8 @@
 """Discovery, harnesses and models. A harness has one model, which is the agent itself."""
 
+import asyncio
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
@@ -8,12 +10,14 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from twogear import temporal
 from twogear.api import systemone
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
 from twogear.api.versions import DEFAULT_VERSION, VERSIONS
 from twogear.engine.catalog import Definition
+from twogear.engine.errors import Unavailable
 from twogear.store import agents
 from twogear.store.database import NO_TENANT
 
@@ -92,16 +96,23 @@ def _view(harness: Harness) -> dict[str, Any]:
     }
 
 
-def _models(harnesses: list[Harness]) -> dict[str, Any]:
+async def _has_worker(service: Service, harness: Harness) -> bool:
+    with suppress(Unavailable):
+        return bool(service.temporal and await temporal.count_workers(service.temporal, harness.name))
+    return False
+
+
+async def _models(service: Service, harnesses: list[Harness]) -> dict[str, Any]:
+    available = await asyncio.gather(*(_has_worker(service, each) for each in harnesses))
     models = [
         {
             "id": each.name,
             "label": each.name,
             "backend": _BASE,
-            "available": True,
+            "available": up,
             "default": each is harnesses[0],
         }
-        for each in harnesses
+        for each, up in zip(harnesses, available, strict=True)
     ]
     return {"default": harnesses[0].name, "models": models}
 
@@ -134,7 +145,7 @@ async def show_harness(harness_id: str, who: Caller, service: Shared) -> Respons
 @router.get("/harnesses/{harness_id}/models")
 async def list_harness_models(harness_id: str, who: Caller, service: Shared) -> Response:
     harness = named(await registered(service), harness_id)
-    return reply({"harness_id": harness.id, "backend": _BASE, **_models([harness])})
+    return reply({"harness_id": harness.id, "backend": _BASE, **await _models(service, [harness])})
 
 
 @router.get("/models")
@@ -145,5 +156,5 @@ async def list_models(who: Caller, service: Shared) -> Response:
         {"id": each.name, "object": "model", "created": int(each.created_at.timestamp()), "owned_by": _BASE}
         for each in harnesses
     ]
-    backends = {_BASE: _models(harnesses)} if harnesses else {}
+    backends = {_BASE: await _models(service, harnesses)} if harnesses else {}
     return reply({"object": "list", "backends": backends, "data": data, "models": systemone.served_models()})

@@ -28,6 +28,8 @@ from twogear.store.responses import Stretch
 
 _FOR_THE_PLANNER = ("instructions", "max_output_tokens")
 _FOR_A_NEW_JOB = (*_FOR_THE_PLANNER, "max_step", "timeout_seconds")
+_OF_OTHER_CHAPTERS = ("environment", "memory")
+"""The protocol gives these a meaning in `metadata`, and an echo would claim that they were used."""
 _SERVERS_METADATA = (
     "ignored_fields",
     "requested_model",
@@ -239,6 +241,7 @@ class _Order:
             *(new.model_extra or ()),
             *(key for key in without_effect if getattr(new, key) is not None),
         ]
+        ignored += [f"metadata.{key}" for key in _OF_OTHER_CHAPTERS if metadata.pop(key, None) is not None]
         if new.store is False:
             ignored.append("store")  # Every job is on record.
         if ignored:
