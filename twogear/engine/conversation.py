@@ -41,6 +41,7 @@ def after(records: Sequence[Record]) -> list[Message]:
     said, unscreened = list(task.earlier), with_attachments(records[0].content["goal"], task.files)
     args: dict[int, str] = {}
     tools: dict[int, str] = {}
+    question = ""
 
     def say(text: str) -> None:
         said.append(Message(role="assistant", text=text))
@@ -57,9 +58,10 @@ def after(records: Sequence[Record]) -> list[Message]:
             args[data["step"]] = excerpt(as_text(content["args"]), _CALL_CHARACTERS)
         elif kind == "result" and data["outcome"] == "ok" and data["effect"] != "read":
             say(f"[On record: {data['tool']}({args[data['step']]}) succeeded.]")
-        elif kind == "asked" and data["kind"] == "question":
+        elif kind == "asked" and data["reason"] == "planner_asked":
             say(content["message"])
-        elif kind == "answered" and data["kind"] == "question":
+            question = data["item"]
+        elif kind == "answered" and data.get("item") == question:
             unscreened = content.get("text", "")
         elif kind == "ended":
             if step := data["unresolved_step"]:
