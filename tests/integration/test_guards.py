@@ -2,12 +2,14 @@
 
 import gzip
 import json
+from unittest.mock import Mock
 
 import httpx2
 import pytest
 
 from tests.support.world import KEY, World
-from twogear.api.guards import zstd
+from twogear.api.guards import RateLimiter, zstd
+from twogear.engine.errors import Unavailable
 from twogear.engine.limits import MAX_REQUEST_BYTES
 
 JSON = {"Content-Type": "application/json"}
@@ -66,6 +68,28 @@ def test_each_refusal_has_the_shape_of_its_side(http):
     assert refusal(http.post("/v1/responses", content=b" " * (MAX_REQUEST_BYTES + 1)))[0] == 413
     assert refusal(http.get("/v1/nothing")) == (404, "invalid_request_error", "twogear_not_found")
     assert refusal(http.get("/v1/uhp", headers={"UHP-Version": "1999"}))[2] == "unsupported_protocol_version"
+
+
+def test_a_flood_is_refused_in_the_protocols_shape(world, http, monkeypatch):
+    monkeypatch.setattr(world.stack._service, "rate_limiter", RateLimiter(0.001))
+    first, second = http.get("/v1/harnesses"), http.get("/v1/harnesses")
+
+    assert (first.json(), second.headers["Retry-After"]) == ({"harnesses": []}, "1")
+    assert refusal(second) == (429, "rate_limit_error", "rate_limited")
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (KeyError("db.internal"), (500, "server_error", "twogear_internal_error")),
+        (Unavailable("db.internal"), (503, "server_error", "harness_unavailable")),
+    ],
+)
+def test_a_fault_is_reported_without_its_text(http, monkeypatch, fault, expected):
+    monkeypatch.setattr("twogear.store.agents.listing", Mock(side_effect=fault))
+    response = http.get("/v1/harnesses")
+
+    assert (refusal(response), "db.internal" in response.text) == (expected, False)
 
 
 def test_a_form_sent_to_a_json_route_is_told_what_to_send(http):

@@ -12,7 +12,7 @@ import pytest
 
 import twogear
 from tests.support.harness import AGENT, Harness, code_of, plan, text_of
-from tests.support.world import World, until
+from tests.support.world import KEY, World, until
 from twogear.engine.errors import Conflict
 from twogear.engine.files import MAX_FILE_BYTES
 
@@ -58,7 +58,7 @@ def uhp(world):
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 def test_the_openai_sdk_runs_streams_and_continues_a_task(world, uhp):
     with uhp.openai() as client:
-        assert [model.id for model in client.models.list()] == [world.name, f"{world.name}-desk"]
+        assert [model.id for model in client.models.list()][:2] == [world.name, f"{world.name}-desk"]
         first = client.responses.create(
             model=world.name, input=plan(LOOK, ["say", "Delivered."]), instructions="Be brief."
         )
@@ -100,7 +100,7 @@ def test_the_openai_sdk_runs_streams_and_continues_a_task(world, uhp):
 
 
 def test_each_agent_is_a_harness_and_one_with_no_planner_asks_a_person(world, uhp):
-    bank, desk = (harness["id"] for harness in uhp.get("/harnesses")["harnesses"])
+    bank, desk, *_ = (harness["id"] for harness in uhp.get("/harnesses")["harnesses"])
     asking = uhp.run("Help", metadata={"harness_id": desk}, instructions="Be brief.")
 
     assert (asking["metadata"]["ignored_fields"], asking["output"][-1]["kind"]) == (
@@ -190,6 +190,20 @@ def test_an_unknown_outcome_is_a_choice(world, uhp, monkeypatch):
     settled = uhp.reply(unsure, "done").json()
     assert settled["output"][0]["call_id"] == unsure["output"][0]["call_id"]
     assert (settled["status"], world.bank.payments.count(("A-11", 1900))) == ("completed", 1)
+
+
+def test_a_remote_harnesss_progress_and_question_come_through(world, uhp):
+    bank = {"url": world.stack.url, "api_key": KEY}
+    planner = {"model": "scripted", "base_url": world.llm.url}
+    sections = {"system2": planner, "harnesses": {"bank": bank}, "tools": {"bank": {"approval": "none"}}}
+    world.stack.work_for(twogear.Agent(f"{world.name}-boss", system1={"mode": "off"}, **sections))
+    asking = uhp.run(plan(["bank", {"task": plan(LOOK, ["ask", "Which?"])}]), model=f"{world.name}-boss")
+
+    assert asking["output"][1]["summary"][0]["text"].startswith("bank: calls get_order(")
+    assert (text_of(asking), asking["usage"]["total_tokens"]) == ("Which?", 3 * 120)
+    assert uhp.run("Never mind", asking)["metadata"]["voided_input_requests"] == [asking["output"][-1]["id"]]
+    told = world.llm.requests[-1].items[2]["content"]
+    assert (told.startswith("[On record: bank("), "not to its end" in told) == (True, True)
 
 
 def test_a_background_task_keeps_its_session_busy_until_it_is_cancelled(world, uhp):

@@ -41,6 +41,7 @@ def after(records: Sequence[Record]) -> list[Message]:
     said, unscreened = list(task.earlier), with_attachments(records[0].content["goal"], task.files)
     args: dict[int, str] = {}
     tools: dict[int, str] = {}
+    unfinished: dict[int, bool] = {}
     question = ""
 
     def say(text: str) -> None:
@@ -56,8 +57,11 @@ def after(records: Sequence[Record]) -> list[Message]:
         if kind == "verdict":
             tools[data["step"]] = data["tool"]
             args[data["step"]] = excerpt(as_text(content["args"]), _CALL_CHARACTERS)
+        elif kind == "delegated" and data["event"] == "ended":
+            unfinished[data["step"]] = content["status"] != "completed"
         elif kind == "result" and data["outcome"] == "ok" and data["effect"] != "read":
-            say(f"[On record: {data['tool']}({args[data['step']]}) succeeded.]")
+            how = "ran, but not to its end" if unfinished.get(data["step"]) else "succeeded"
+            say(f"[On record: {data['tool']}({args[data['step']]}) {how}.]")
         elif kind == "asked" and data["reason"] == "planner_asked":
             say(content["message"])
             question = data["item"]

@@ -22,17 +22,20 @@ _TERMINAL_EVENTS = {
     "failed": "failed",
     "cancelled": "failed",
 }
-_SHOWN_KINDS = ("verdict", "result", "asked", "ended")
+_SHOWN_KINDS = ("verdict", "result", "delegated", "asked", "ended")
 
 
 @dataclass
 class _Usage:
     input_tokens: int = 0
     output_tokens: int = 0
+    total_tokens: int = 0
     cost_usd: float = 0.0
     estimated: bool = False
 
-    def add(self, data: Json) -> None:
+    def add(self, kind: str, data: Json) -> None:
+        if kind != "llm_failed":  # Its tokens are a reservation that the budget is charged, not a count.
+            self.total_tokens += data.get("tokens", 0)
         self.input_tokens += data.get("input_tokens", 0)
         self.output_tokens += data.get("output_tokens", 0)
         self.cost_usd += data.get("cost_usd", 0)
@@ -44,7 +47,7 @@ class _Usage:
         return {
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
-            "total_tokens": self.input_tokens + self.output_tokens,
+            "total_tokens": self.total_tokens,
             "cost_usd": round(self.cost_usd, 9),
         }
 
@@ -105,7 +108,7 @@ class Projection:
         kind, data = link.kind, link.data
         content = json.loads(link.content or "{}") if kind in _SHOWN_KINDS else {}
         self.next_seq = link.seq + 1
-        self._usage.add(data)
+        self._usage.add(kind, data)
         if kind == "verdict":
             self._judged(data, content)
         elif kind == "result" and data["outcome"] == "ok":
@@ -113,6 +116,8 @@ class Projection:
             self._note_files(content["result"])
         elif kind == "result" and data["outcome"] == "failed":
             self._call_output(data["step"], f"The call failed: {content['error']}")
+        elif kind == "delegated" and data["event"] == "progress":
+            self._reasoning(f"{data['tool']}: {content['text']}")
         elif kind == "held":
             self._reasoning(f"The job is held: {data['reason'].replace('_', ' ')}.")
         elif kind == "asked":

@@ -1,6 +1,8 @@
 """Accepting a task: as a new job in a conversation, or as the answer that a job waits for."""
 
+import asyncio
 import secrets
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ from twogear.store.database import Connection
 from twogear.store.journal import JobEnded
 from twogear.store.responses import Stretch
 
+_VOIDING_SECONDS = 30.0
 _FOR_THE_PLANNER = ("instructions", "max_output_tokens")
 _FOR_A_NEW_JOB = (*_FOR_THE_PLANNER, "max_step", "timeout_seconds")
 _OF_OTHER_CHAPTERS = ("environment", "memory")
@@ -181,12 +184,18 @@ class _Order:
             found = await conversations.find(connection, conversation)
         if found is None or not found.asking:
             return None
+        ref, item = JobRef(self.who.tenant, found.latest_job), None
         with suppress(JobEnded):
-            async with self.service.change(JobRef(self.who.tenant, found.latest_job), "cancelled") as edit:
+            async with self.service.change(ref, "cancelled") as edit:
                 if item := edit.job.state.item:
                     machine.request_cancel(edit.job, "superseded", by=self.who.name)
-            return item.id if item else None
-        return None
+        if item is None:
+            return None
+        # If a remote harness asked, the job ends only once that has been told.
+        deadline = time.monotonic() + _VOIDING_SECONDS
+        while not (await self.service.view(ref))["ended_at"] and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        return item.id
 
     async def _paths(self) -> list[str]:
         """Where the attachments will go. Whatever is wrong with them shows before anything has changed."""
