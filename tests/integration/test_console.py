@@ -255,6 +255,19 @@ def test_jobs_are_found_paged_and_exported_as_text(room, monkeypatch):
     ]
 
 
+def test_a_job_in_a_conversation_is_found_by_its_own_request(room):
+    key = room.client.keys_create("app", tenant="talk")
+    browser, signed = Browser(room.stack.url, key), {"Authorization": f"Bearer {key}"}
+    first = browser.post("/v1/responses", json={"input": 'Say "goal":"apples"'}, headers=signed).json()
+    browser.post(
+        "/v1/responses", json={"input": "And pears", "previous_response_id": first["id"]}, headers=signed
+    )
+
+    assert [row["request"] for row in browser.table("/jobs.csv")] == ["And pears", 'Say "goal":"apples"']
+    assert len(browser.listed(q="apples")[0]) == 1
+    assert "apples" in browser.get(f"/jobs/{browser.listed(q='pears')[0][0]}").text
+
+
 def test_a_form_sent_twice_starts_one_job_whose_page_names_a_record_that_was_altered(room, monkeypatch):
     client, browser = join(room, "ann", tenant="tamper")
     paths = {browser.submit("/jobs", goal="Hello", attempt="once").headers["location"] for _ in range(2)}

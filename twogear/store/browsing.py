@@ -11,10 +11,13 @@ from twogear.store.database import Connection
 SEARCHED_AT_ONCE = 20_000
 _SEARCHED_BYTES = 4096
 _NO_BOUND = 2**63 - 1
-# `encode` takes any bytes, also those that are cut inside a character, and writes all but ASCII in octal.
-_START = f"(SELECT encode(substr(body, 1, {_SEARCHED_BYTES}), 'escape') FROM content WHERE (chain, seq) = (uid, 0))"
-_NOT_THE_USERS = r'^\{"goal":|"context":|"salt":"[0-9a-f]*"'
-_GOAL = re.compile(r'\{"goal":"((?:[^"\\]|\\[^u]|\\u.{4})*)')
+# A job's first content, from just inside its goal. The context follows. In a conversation, the history is before it.
+_START = f"""(
+    SELECT substr(body, CASE WHEN substr(body, 2, 6) = '"goal"' THEN 2 ELSE position('"goal":"' IN body) END + 8,
+        {_SEARCHED_BYTES})
+    FROM content WHERE (chain, seq) = (uid, 0))"""
+_NOT_THE_USERS = r'"context":|"salt":"[0-9a-f]*"'
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u.{4})*')
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Found:
 
 
 def _pattern(word: str) -> str:
-    """Matches the word in `encode`'s output. Postgres folds only ASCII's case in every locale."""
+    """Matches the word in the output of `encode`, which takes any bytes and writes all but ASCII in octal."""
 
     def as_stored(character: str) -> str:
         stored = json.dumps(character, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
@@ -55,8 +58,7 @@ def _pattern(word: str) -> str:
 
 async def _rows(connection: Connection, source: str, *values: Any) -> list[dict[str, Any]]:
     rows = await connection.fetch(
-        f"""SELECT id, number, agent, status, held, usage, head, created_at, ended_at,
-                (SELECT substr(body, 1, {_SEARCHED_BYTES}) FROM content WHERE (chain, seq) = (uid, 0)) AS start
+        f"""SELECT id, number, agent, status, held, usage, head, created_at, ended_at, {_START} AS start
             FROM ({source}) found ORDER BY number DESC""",
         *values,
     )
@@ -64,9 +66,9 @@ async def _rows(connection: Connection, source: str, *values: Any) -> list[dict[
 
 
 def _goal(start: bytes | None) -> str | None:
-    """From the beginning of a job's first content, which may be cut anywhere."""
-    found = _GOAL.match((start or b"").decode(errors="ignore"))
-    return json.loads(f'"{found[1]}"', strict=False) if found else None
+    """`start` may be cut anywhere."""
+    found = start and _WHOLE_CHARACTERS.match(start.decode(errors="ignore"))
+    return json.loads(f'"{found[0]}"', strict=False) if found else None
 
 
 async def named(connection: Connection, job_id: str) -> list[dict[str, Any]]:
@@ -94,7 +96,8 @@ async def search(connection: Connection, wanted: Search, before: int | None, lim
         # The second test is the exact one. The first spares most rows its cost.
         source = f"""
             SELECT * FROM (
-                SELECT *, encode(convert_to(id, 'UTF8'), 'escape') AS name, coalesce({_START}, '') AS text
+                SELECT *, encode(convert_to(id, 'UTF8'), 'escape') AS name,
+                    coalesce(encode({_START}, 'escape'), '') AS text
                 FROM ({chosen} LIMIT {SEARCHED_AT_ONCE}) stretch ORDER BY number DESC OFFSET 0) texts
             WHERE CASE WHEN (name || ' ' || text) COLLATE "C" ~* ALL ({every}) THEN
                 (name || ' ' || regexp_replace(text, {bound(_NOT_THE_USERS)}, '', 'g')) COLLATE "C" ~* ALL ({every}) END

@@ -103,6 +103,7 @@ def _decision(data: dict[str, Any], content: dict[str, Any], options: list[list[
         ]
     elif source != "system1":
         step.figures = [data[name] for name in ("by", "playbook") if name in data]
+    step.figures += ["remote model"] if data.get("tier") == "remote" else []
     return step
 
 
