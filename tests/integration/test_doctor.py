@@ -118,4 +118,4 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
     (tmp_path / "agent.yaml").unlink()
     world.sql("UPDATE catalog SET offered = accepted")
     assert "wipe is held" in doctor(**direct)["catalog fault"]
-    assert "role `operator`" in doctor(**remote | {"api_key": client.keys_create("clerk")})["worker warning"]
+    assert "role 'operator'" in doctor(**remote | {"api_key": client.keys_create("clerk")})["worker warning"]

@@ -12,9 +12,10 @@ import httpx2
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
+from temporalio.contrib.opentelemetry import TracingInterceptor
 
 import twogear
-from tests.integration.test_histories import replay
+from tests.integration.test_histories import RECORDED, recorded, replay
 from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, calls, failure
 from tests.support.world import World, in_turn, sql, until
@@ -153,6 +154,11 @@ def site(services, tmp_path_factory):
         yield SimpleNamespace(**locals())
 
 
+def with_gauges(api):
+    """On a busy machine a scrape may leave them out."""
+    return until(lambda: ("workers",) in (metrics := api.metrics()) and metrics)
+
+
 def bearer(key):
     return {"authorization": f"Bearer {key}"}
 
@@ -170,7 +176,7 @@ def story(site):
     site.http.post("/api/jobs", json={"goal": SECRET, "id": "ticket-1"}, headers=headers).raise_for_status()
     waiting = site.client.wait("ticket-1")
     site.client.halt(tenant="acme", tool="slow_write")
-    while_waiting = site.api.metrics()
+    while_waiting = with_gauges(site.api)
     site.client.resume(tenant="acme", tool="slow_write")
     site.client.approve(waiting.pending[0].id, reason=SECRET)
     job = site.client.wait("ticket-1")
@@ -181,7 +187,7 @@ def story(site):
 
 
 def test_metrics_agree_with_the_audit(site, story):
-    usage, worker, api = story.job.usage, site.worker.metrics(), site.api.metrics()
+    usage, worker, api = story.job.usage, site.worker.metrics(), with_gauges(site.api)
 
     assert story.job.status == "completed"
     assert (worker["jobs_ended_total", "completed"], worker["jobs_ended_total", "failed"]) == (1, 0)
@@ -244,6 +250,11 @@ def test_one_trace_runs_from_the_caller_to_each_step_and_holds_no_content(site, 
         [*site.bodies, *(event.SerializeToString() for event in history.events)]
     )
     assert replay(history) is None, "a worker with tracing off must be able to take the job over"
+
+
+def test_a_history_from_before_tracing_replays_with_it_on():
+    for path in RECORDED:
+        assert replay(recorded(path), interceptors=[TracingInterceptor()]) is None
 
 
 def test_json_logs_name_the_job_and_its_trace_and_hold_no_content(site, story):

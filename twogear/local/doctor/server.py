@@ -5,7 +5,7 @@ from contextlib import closing
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from twogear.engine.errors import Forbidden, NotFound
+from twogear.engine.errors import Forbidden, NotFound, Unavailable
 from twogear.local.doctor.findings import (
     NO_AGENT,
     Finding,
@@ -31,11 +31,11 @@ def examine(settings: Settings, patient: Patient) -> Iterator[Finding]:
             cause = "The API does not reach Temporal, so jobs would wait."
             yield Finding("temporal", "fault", f"{cause} Check that it is running, and the API's log.")
             return
-        workers = _workers(api, root)
-        if workers is None:
-            yield Finding(
-                "worker", "warning", "Workers were not looked for. Use a key with the role `operator`."
-            )
+        workers = None
+        try:
+            workers = _workers(api, root)
+        except (Forbidden, Unavailable) as error:
+            yield Finding("worker", "warning", f"Workers were not looked for. {error}")
         for name in [patient.name] if patient.name else workers or ():
             yield from guarded("catalog", _examine_catalog(api, name, patient))
             if workers and name in workers:
@@ -51,11 +51,10 @@ def _examine_catalog(api: Transport, agent: str, patient: Patient) -> Iterator[F
         yield fault("worker", error)
 
 
-def _workers(api: Transport, root: str) -> dict[str, float] | None:
-    try:
-        with api.stream("GET", f"{root}/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-    except Forbidden:
-        return None
-    samples = [sample for family in families if family.name == "twogear_workers" for sample in family.samples]
-    return {sample.labels["agent"]: sample.value for sample in samples}
+def _workers(api: Transport, root: str) -> dict[str, float]:
+    with api.stream("GET", f"{root}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    for family in families:
+        if family.name == "twogear_workers":
+            return {sample.labels["agent"]: sample.value for sample in family.samples}
+    raise Unavailable("The API could not count them in time. Run this again.")
