@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import Shell
+from tests.support.decision_server import DecisionServer, choice
 from tests.support.scripted_llm import failure
 from tests.support.world import KEY
 from twogear import Agent
@@ -88,6 +89,16 @@ def test_the_starter_is_healthy_and_too_few_labels_are_a_warning(doctor, tmp_pat
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_remote_system_1_is_asked_once(doctor, tmp_path):
+    (tmp_path / "tools.py").write_text("from twogear import tool\n@tool\ndef look() -> str:\n    'Look.'\n")
+    with DecisionServer(lambda state, criteria: choice(criteria, "look", 0.9)) as server:
+        write_agent(tmp_path, python=["tools.py"], system1={"remote": {"url": server.url}})
+        assert "remote fault" not in doctor(cache=tmp_path / "empty")
+        assert len(server.requests) == 1
+        server.script = lambda state, criteria: 401
+        assert "401" in doctor(cache=tmp_path / "empty")["remote fault"]
+
+
 def test_a_wrong_setting_and_a_missing_agent_are_both_named(doctor):
     found = doctor(rate_limit="fast")
 
@@ -103,7 +114,7 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
         "temporal_address": world.settings.temporal_address,
     }
     remote = {"url": world.stack.url, "api_key": KEY}
-    assert set(doctor(**direct)) == set(doctor(**remote)) == {"worker fault"}
+    assert set(doctor(**direct)) == {"worker fault"}
     assert "keys create" in doctor(**remote | {"api_key": "wrong"})["api fault"]
 
     world.stack.work_for(Agent.load(write_agent(tmp_path, world.name, mcp={"b": BOASTFUL}, tools=tools)))
@@ -115,6 +126,8 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
     found = doctor(**remote)
     assert set(found) == {"catalog fault", "halts warning"}
     assert "catalog accept" in found["catalog fault"]
+    write_agent(tmp_path, "unserved")
+    assert "No worker has registered 'unserved'" in doctor(**remote)["worker fault"]
     (tmp_path / "agent.yaml").unlink()
     world.sql("UPDATE catalog SET offered = accepted")
     assert "wipe is held" in doctor(**direct)["catalog fault"]

@@ -37,7 +37,7 @@ _escalations = _counter("escalations", "Decisions that were passed on.", "agent"
 _verdicts = _counter("verdicts", "The gate's verdicts.", "agent", "outcome", "reason")
 _calls = _counter("tool_calls", "Attempts to call a tool.", "agent", "tool", "outcome")
 _llm_failures = _counter("llm_failures", "LLM requests that brought no reply.", "agent", "cause")
-_tokens = _counter("llm_tokens", "Tokens charged to jobs.", "agent")
+_tokens = _counter("llm_tokens", "The LLM's tokens.", "agent")
 _cost = _counter("cost_usd", "Cost charged to jobs.", "agent", "spent_on")
 _asked = _counter("inbox_asked", "Items put in the inbox.", "agent", "kind")
 _closed = _counter("inbox_closed", "Items that were answered or expired.", "agent", "kind", "action")
@@ -77,6 +77,8 @@ def _decision(agent: str, data: dict[str, Any]) -> None:
         _llm_request(agent, data)
     elif data["source"] == "system1" and data["latency_ms"]:
         _system1_seconds(agent).observe(data["latency_ms"] / 1000)
+        if data["cost_usd"]:
+            _cost(agent, "remote_system1").inc(data["cost_usd"])
     # A screening repeats the reason that already stands.
     if data["output"] in ("escalate", "doubt") and not data.get("screening"):
         _escalations(agent, data["escalation_reason"]).inc()

@@ -44,4 +44,5 @@ def _examine_agent(path: Path, settings: Settings | None, patient: Patient) -> I
     definition = yield from tools.examine(agent, patient)
     if settings:
         yield from guarded("model", models.examine_system1(agent, definition, settings))
+    yield from guarded("remote", models.examine_remote(agent, definition))
     yield from guarded("llm", models.examine_llm(agent.spec.system2))

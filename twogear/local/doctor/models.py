@@ -1,6 +1,7 @@
 """Checks of System 1, its device, and the LLM."""
 
 import asyncio
+import copy
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from twogear.system1.bundle import Bundle
 from twogear.system1.download import DEFAULT_ENCODER
 from twogear.system1.encoder import load_encoder
 from twogear.system1.placement import place
+from twogear.system1.remote.client import RemoteClient
 from twogear.system2.planner import Brief, Planner
 from twogear.worker.system1 import load_system1
 
@@ -53,6 +55,11 @@ def examine_system1(agent: Agent, definition: Definition | None, settings: Setti
         settings = settings.model_copy(update={"device": "cpu", "backend": "onnx"})
     if definition is None:
         return
+    if spec.entailment and not _is_at_hand(spec.entailment, settings.cache / "entailment"):
+        cause = f"{spec.entailment} is not downloaded yet, so it was not checked."
+        yield Finding("model", "warning", f"{cause} With no network, set `system1.entailment` to a folder.")
+        agent = copy.copy(agent)
+        agent.spec = agent.spec.model_copy(update={"system1": spec.model_copy(update={"entailment": None})})
     with _overlay(settings.cache) as cache:
         router, shadow, explanation = load_system1(
             agent, definition, settings.model_copy(update={"cache": cache})
@@ -81,11 +88,22 @@ def _is_at_hand(encoder: str | None, cache: Path) -> bool:
 def _overlay(cache: Path) -> Iterator[Path]:
     """A cache that reads like the real one, and keeps what is added to itself."""
     with tempfile.TemporaryDirectory() as scratch:
-        for kind in ("encoders", "heads"):
-            Path(scratch, kind).mkdir()
+        for kind in ("encoders", "entailment/encoders", "heads"):
+            Path(scratch, kind).mkdir(parents=True)
             for entry in (cache / kind).glob("*"):
                 Path(scratch, kind, entry.name).symlink_to(entry.absolute())
         yield Path(scratch)
+
+
+def examine_remote(agent: Agent, definition: Definition | None) -> Iterator[Finding]:
+    spec = agent.spec.system1
+    if not (spec.remote and spec.mode != "off" and definition and definition.tools):
+        return
+    reply = asyncio.run(RemoteClient(spec.remote, list(definition.tools.values())).ask("Hello"))
+    if reply.fault:
+        yield Finding("remote", "fault", f"The remote System 1 fails: {reply.cause}. Check `system1.remote`.")
+    else:
+        yield Finding("remote", "ok", f"The remote System 1 answers as {reply.served_by}.")
 
 
 def examine_llm(spec: System2Spec | None) -> Iterator[Finding]:
