@@ -30,7 +30,7 @@ def examine(agent: Agent, patient: Patient) -> Generator[Finding, None, Definiti
     try:
         if complete:
             definition = agent.define(offers)
-            yield Finding("tools", "ok", f"The allowlist's {len(allowed)} tools are on offer.")
+            yield Finding("tools", "ok", f"The allowlist's {len(agent.spec.tools)} tools are on offer.")
     except TwogearError as error:
         yield fault("tools", error)
     for tool, offer in allowed:
