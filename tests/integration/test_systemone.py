@@ -11,9 +11,9 @@ import pytest
 import rfc8785
 from typesafe_sdk import Box, Choice, Noul, RetryPolicy, Score, TypeSafeAPIError, TypeSafeClient
 
+import twogear
 from tests.support.commands import Shell
 from tests.support.world import KEY, World, until, with_system1
-from twogear.api import systemone
 from twogear.api.systemone import recorder
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.learning.questions import train_question
@@ -146,7 +146,7 @@ def test_the_sdk_gets_trained_and_described_answers_from_the_encoder_that_jobs_u
 
     pinned = sdk.system_one(state="Our oven is on fire", questions=asked, model=response.model)
     assert pinned.scores["urgency"].score > 1.5
-    assert {"twogear", "jev-latest"} <= {model["name"] for model in systemone.served_models()}
+    assert {"twogear", "jev-latest"} <= {model.name for model in sdk.models.list().models}
 
 
 def test_the_end_of_a_long_state_is_read_and_the_router_answers_as_tool(served):
@@ -264,6 +264,7 @@ def test_a_server_with_no_worker_finds_the_models_in_postgres(world, trained):
     shutil.copytree(trained / "desk", world.folder / "desk")
     tiny_entailment_model(world.folder / "nli", load_encoder(None, world.settings.cache))
     world.start(system1={"questions": {"desk": "desk"}, "entailment": "nli"})
+    world.stack.work_for(twogear.Agent(f"{world.name}-second", system1={"mode": "off"}))
     (world.folder / "nli" / "config.json").write_text("{}")
     with pytest.raises(ConfigError, match="has no `entailment`"):
         EntailmentFiles.find(str(world.folder / "nli"), world.settings.cache)
@@ -271,7 +272,9 @@ def test_a_server_with_no_worker_finds_the_models_in_postgres(world, trained):
         shutil.rmtree(world.folder / name)
 
     world.start(worker=False)
-    response = client_of(world).system_one(state="I paid twice", questions={"desk": DESK, "topic": TOPIC})
+    request = {"state": "I paid twice", "questions": {"desk": DESK, "topic": TOPIC}}
+    assert "Give an agent's name" in refusal(lambda: client_of(world).system_one(**request))[1]
+    response = client_of(world, model=world.name).system_one(**request)
     found = {name: (each["source"], each["choice"]) for name, each in raw_answers(response).items()}
     assert found == {"desk": ("trained", "north"), "topic": ("entailment", "cooking")}
 
