@@ -61,7 +61,8 @@ async def so_far(connection: Connection, conversation: str) -> tuple[list[Messag
     """What has been said, and the context of the last job. Jobs that are erased count for nothing."""
     rows = await connection.fetch(
         """SELECT kind, data, CASE WHEN kind IN ('started', 'verdict', 'asked', 'answered', 'ended')
-               OR data ->> 'event' = 'ended' THEN (SELECT body FROM content WHERE (chain, seq) = (audit.chain, audit.seq)) END
+               OR data ->> 'event' = 'ended' THEN
+               (SELECT body FROM content WHERE (chain, seq) = (audit.chain, audit.seq)) END
            FROM audit WHERE chain = (
                SELECT uid FROM jobs JOIN content ON (chain, seq) = (uid, 0)
                WHERE conversation = $1 AND ended_at IS NOT NULL ORDER BY number DESC LIMIT 1)
