@@ -22,16 +22,23 @@ SHARED_TABLES = {
     "agents",
     "decision_workers",
     "file_models",
+    "question_offers",
+    "remote_votes",
+    "remote_calibrations",
 }
 
-# These take hundreds of jobs to come about by themselves, as they do in test_learning.py.
-LEARNED = [
+# These come about by themselves in the tests of learning, the protocols and the console.
+PLANTED = [
     "samples (tenant, agent, job, seq, model_version, tool) SELECT tenant, agent, uid, 2, 'PRIVATE', 'x' FROM jobs",
     "trainings SELECT tenant, agent, 'PRIVATE', 'basis', '{}' FROM jobs",
     "alerts SELECT tenant, agent, version, 'inputs', 'PRIVATE' FROM jobs JOIN file_models USING (agent)",
     "drift_watches (tenant, agent, last_job) SELECT tenant, agent, 1 FROM jobs ON CONFLICT DO NOTHING",
     "models SELECT tenant, agent, 'PRIVATE', 'PRIVATE', 0.05, 'PRIVATE' FROM jobs",
     "encoders SELECT tenant, 'PRIVATE', 'model.onnx', 0, 'PRIVATE' FROM jobs",
+    "workspace_files SELECT tenant, uid, 'PRIVATE', 'PRIVATE', uid FROM jobs",
+    "uploads SELECT tenant, 'PRIVATE', 'PRIVATE', 'PRIVATE' FROM jobs",
+    "requests SELECT tenant, uid, 0, 'PRIVATE' FROM jobs",
+    "sign_ins SELECT 'PRIVATE', tenant, 'PRIVATE', false, now() FROM jobs",
 ]
 
 
@@ -43,7 +50,7 @@ def private(world):
     job = world.approve(client.run("PRIVATE goal", id="PRIVATE-job"))
     client.halt(tenant="default", tool="find_refund")
     client.label(job.id, "refund")
-    for insert in LEARNED:
+    for insert in PLANTED:
         world.sql(f"INSERT INTO {insert}")
     return job
 

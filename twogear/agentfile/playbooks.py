@@ -129,9 +129,9 @@ def as_tool(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> Tool:
         args=dict(patterns),
         reply=playbook.reply or "",
     )
-    return Tool(
-        descriptor=Descriptor(name=name, description=playbook.description, input_schema=schema), rules=rules
-    )
+    writes = {step.tool for step in playbook.steps if step.tool and tools[step.tool].rules.effect != "read"}
+    descriptor = Descriptor(name=name, description=playbook.description, input_schema=schema)
+    return Tool(descriptor=descriptor, rules=rules, writes=tuple(sorted(writes)))
 
 
 def _schema_of_input(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> dict[str, Any]:

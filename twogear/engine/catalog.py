@@ -39,6 +39,8 @@ class Tool(Spec):
     rules: ToolRules = ToolRules()
     server: str | None = None
     """The MCP server's name; None for a Python function."""
+    writes: tuple[str, ...] = ()
+    """Of a playbook, the tools of its steps that are not reads."""
 
     @property
     def name(self) -> str:

@@ -19,7 +19,8 @@ def asks_for_more(
         return False
     if len(parts) > _MAX_CLAUSES:
         return True
-    served = {tool.name, *done}
+    # In "The lamp is cracked, refund it", the last words alone read as the step that the playbook will take.
+    served = {tool.name, *tool.writes, *done}
     readings = [(read(part), wording.asks_for_something(part)) for part in parts]
     asked = [reading for reading, asks in readings if asks]
     # Beside a write, a request that only resembles it is taken for another one.

@@ -41,7 +41,10 @@ _REPORTED = re.compile(r"\b(?:said|says|saying(?! #)|wrote|writes|told|asked|cla
 _COMPLAINT = re.compile(
     r"(?:\b(?:never|(?:does|did|has|have|is|was|will) ?not|(?:does|did|has|have|is|was)n'?t|won'?t)"
     r"(?: yet| been| ever)* (?:arrived?|came|come|received?|delivered|fit|"
-    r"work(?:s|ed|ing)?|show(?:ed)? up)"
+    r"work(?:s|ed|ing)?|show(?:ed)? up|(?:turn|switch) o(?:n|ff)|(?:heat|light|power) up|suit|suitable|"
+    r"right for|as (?:described|advertised|pictured)|what (?:i|we) (?:ordered|expected))"
+    r"|\b(?:is|are|was|were|it's) (?:of )?no (?:good|use)"
+    r"|\b(?:i|we) (?:do|did) ?n[o']?t like(?= (?:it|them|the|my)\b)"
     r"|\b(?:no longer|do ?n[o']?t) (?:need|want) (?:it|them)(?: any ?more)?(?=\s*(?:[.,!;]|$))"
     r"|\b(?:can ?not|can'?t) (?:log ?in|sign in|remember))\b"
 )
@@ -49,12 +52,12 @@ _NEGATED = re.compile(
     r"n't\b|\b(?:not|no|never|nevermind|nobody|neither|nor|cannot|(?:do|does|did|wo|ca|should)nt|without|"
     r"avoid|refrain|refuse|deny|decline|hold off|wait|instead|rather than|except|forget|disregard|"
     r"ignore|skip|against|undo|scratch that|kidding|joking|"
-    r"(?:stop|cancel|reject|reverse) (?:\w+ing|the (?:refund|cancellation)))\b"
+    r"(?:stop|cancel|reject|reverse) (?:\w+(?<!th)ing|the (?:refund|cancellation)))\b"
 )
 _HYPOTHETICAL = re.compile(
     r"\b(?:if(?! (?:possible|you (?:can|could)\W*$))|unless|until|whether|suppose|supposing|imagine|pretend|"
     r"assuming|hypothetical(?:ly)?|in case|in theory|let's say|might|maybe|perhaps|considering|thinking|"
-    r"wonder(?:ing)?|almost|(?:was|were) (?:going|about) to|tomorrow|later|only (?:when|after|once)|"
+    r"wonder(?:ing)?|almost|nearly|(?:was|were) (?:going|about) to|tomorrow|later|only (?:when|after|once)|"
     r"thanks? (?:you )?for|provided|as long as|(?:i|we)(?:'d| would)(?! (?:\w+ )?(?:like|love|prefer|appreciate))|"
     # "When it ships" puts the action off. "When I opened it" only tells what happened.
     r"(?:once|when|after|as soon as)(?= \w)"
@@ -71,6 +74,7 @@ _POLITE = re.compile(
     rf"{_FILLER}(?:(?:can|could|would|will) you|(?:can|could|may) (?:i|we) (?:please )?(?:get|have))\b"
 )
 _INQUIRY = re.compile(rf"{_FILLER}(?:(?:{_QUESTION})\b|(?:{_AUXILIARY})\s)")
+_RELATIVE = re.compile(r"which (?:is|are|was|were|has|have|i|we|came|arrived)\b")
 _RETRACTION = re.compile(
     r"^(?:(?:actually|no|wait|sorry|oh|never ?mind(?: that)?|(?:forget|scratch|ignore) (?:that|it)|"
     r"i(?:'ve| have)? changed my mind|change of plans?|on second thoughts?|instead)\b[ ,.:;!-]*)++(?=\w)"
@@ -133,4 +137,6 @@ def is_plain_request(text: str) -> bool:
     polite = [part for part in parts if _POLITE.match(part)]
     if "?" in text and not polite and "please" not in text:
         return False
-    return not any(_INQUIRY.match(part) for part in parts if part not in polite)
+    # With no question mark, ", which is broken" goes on with the clause before it.
+    asides = [part for part in parts[1:] if "?" not in text and f", {part}" in text and _RELATIVE.match(part)]
+    return not any(_INQUIRY.match(part) for part in parts if part not in polite + asides)

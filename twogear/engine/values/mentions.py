@@ -17,6 +17,9 @@ Kind = Literal[
 _DIGITS = r"[-−]?(?:\d+(?:[,.']\d+)*|\.\d+)(?:e-?\d\d?)?"
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLED = "|".join(word for word in NUMBER_WORDS if word != "one")
+# Not a number in "this one", "a new one" and "one more time".
+_ONE = "".join(f"(?<!{word} )" for word in ("this", "that", "the", "new", "another", "right", "correct"))
+_ONE += r"one(?= \w)(?! (?:more|last) time)"
 _LARGE = r"(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|dozen|hundred|thousand"
 _AMOUNTS = f"portion|twice|double|some of|{_LARGE}"
 _CAPITALISED = r"[A-ZÀ-Þ][^\W\d_]*(?:[-&.'’](?!s\b)[^\W\d_]+)*(?![\w@-])"
@@ -29,7 +32,7 @@ _PATTERNS: dict[Kind, str] = {
     "date": DATE + _END,
     "numbers": r"[\[(] ?-?[\d.]+(?:, ?-?[\d.]+)+ ?[\])]",
     "number": (
-        rf"(?P<sign>[$€£] ?)?(?P<digits>{_DIGITS}|(?i:{_SPELLED}|(?<!this )(?<!that )(?<!the )one(?= \w)))"
+        rf"(?P<sign>[$€£] ?)?(?P<digits>{_DIGITS}|(?i:{_SPELLED}|{_ONE}))"
         rf"(?: (?P<scale>{'|'.join(_SCALES)}))?(?P<suffix> ?[%$€£]|°?[a-zA-Z]{{1,3}}(?:/[a-z]+(?:\^?\d)?)?)?{_END}"
     ),
     "part": rf"(?i:half|(?:a|one) (?:third|quarter)|part(?:ial(?:ly)?|ly)?|{_AMOUNTS})\b|[½¼¾]",
