@@ -27,7 +27,7 @@ _CHANGES_SHOWN = 50
 _SKIPPED = {
     "erased_jobs": "Jobs skipped because their content is erased: {0:,}.",
     "unreadable_jobs": "Jobs skipped because their records do not fit together: {0:,}. Run `twogear audit verify`.",
-    "decisions_without_model": "Decisions skipped because their model is stale, damaged or not stored: {0:,}.",
+    "decisions_without_model": "Decisions skipped because their model is stale, damaged, remote or not stored: {0:,}.",
     "decisions_of_promoted_models": "Decisions skipped because a promoted model would still make them: {0:,}.",
 }
 _HARMLESS = {"erased_jobs", "decisions_of_promoted_models"}
