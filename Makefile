@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 TORCH_BIN := .venv-torch/bin
 TORCH_INSTALLED := .venv-torch/.installed
 TORCH_PINS := torch==2.13.0 transformers==5.27.1 tokenizers==0.23.3 onnx==1.24.0 onnxscript==0.7.2
+TORCH_TESTS ?= torch
 PACKAGES_OF := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: setup run test test-torch lint
@@ -22,7 +23,7 @@ test: $(INSTALLED)
 # The import comes first, as these tests would skip themselves without torch.
 test-torch: $(TORCH_INSTALLED)
 	$(TORCH_BIN)/python -c 'import torch'
-	$(TORCH_BIN)/python -m pytest -k 'torch$(if $(SKIP), and not $(SKIP))'
+	$(TORCH_BIN)/python -m pytest -k '$(TORCH_TESTS)'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

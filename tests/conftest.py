@@ -16,7 +16,7 @@ def _own_settings():
     """A developer's own server, key or LLM must never be reached by a test."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("TWOGEAR_", "LLM_", "SHOP_")) and name != "TWOGEAR_CACHE":
+            if name.startswith(("TWOGEAR_", "LLM_", "SHOP_", "OTEL_")) and name != "TWOGEAR_CACHE":
                 patch.delenv(name)
         yield
 

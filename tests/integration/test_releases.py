@@ -104,7 +104,23 @@ def test_record(world, monkeypatch):
 
     taught = lessons.Lessons(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
     train(taught, release / "bundle", CACHE)
-    shutil.rmtree(release / "bundle" / "encoder")
+    (world.folder / "q.json").write_text(json.dumps({"type": "noul", "instructions": "Is it about stock?"}))
+    labelled = [{"text": row["text"], "label": row["tool"] == "check_stock"} for row in ROWS]
+    (world.folder / "q.jsonl").write_text("\n".join(map(json.dumps, labelled)))
+    Shell(world.folder).run(
+        "train", "--question", "q.json", "--examples", "q.jsonl", "--out", release / "question"
+    )
+    for name in ("bundle", "question"):
+        shutil.rmtree(release / name / "encoder")
+
+
+def with_encoder(kept, scratch):
+    """The default encoder is too large to keep among the fixtures."""
+    folder, encoder = Path(shutil.copytree(kept, scratch / kept.name)), load_encoder(None, CACHE)
+    (folder / "encoder").mkdir()
+    for file in (encoder.graph, encoder.tokenizer):
+        shutil.copy(file, folder / "encoder")
+    return folder
 
 
 @each_release
@@ -146,13 +162,21 @@ def test_its_export_verifies(release, tmp_path):
 @each_release
 @pytest.mark.parametrize("later_recipe", [False, True])
 def test_its_bundle_routes_also_once_the_recipe_has_changed(release, tmp_path, monkeypatch, later_recipe):
-    folder, encoder = Path(shutil.copytree(release / "bundle", tmp_path / "b")), load_encoder(None, CACHE)
-    (folder / "encoder").mkdir()
-    for file in (encoder.graph, encoder.tokenizer):
-        shutil.copy(file, folder / "encoder")
+    folder = with_encoder(release / "bundle", tmp_path)
     if later_recipe:
         monkeypatch.setattr(lessons, "RECIPE", (*lessons.RECIPE, 1))
 
     bundle, decision = Bundle.load(folder), twogear.System1.load(folder).decide("Are you open on Wednesday?")
     assert (bundle.stale, decision.decision, decision.tool) == (None, "route", "opening_hours")
     assert decision.model_version == bundle.lessons.version(bundle.encoder)
+
+
+@each_release
+def test_its_trained_question_answers(release, tmp_path):
+    rows = [
+        {"text": "Any teapots left in stock?", "label": True},
+        {"text": "Are you open late?", "label": False},
+    ]
+    (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    folder = with_encoder(release / "question", tmp_path)
+    assert Shell(tmp_path).json("eval", "new.jsonl", "--model", folder)["accuracy"] == 1

@@ -1,12 +1,10 @@
 """The application, and serving it."""
 
-import asyncio
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -15,9 +13,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from twogear.api import audit, console, control, health, insight, jobs, promotion, review, systemone, uhp
 from twogear.api.guards import RequestGuard
 from twogear.api.refusals import Refused, refusal, speaks_protocol
+from twogear.api.server import running
 from twogear.api.service import Service
 from twogear.api.versions import NegotiateVersion
-from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
+from twogear.engine.errors import InvalidRequest, TwogearError
 from twogear.faults import log_fault
 
 
@@ -86,44 +85,13 @@ class _QuietFaults:
                 await response(scope, receive, send)
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Whoever runs the server decides when it stops.
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
-    except (OSError, OverflowError) as error:
-        raise ConfigError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another --port, or 0 for any."
-        ) from None
-    # Connections inherit this. asyncio sets it only on sockets that it made, and without it each reply waits 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 @asynccontextmanager
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[str]:
     """Serve until the block ends. Yields the URL."""
     host, port = listener.getsockname()[:2]
     app = create_app(service)
-    config = uvicorn.Config(
-        app,
-        lifespan="on",
-        log_config=None,
-        access_log=False,
-        ws="none",
-        timeout_graceful_shutdown=5,
-    )
-    server = _Server(config)
-    task = asyncio.ensure_future(server.serve([listener]))
-    try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    finally:
-        server.should_exit = True
-        uhp.wind_down(app)
-        await task
+    async with running(app, listener, grace_seconds=5):
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        finally:
+            uhp.wind_down(app)

@@ -1,12 +1,10 @@
 """A port that serves only probes and metrics. It asks for no key, so it is off unless a setting opens it."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -14,7 +12,7 @@ from starlette.routing import Route
 from temporalio.client import Client
 
 from twogear.api import probes
-from twogear.api.app import listen
+from twogear.api.server import listen, running
 from twogear.engine.errors import ConfigError
 from twogear.store.database import Database
 
@@ -42,12 +40,6 @@ class Monitor:
         return probes.exposition(await probes.installation_gauges(self.database, self.temporal))
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # It answers until the process has finished stopping.
-
-
 @asynccontextmanager
 async def serving(monitor: Monitor, host: str, port: int) -> AsyncIterator[None]:
     """On the process's own event loop, so that a loop that is stuck fails the liveness probe."""
@@ -58,13 +50,5 @@ async def serving(monitor: Monitor, host: str, port: int) -> AsyncIterator[None]
         raise ConfigError(f"{cause}. Give each process a TWOGEAR_METRICS_PORT of its own.") from None
     routes = {"/healthz": monitor.health, "/readyz": monitor.ready, "/metrics": monitor.metrics}
     app = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
-    config = uvicorn.Config(
-        app, lifespan="off", log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1
-    )
-    server = _Server(config)
-    task = asyncio.ensure_future(server.serve([listener]))
-    try:
+    async with running(app, listener, grace_seconds=1):
         yield
-    finally:
-        server.should_exit = True
-        await task

@@ -24,7 +24,7 @@ DEFAULT_PORT = 8420
 def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = False) -> None:
     """Run Temporal, Postgres, a worker, the API and the console until stopped."""
     from twogear.agent import Agent
-    from twogear.api.app import listen
+    from twogear.api.server import listen
     from twogear.local.home import Connection, Home
     from twogear.local.stack import LocalStack
     from twogear.settings import read_settings

@@ -61,7 +61,8 @@ def _working(enter: Callable[[Phase], None], what: str) -> Iterator[None]:
 
 
 async def serve(host: str, port: int, default_agent: str | None, ready: Callable[[str], None]) -> None:
-    from twogear.api.app import listen, serving
+    from twogear.api.app import serving
+    from twogear.api.server import listen
     from twogear.api.service import Service
 
     async with (

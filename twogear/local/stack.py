@@ -84,7 +84,8 @@ class LocalStack:
             future.cancel()  # After Ctrl-C, nothing more should start.
 
     async def _start_api(self, listener: socket.socket | None, default_agent: str | None) -> None:
-        from twogear.api.app import listen, serving
+        from twogear.api.app import serving
+        from twogear.api.server import listen
         from twogear.api.service import Service
         from twogear.store.database import Database
         from twogear.store.migrate import migrate, require_migrated

@@ -25,17 +25,27 @@ class NoGraph(ConfigError):
     """The model exists, but has not been exported to ONNX."""
 
 
+def _in_cache(given: str | None, cache: Path) -> tuple[str, Path]:
+    name = _ALIASES.get(given, given) if given else DEFAULT_ENCODER
+    return name, cache / "encoders" / name.replace("/", "--")
+
+
+def is_at_hand(name_or_folder: str | None, cache: Path) -> bool:
+    """Whether `model_folder` would download nothing."""
+    name, folder = _in_cache(name_or_folder, cache)
+    return Path(name).expanduser().is_dir() or folder.is_dir()
+
+
 def model_folder(name_or_folder: str | None, cache: Path, also: Sequence[str] = ()) -> Path:
     """`also` names further files to download."""
     if name_or_folder and (folder := Path(name_or_folder).expanduser()).is_dir():
         return folder
-    name = _ALIASES.get(name_or_folder, name_or_folder) if name_or_folder else DEFAULT_ENCODER
+    name, folder = _in_cache(name_or_folder, cache)
     if not _HUB_NAME.fullmatch(name):
         raise ConfigError(
             f"The encoder {name!r} is neither a folder nor a model name like {DEFAULT_ENCODER}. "
             f"Correct the name, or {_USE_A_FOLDER}."
         )
-    folder = cache / "encoders" / name.replace("/", "--")
     if not folder.is_dir():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from twogear.local.doctor.findings import Finding, fault
 from twogear.settings import Settings
 from twogear.system1.backends.driver import why_no_gpu
 from twogear.system1.bundle import Bundle
-from twogear.system1.download import DEFAULT_ENCODER
+from twogear.system1.download import DEFAULT_ENCODER, is_at_hand
 from twogear.system1.encoder import load_encoder
 from twogear.system1.placement import place
 from twogear.system1.remote.client import RemoteClient
@@ -31,7 +31,7 @@ def examine_system1(agent: Agent, definition: Definition | None, settings: Setti
     if spec.mode == "off":
         yield Finding("system1", "ok", "System 1 is off (`system1.mode`).")
         return
-    if not spec.model and not _is_at_hand(spec.encoder, settings.cache):
+    if not spec.model and not is_at_hand(spec.encoder, settings.cache):
         yield Finding(
             "model",
             "warning",
@@ -55,7 +55,7 @@ def examine_system1(agent: Agent, definition: Definition | None, settings: Setti
         settings = settings.model_copy(update={"device": "cpu", "backend": "onnx"})
     if definition is None:
         return
-    if spec.entailment and not _is_at_hand(spec.entailment, settings.cache / "entailment"):
+    if spec.entailment and not is_at_hand(spec.entailment, settings.cache / "entailment"):
         cause = f"{spec.entailment} is not downloaded yet, so it was not checked."
         yield Finding("model", "warning", f"{cause} With no network, set `system1.entailment` to a folder.")
         agent = copy.copy(agent)
@@ -75,13 +75,6 @@ def examine_system1(agent: Agent, definition: Definition | None, settings: Setti
         yield Finding("labels", "warning", f"{cause} {remedy}")
     else:
         yield Finding("labels", "ok", router.explain())
-
-
-def _is_at_hand(encoder: str | None, cache: Path) -> bool:
-    """Whether loading it would download nothing."""
-    default_names = (None, "all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2")
-    name = DEFAULT_ENCODER if encoder in default_names else str(encoder)
-    return Path(name).is_dir() or (cache / "encoders" / name.replace("/", "--")).is_dir()
 
 
 @contextmanager
