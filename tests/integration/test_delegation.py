@@ -75,11 +75,13 @@ def test_a_task_is_approved_and_comes_back_with_progress_files_and_cost(world, r
 
 def test_its_questions_and_approvals_reach_the_inbox_and_obey_the_kill_switch(world, remote):
     remote.start(ask("Which order?"), refund())
-    client = start(world, remote, rules={"approval": {"role": "finance"}})
-    job = world.approve(client.run("Delegate"))
+    client = start(world, remote, rules={"approval": {"role": "finance", "four_eyes": True}})
+    starter = world.person("starter", "finance")
+    job = world.approve(starter.run("Delegate"))
     assert (job.pending[0].kind, job.pending[0].message) == ("question", "Which order?")
-    with pytest.raises(Forbidden):
-        world.person("clerk").answer(job.pending[0].id, "A-1")
+    for who in (starter, world.person("clerk")):
+        with pytest.raises(Forbidden):
+            who.answer(job.pending[0].id, "A-1")
 
     def reply(text):
         client.answer(client.show(job.id).pending[0].id, text)

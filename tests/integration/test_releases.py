@@ -110,16 +110,17 @@ def test_record(world, monkeypatch):
     Shell(world.folder).run(
         "train", "--question", "q.json", "--examples", "q.jsonl", "--out", release / "question"
     )
-    for name in ("bundle", "question"):
-        shutil.rmtree(release / name / "encoder")
+    shutil.rmtree(release / "bundle" / "encoder")
+    for name in ("model_quantized.onnx", "tokenizer.json"):
+        (release / "question" / name).unlink()
 
 
-def with_encoder(kept, scratch):
+def with_encoder(kept, scratch, place):
     """The default encoder is too large to keep among the fixtures."""
     folder, encoder = Path(shutil.copytree(kept, scratch / kept.name)), load_encoder(None, CACHE)
-    (folder / "encoder").mkdir()
+    (folder / place).mkdir(exist_ok=True)
     for file in (encoder.graph, encoder.tokenizer):
-        shutil.copy(file, folder / "encoder")
+        shutil.copy(file, folder / place)
     return folder
 
 
@@ -162,7 +163,7 @@ def test_its_export_verifies(release, tmp_path):
 @each_release
 @pytest.mark.parametrize("later_recipe", [False, True])
 def test_its_bundle_routes_also_once_the_recipe_has_changed(release, tmp_path, monkeypatch, later_recipe):
-    folder = with_encoder(release / "bundle", tmp_path)
+    folder = with_encoder(release / "bundle", tmp_path, "encoder")
     if later_recipe:
         monkeypatch.setattr(lessons, "RECIPE", (*lessons.RECIPE, 1))
 
@@ -178,5 +179,5 @@ def test_its_trained_question_answers(release, tmp_path):
         {"text": "Are you open late?", "label": False},
     ]
     (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    folder = with_encoder(release / "question", tmp_path)
+    folder = with_encoder(release / "question", tmp_path, ".")
     assert Shell(tmp_path).json("eval", "new.jsonl", "--model", folder)["accuracy"] == 1

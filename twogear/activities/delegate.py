@@ -210,4 +210,4 @@ class Delegate:
         if (used := response.usage) is None:
             return {}
         cost = llm_cost(self._price, used.input_tokens, used.output_tokens)
-        return {"tokens": used.input_tokens + used.output_tokens, "cost_usd": cost}
+        return used.model_dump() | {"tokens": used.input_tokens + used.output_tokens, "cost_usd": cost}

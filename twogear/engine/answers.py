@@ -43,7 +43,7 @@ def answer(job: Job, definition: Definition, policy_version: str, who: Principal
         raise InvalidRequest(f"{item.id} is of the kind {item.kind}. Use {remedy}.")
     if item.role:
         who.require(item.role, f"decide {item.id}")
-    if given.action in ("approve", "retry") and who.name in item.not_by:
+    if given.action in ("approve", "retry", "answer") and who.name in item.not_by:
         raise Forbidden(
             f"{who.name!r} asked for this call, and it needs four eyes. Have someone else release it."
         )

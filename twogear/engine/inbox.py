@@ -33,8 +33,10 @@ def ask_question(job: Job, call: Call) -> None:
 
 
 def ask_for_harness(job: Job, call: Call, prompt: str) -> None:
-    """The question may be a request for approval over there, so it takes the role of the tool's approvers."""
-    data = {"step": call.step, "tool": call.exchange.tool, "reason": "harness_asked", "role": call.role}
+    """The question may be a request for approval over there, so it goes to the tool's approvers."""
+    data: dict[str, Any] = {"step": call.step, "tool": call.exchange.tool, "reason": "harness_asked"}
+    data["role"] = call.role
+    data["not_by"] = _authors(job, call) if call.four_eyes else []
     _ask(job, "question", data, {"message": prompt, "args": call.exchange.args})
 
 
