@@ -111,7 +111,7 @@ def test_record(world, monkeypatch):
         "train", "--question", "q.json", "--examples", "q.jsonl", "--out", release / "question"
     )
     shutil.rmtree(release / "bundle" / "encoder")
-    for name in ("model_quantized.onnx", "tokenizer.json"):
+    for name in ("model.onnx", "tokenizer.json"):
         (release / "question" / name).unlink()
 
 
@@ -120,7 +120,7 @@ def with_encoder(kept, scratch, place):
     folder, encoder = Path(shutil.copytree(kept, scratch / kept.name)), load_encoder(None, CACHE)
     (folder / place).mkdir(exist_ok=True)
     for file in (encoder.graph, encoder.tokenizer):
-        shutil.copy(file, folder / place)
+        shutil.copy(file, folder / place / file.name.replace("_quantized", ""))
     return folder
 
 
