@@ -123,7 +123,7 @@ def test_the_live_inbox_moves_no_button_and_keeps_what_was_typed(room, page, des
     assert answers(room, later)[0]["action"] == "reject"
 
 
-def test_decisions_are_labelled_by_keyboard_and_then_plotted(room, page, desk):
+def test_decisions_are_labelled_by_keyboard_then_plotted_and_trained_on(room, page, desk):
     words = (
         "apples",
         "boats",
@@ -169,6 +169,14 @@ def test_decisions_are_labelled_by_keyboard_and_then_plotted(room, page, desk):
     expect(page.get_by_text("From 11 labelled decisions of the champion")).to_have_count(2)
     dots = page.get_by_role("img", name="Reliability").locator("circle title").all_text_contents()
     assert sum(int(dot.split()[0]) for dot in dots) == 9  # Those whose label names a tool.
+
+    press(page, "Train a challenger")
+    expect(page.get_by_text("It may not be promoted yet")).to_be_visible(timeout=120_000)
+    press(page, "Promote it")
+    expect(page.locator("#models").get_by_role("alert")).to_contain_text("is refused")
+    assert sql(room, "SELECT champion, challenger IS NOT NULL FROM rollouts WHERE judgement IS NOT NULL") == [
+        (None, True)
+    ]
 
 
 def test_a_job_is_held_by_the_kill_switch_followed_live_and_cancelled(room, page, desk):
@@ -216,6 +224,8 @@ def test_planted_markup_stays_text_and_every_page_fits_a_phone_in_light_and_dark
         page.goto(path)
         if path != "/overview":
             expect(page.locator("main")).to_contain_text("<script>alert(1)</script>")
+        if path == "/jobs":
+            assert page.locator("tbody td").first.bounding_box()["width"] > 150
         page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
         assert page.locator("main img, main script, [style]").count() == 0, path
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path

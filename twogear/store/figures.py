@@ -18,13 +18,14 @@ _METHOD = (
 )
 
 _STEPS = ", ".join(f"sum((usage #>> '{{decided_by,{source}}}')::int) AS {source}" for source in _SOURCES)
+# Each of these follows `WITH chosen AS (...)`.
 _JOBS = f"""
     SELECT status, count(*) AS jobs, sum((usage ->> 'tokens')::bigint)::bigint AS tokens,
         sum((usage ->> 'cost_usd')::numeric)::float8 AS cost_usd, {_STEPS}
-    FROM ({_CHOSEN}) chosen GROUP BY status ORDER BY status
+    FROM chosen GROUP BY status ORDER BY status
 """
 _RECORDS = f"""
-    WITH per_job AS (
+    , per_job AS (
         SELECT min(status) AS status,
             count(*) FILTER (WHERE kind = 'llm_reserved') AS llm_calls,
             count(*) FILTER (WHERE kind = 'decision' AND data ->> 'source' = 'system2') AS llm_replies,
@@ -35,14 +36,14 @@ _RECORDS = f"""
             count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval') AS answered,
             count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval'
                 AND (data ->> 'action' = 'reject' OR data ->> 'edited' = 'true')) AS overridden
-        FROM ({_CHOSEN}) chosen JOIN audit ON chain = uid GROUP BY uid)
+        FROM chosen JOIN audit ON chain = uid GROUP BY uid)
     SELECT count(*) FILTER (WHERE status = 'completed' AND llm_calls = 0) AS without_llm,
         sum(reply_cost) / nullif(sum(llm_replies), 0)::float8 AS mean_cost,
         {", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COUNTS)}
     FROM per_job
 """
-_LATENCY = f"""
-    WITH chosen AS ({_CHOSEN}), timed AS (
+_LATENCY = """
+    , timed AS (
         SELECT coalesce(data ->> 'source', 'tool') AS part, (data ->> 'latency_ms')::float8 AS ms
         FROM chosen JOIN audit ON chain = uid
         WHERE (kind = 'result' AND data ? 'latency_ms')
@@ -92,9 +93,17 @@ async def start_of_newest(connection: Connection, agent: str, jobs: int) -> date
     return found
 
 
-async def report(connection: Connection, agent: str, since: datetime | None) -> Report:
-    by_status = await connection.fetch(_JOBS, agent, since)
-    counted = await connection.fetchrow(_RECORDS, agent, since)
+async def report(
+    connection: Connection, agent: str, since: datetime | None, *, newest: int | None = None
+) -> Report:
+    limit = ""
+    if newest is not None:
+        limit = f" ORDER BY number DESC LIMIT {newest:d}"
+        # Left to itself, Postgres reads the whole audit to join it to a few thousand jobs.
+        await connection.execute("SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off")
+    chosen = f"WITH chosen AS ({_CHOSEN}{limit})"
+    by_status = await connection.fetch(chosen + _JOBS, agent, since)
+    counted = await connection.fetchrow(chosen + _RECORDS, agent, since)
     assert counted is not None
     jobs = {row["status"]: row["jobs"] for row in by_status}
     steps = {source: sum(row[source] or 0 for row in by_status) for source in _SOURCES}
@@ -114,7 +123,7 @@ async def report(connection: Connection, agent: str, since: datetime | None) -> 
         steps=steps,
         latency={
             part: Latency(count=count, p50_ms=round(p50, 1), p95_ms=round(p95, 1))
-            for part, count, (p50, p95) in await connection.fetch(_LATENCY, agent, since)
+            for part, count, (p50, p95) in await connection.fetch(chosen + _LATENCY, agent, since)
         },
         llm_calls=counted["llm_calls"],
         tokens=sum(row["tokens"] or 0 for row in by_status),

@@ -114,12 +114,13 @@ async def start(visit: Visitor) -> Response:
     return go_to(visit.request, f"/jobs/{segment(json.loads(bytes(started.body))['id'])}")
 
 
-async def _verification(visit: Visit, job_id: str, asked: bool) -> Verification | None:
+async def _verification(visit: Visit, job: Job, asked: bool) -> Verification | None:
     async with visit.service.transaction(visit.who) as connection:
         quick = await browsing.register_length(connection) <= _VERIFIED_UNASKED
-    if not (asked or (quick and not visit.service.long_reads.locked())):
+    # A running job's page is drawn again at every step.
+    if not asked and (job.status == "running" or not quick or visit.service.long_reads.locked()):
         return None
-    return Verification(**json.loads(bytes((await audit.verify(visit.who, visit.service, job_id)).body)))
+    return Verification(**json.loads(bytes((await audit.verify(visit.who, visit.service, job.id)).body)))
 
 
 @router.get("/jobs/{job_id}")
@@ -140,7 +141,7 @@ async def show_job(
         state=state,
         start=start,
         entries=timeline.entries(read),
-        verification=await _verification(visit, job_id, verify),
+        verification=await _verification(visit, job, verify),
     )
 
 

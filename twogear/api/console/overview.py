@@ -71,7 +71,7 @@ async def _figures(visit: Visit, agent: str, wanted: str | None) -> dict[str, An
         key = wanted or next((key for key, each in _PERIODS.items() if each.start(now) <= reach), "1y")
         period, since = _PERIODS[key], _PERIODS[key].start(now)
         intervals = await figures.over_time(connection, agent, since, period.width)
-        report = await figures.report(connection, agent, max(since, reach))
+        report = await figures.report(connection, agent, since, newest=_JOBS_IN_REPORT)
         with suppress(NotFound):  # Its worker is still starting.
             learning = await status(connection, agent)
         labelled, definition = (
