@@ -19,6 +19,7 @@ BENCHMARKS = {
     "heads": "the action, risk, schema and instruction heads on held-out cases",
     "questions": "trained and described choice, score and yes/no questions",
     "shop_stream": "LLM calls and wrong writes over 300 shop jobs, with and without playbooks",
+    "console": "the console's pages over a million audit rows",
     "replay": "replay of 10,000 decisions: whether they reproduce, and in what memory",
 }
 
