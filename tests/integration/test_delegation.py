@@ -8,6 +8,7 @@ import pytest
 from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import KEY, World, in_turn, refund, until
+from twogear.cli.timeline import record_lines
 from twogear.engine.errors import ConfigError, Forbidden
 from twogear.worker.services.ports import pick
 
@@ -65,8 +66,8 @@ def test_a_task_is_approved_and_comes_back_with_progress_files_and_cost(world, r
     assert (job.status, "QUIET" in job.output) == ("completed", True)
     result = world.records(job, "result")[1].content["result"]
     assert result == {"status": "completed", "output": "Shouted.", "workspace_files": ["out/loud.txt"]}
-    progress = [each.content.get("text", "") for each in world.records(job, "delegated")]
-    assert any(text.startswith("calls write_file(") for text in progress)
+    progress = [line for each in world.records(job, "delegated") for line in record_lines(each)]
+    assert any("coder: calls write_file(" in line for line in progress)
     own = sum(each.data.get("tokens", 0) for each in world.records(job, "decision"))
     assert job.usage.tokens - own == theirs.usage.tokens > 0
     assert job.usage.cost_usd == pytest.approx(theirs.usage.tokens / 1e6)

@@ -106,6 +106,10 @@ def _lines(kind: str, data: dict[str, Any], content: dict[str, Any]) -> Iterator
                 "tool",
                 f"{data['tool']} {outcome}{f': {detail}' if detail else ''}  [{data.get('settled_by', _ms(data))}]",
             )
+        case "delegated" if data["event"] == "progress":
+            yield "tool", one_line(f"{data['tool']}: {content.get('text', '')}", _WIDTH)
+        case "delegated" if data.get("tokens"):
+            yield "tool", f"{data['tool']} used {data['tokens']:,} tokens  [{_usd(data['cost_usd'])}]"
         case "checked":
             yield "check", data["finding"].replace("_", " ") + (f": {error}" if error else "")
         case "llm_failed":

@@ -151,6 +151,9 @@ def _step(kind: str, data: dict[str, Any], content: dict[str, Any], options: lis
         case "claimed":
             title = f"Calling {data['tool']}, attempt {data['attempt']}"
             return Step("Tool", title, routine=data["attempt"] == 1 and not data["cost_usd"])
+        case "delegated":
+            title = f"{data['tool']} {say(data['event'], 'delegation')}"
+            return Step("Tool", title, quote=content.get("text"), routine=data["event"] == "question")
         case "asked":
             question = content.get("message") if data["kind"] == "question" else None
             title = f"Sent to the inbox: {say(data['kind'], 'kind').lower()}"

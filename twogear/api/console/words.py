@@ -33,6 +33,12 @@ _WORDS = {
         "not_yet": "No sign of the call yet",
         "cannot_tell": "The check cannot tell",
     },
+    "delegation": {
+        "accepted": "has the task",
+        "progress": "reports",
+        "question": "has a question",
+        "ended": "has stopped",
+    },
     "held": {
         "halted": "The kill switch is on",
         "tool_changed": "A tool has changed, and an operator has to accept it",
@@ -93,6 +99,7 @@ _WORDS = {
         "released_from_quarantine": "A person released the job",
         "user_answered": "A person has answered",
         "planner_asked": "The LLM needs to know this to go on",
+        "harness_asked": "The remote agent needs to know this to go on",
         "blocked": "The gate blocked the last call",
         # Why a playbook stopped.
         "unexpected_result": "A result is not what the playbook expects",
