@@ -1,5 +1,6 @@
 """A job's ordinary life, through the API, Temporal and Postgres."""
 
+import asyncio
 import json
 import threading
 
@@ -247,6 +248,7 @@ def test_cancel_ends_a_job_in_any_phase_with_a_final_record(world):
     planning = client.run("Refund", detach=True)
     until(lambda: world.records(planning, "llm_reserved"))
     assert client.cancel(planning.id).usage.tokens > 0
+    world.workflow(planning, lambda handle: asyncio.wait_for(handle.result(), 60))  # The request is dropped.
     release.set()
 
     racing = [client.run("Refund", detach=True) for _ in range(3)]

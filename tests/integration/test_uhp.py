@@ -182,6 +182,37 @@ def test_a_request_that_is_settled_elsewhere_leads_to_the_response_that_follows(
     assert ("A-10", 1900) not in world.bank.payments
 
 
+def test_files_neither_slip_in_with_an_approval_nor_cost_a_waiting_job_when_they_are_refused(world, uhp):
+    asking = uhp.run(plan(write("a", "Shown"), refund("A-12")))
+    yes = {"type": "input_response", "input_request_id": asking["output"][-1]["id"], "answer": "yes"}
+
+    assert code_of(uhp.post([yes, inline("a", b"Swapped")], asking)) == (422, "input_response_invalid")
+    assert code_of(uhp.post(attached("Instead", inline("a/b", b"")), asking)) == (400, "invalid_input")
+    assert uhp.post([yes], asking).json()["status"] == "completed"
+
+
+def test_odd_text_is_answered_or_refused_and_can_be_read_back(uhp):
+    def post(**body):
+        return uhp.http("POST", "/responses", content=json.dumps(body), headers=json_type)
+
+    odd, json_type = "a\0\ud800", {"Content-Type": "application/json"}
+    context = {odd: [odd, 10**400]}
+    asking = post(input=plan(["ask", odd]) + odd, instructions=odd, metadata={"context": context}).json()
+    item = {"type": "input_response", "input_request_id": asking["output"][-1]["id"], "answer": odd}
+    for body in (
+        {"input": [item | {"input_request_id": odd}], "previous_response_id": asking["id"]},
+        {"input": [{"type": "input_file", "file_id": odd}]},
+        {"input": [{"type": "input_file", "file_data": f"data:{odd},{odd}"}]},
+        {"input": "Go", "previous_response_id": odd},
+        {"input": "Go", "metadata": {"harness_id": odd}},
+    ):
+        assert 400 <= post(**body).status_code < 500, body
+    done = post(input=[item], previous_response_id=asking["id"], model=odd).json()
+    assert post(input=odd, previous_response_id=done["id"]).json()["status"] == "completed"
+    assert uhp.get(f"/sessions/{done['metadata']['session_id']}/turns")["turns"][1]["user"] == odd
+    assert post(input="Go", metadata={odd: odd}, **{odd: 1}).status_code in (200, 400)
+
+
 def test_an_unknown_outcome_is_a_choice(world, uhp, monkeypatch):
     monkeypatch.setattr(world.bank, "after", lambda: 1 / 0)
     unsure = uhp.reply(uhp.run(plan(refund("A-11"))), "yes").json()

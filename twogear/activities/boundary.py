@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
@@ -26,6 +26,8 @@ from twogear.store import jobs
 from twogear.store.journal import JobEnded
 from twogear.system2.planner import Planner
 from twogear.telemetry import facts, logs, metrics
+
+T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
 # Far below the heartbeat time-out, so that no step is begun by an activity that Temporal has given up on.
@@ -99,7 +101,7 @@ class JobActivities(DecisionActivities):
 
     @activity.defn
     async def plan(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(self._stride(ref, "plan")))
+        return await self._run(ref, with_heartbeats(self._stride(ref, "plan")))
 
     @activity.defn
     async def gate(self, ref: JobRef) -> Command:
@@ -107,7 +109,7 @@ class JobActivities(DecisionActivities):
 
     @activity.defn
     async def execute(self, ref: JobRef) -> Command:
-        return await self._run(ref, _with_heartbeats(self._stride(ref, "execute")))
+        return await self._run(ref, with_heartbeats(self._stride(ref, "execute")))
 
     @activity.defn
     async def record(self, ref: JobRef) -> Command:
@@ -132,7 +134,7 @@ class JobActivities(DecisionActivities):
         return job
 
 
-async def _with_heartbeats(work: Awaitable[Job]) -> Job:
+async def with_heartbeats(work: Awaitable[T]) -> T:
     task = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:

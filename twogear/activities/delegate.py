@@ -94,7 +94,7 @@ class Delegate:
         except HarnessError as error:
             if error.code != "input_response_invalid" or not remote.request:
                 raise
-            return await self._ask(remote.request, f"That answer was not accepted. {error}", {})
+            return await self._ask(remote.request, remote.prompt, {}, refusal=error)
         if not (question := response.question):
             return await self._finish(response)
         if question.get("kind") == "secret":
@@ -135,11 +135,16 @@ class Delegate:
         if self._remote.response != response.id or len(items) > self._remote.reported:
             await self._write(add)
 
-    async def _ask(self, request: str, prompt: str, usage: dict[str, Any]) -> Job:
+    async def _ask(
+        self, request: str, prompt: str, usage: dict[str, Any], refusal: HarnessError | None = None
+    ) -> Job:
+        # Whoever answers next may not have seen the question, and must know what a "yes" would release.
+        message = f"The last answer was not accepted. {refusal}\n\n{prompt}" if refusal else prompt
+
         def add(job: Job, remote: Delegation) -> None:
-            self._add(job, "question", {"request": request}, usage)
+            self._add(job, "question", {"request": request, "prompt": prompt}, usage)
             if not job.state.ending:
-                inbox.ask_for_harness(job, job.state.calls[0], prompt)
+                inbox.ask_for_harness(job, job.state.calls[0], message)
 
         return await self._write(add)
 
@@ -147,10 +152,8 @@ class Delegate:
         result = harness_items.result(response)
         wanted = self._runtime.spec.workspace and response.status in ("completed", "incomplete")
         if wanted and response.session and "files_output" in await self._harness.capabilities():
-            result |= await self._ferry.bring_back(self._harness, response.session)
-        # A `reply` would end the job as if the task were done.
-        rules = self._tool.rules
-        rules = rules if response.status == "completed" else rules.model_copy(update={"reply": None})
+            result |= await self._ferry.bring_back(self._harness, response.session, self._remote.accepted_at)
+        unfinished = {} if response.status == "completed" else {"unfinished": True}
 
         def add(job: Job, remote: Delegation) -> None:
             self._add(job, "ended", {"status": response.status}, self._usage(response))
@@ -158,8 +161,7 @@ class Delegate:
                 why = f"The task failed, perhaps partway: {result.get('reason')}"
                 effects.leave_unknown(job, self._tool, why, self._timing())
             else:
-                tool = Tool(descriptor=self._tool.descriptor, rules=rules)
-                effects.succeed(job, tool, effects.storable(result), self._timing())
+                effects.succeed(job, self._tool, effects.storable(result), self._timing() | unfinished)
 
         return await self._write(add)
 

@@ -68,7 +68,7 @@ class Executor:
                 if call.is_open_elsewhere and tool.name in self._runtime.spec.harnesses:
                     assert call.delegation
                     # An answer sets the remote agent to work again.
-                    if call.delegation.request and edit.switches.stop(tool.name) and not state.ending:
+                    if call.delegation.request and _is_halted(edit, tool) and not state.ending:
                         machine.hold(job, "halted")
                         return job
                     attach = Delegate(self._runtime, ref, state, tool).run
@@ -117,7 +117,7 @@ class Executor:
             if tool.rules.effect == "read"
             else await ledger.twin(edit.connection, ref.uid, call.fingerprint)
         )
-        if edit.switches.stop(tool.name) or (job.state.run and edit.switches.stop(job.state.run.name)):
+        if _is_halted(edit, tool):
             machine.hold(job, "halted")
         elif live is None and sighting.outage is None:
             effects.stumble(job, tool, "refused", f"{tool.name} is no longer on offer", {})
@@ -173,7 +173,9 @@ class Executor:
         call, following = state.calls[0], None
         attempt = (call.step, call.attempts)
         began, sending = time.perf_counter(), self._sender(ref, state, tool, call.exchange.args)
-        outcome = await (self._runtime.unless_ended(ref, sending) if tool.rules.effect == "read" else sending)
+        outcome = await (
+            self._runtime.endings.unless_ended(ref, sending) if tool.rules.effect == "read" else sending
+        )
         timing = {"latency_ms": round((time.perf_counter() - began) * 1000, 2)}
 
         async def write(edit: Edit) -> None:
@@ -246,6 +248,12 @@ class Executor:
             return await self._runtime.insist(ref, write)
 
         return work
+
+
+def _is_halted(edit: Edit, tool: Tool) -> bool:
+    """Halting a playbook halts its steps."""
+    run = edit.job.state.run
+    return edit.switches.stop(tool.name) or (run is not None and edit.switches.stop(run.name))
 
 
 def _copy(values: dict[str, Any]) -> dict[str, Any]:

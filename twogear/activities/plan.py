@@ -57,7 +57,7 @@ async def plan(runtime: Runtime, planner: Planner | None, ref: JobRef) -> Job:
         sending = planner.send(
             attempt.request, max_output_tokens=attempt.output_tokens, timeout=attempt.timeout
         )
-        answer = await runtime.unless_ended(ref, sending)
+        answer = await runtime.endings.unless_ended(ref, sending)
     except PlannerFailure as failure:
         answer = failure
     timing = {"latency_ms": round((time.perf_counter() - began) * 1000, 2)}

@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
+from twogear.activities.endings import Endings
 from twogear.engine import machine
 from twogear.engine.catalog import Definition
 from twogear.engine.commands import JobRef
 from twogear.engine.errors import Unavailable
 from twogear.engine.job import Job
 from twogear.engine.spec import AgentSpec
-from twogear.store import agents, jobs
+from twogear.store import agents
 from twogear.store.agents import Versions
 from twogear.store.journal import Edit, Journal
 
-T = TypeVar("T")
-
-_POLL_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
 _WRITE_TRIES = 600
 
 
@@ -31,6 +29,9 @@ class Runtime:
     """The definition that was stored at start-up."""
     journal: Journal
     versions: Versions = field(default_factory=Versions)
+
+    def __post_init__(self) -> None:
+        self.endings = Endings(self.journal.database)
 
     @asynccontextmanager
     async def edit(self, ref: JobRef) -> AsyncIterator[Edit]:
@@ -61,19 +62,5 @@ class Runtime:
         for _ in range(_WRITE_TRIES):
             with suppress(Unavailable):
                 return await attempt()
-            await asyncio.sleep(_POLL_SECONDS / 2)
+            await asyncio.sleep(_RETRY_SECONDS)
         return await attempt()
-
-    async def unless_ended(self, ref: JobRef, work: Awaitable[T]) -> T | None:
-        """Do work that is safe to drop, and drop it if the job is cancelled meanwhile."""
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
-                with suppress(Unavailable):
-                    async with self.journal.database.transaction(ref.tenant) as connection:
-                        status, _ = await jobs.progress(connection, ref)
-                    if status not in ("running", "waiting"):
-                        return None
-            return task.result()
-        finally:
-            task.cancel()

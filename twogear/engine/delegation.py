@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass
 class Delegation:
+    accepted_at: float = 0.0
+    """When the harness first took the task."""
     turn: int = 0
     """How many remote responses have ended. Each one has an idempotency key of its own."""
     response: str | None = None
@@ -14,6 +16,7 @@ class Delegation:
     reported: int = 0
     """How many of its output items are on record."""
     request: str | None = None
+    prompt: str = ""
     answer: str | None = None
 
     def follow(self, event: str, content: dict[str, Any]) -> None:
@@ -25,5 +28,6 @@ class Delegation:
             self.reported += 1
         elif event == "question":
             self.turn, self.request, self.answer = self.turn + 1, content["request"], None
+            self.prompt = content.get("prompt", "")
         else:
             self.turn, self.response, self.request = self.turn + 1, None, None

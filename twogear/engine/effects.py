@@ -92,7 +92,10 @@ def storable(value: Any) -> Any:
 def succeed(
     job: Job, tool: Tool, value: Any, facts: dict[str, Any], *, answered_by: Tool | None = None
 ) -> None:
-    """`facts["settled_by"]` is set when a check or a person speaks in the tool's place."""
+    """`facts["settled_by"]` is set when a check or a person speaks in the tool's place.
+
+    `facts["unfinished"]` is set when the call ran, but not to its end. No reply or playbook goes on from that.
+    """
     call, secondhand = job.state.calls[0], "settled_by" in facts
     fields = {path: _field(path.split("."), value) for path in (answered_by or tool).rules.trusted}
     text = excerpt(as_text(value))
@@ -103,7 +106,7 @@ def succeed(
         else text,
         "trusted": {path: found for path, found in fields.items() if found is not None},
     }
-    if call.routed_by_system1 and tool.rules.reply is not None:
+    if call.routed_by_system1 and tool.rules.reply is not None and not facts.get("unfinished"):
         scope = {"result": value, "args": call.exchange.args, "context": job.state.context}
         try:
             content["reply"] = as_text(render(tool.rules.reply, scope))

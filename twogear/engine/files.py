@@ -1,10 +1,11 @@
 """What a workspace may hold."""
 
 import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from twogear.engine.errors import InvalidRequest
+from twogear.engine.errors import InvalidRequest, TooLarge
 
 MAX_FILE_BYTES = 5 * 2**20
 """As base64, a file of this size still fits in a request."""
@@ -41,3 +42,19 @@ def confined(path: str) -> str:
     if not parts or path.endswith("/"):
         raise InvalidRequest("The path names no file. Use one like notes/a.txt.")
     return plain
+
+
+def require_room(held: Iterable[File], added: Mapping[str, int]) -> None:
+    """Refuse files, given as paths and sizes, that a workspace could not take beside those that it holds."""
+    sizes = {file.path: file.size for file in held} | dict(added)
+    for path, size in added.items():
+        if size > MAX_FILE_BYTES:
+            raise TooLarge(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Split it into smaller files.")
+        for other in sizes:
+            if other.startswith(f"{path}/") or path.startswith(f"{other}/"):
+                raise InvalidRequest(f"{path} clashes with {other}: a file is no folder. Use another path.")
+    if len(sizes) > MAX_WORKSPACE_FILES or sum(sizes.values()) > MAX_WORKSPACE_BYTES:
+        raise TooLarge(
+            f"The workspace is full: it holds {MAX_WORKSPACE_FILES} files and {MAX_WORKSPACE_BYTES // 2**20} MiB. "
+            "Overwrite a file, or start a new conversation."
+        )

@@ -137,7 +137,7 @@ class _JobReplay:
         if self._ratings:
             state.calls[0], self._ratings = replace(state.calls[0], **self._ratings), {}
         if record.kind == "pinned":
-            state.budget = self._definition().budget
+            state.budget = state.task.tighten(self._definition().budget)
         self._off_script &= state.run is not None
         return changes
 

@@ -187,6 +187,9 @@ def _step_settled(run: Run, call: Call, told: str, record: Record | None) -> Non
     if record is None or record.data["outcome"] != "ok":
         run.trouble = ("call_refused" if record is None else "call_failed", f"{call.exchange.tool}: {told}")
         return
+    if record.data.get("unfinished"):
+        run.trouble = ("call_failed", f"{call.exchange.tool} did not finish its task: {told}")
+        return
     result = record.content["result"]
     if run.items is None:
         run.results[run.position] = result
@@ -353,7 +356,7 @@ def _claimed(state: JobState, record: Record) -> None:
 
 def _delegated(state: JobState, record: Record) -> None:
     call = state.calls[0]
-    call.delegation = call.delegation or Delegation()
+    call.delegation = call.delegation or Delegation(accepted_at=state.last_at)
     call.delegation.follow(record.data["event"], record.content)
 
 
@@ -378,7 +381,8 @@ def _hear(state: JobState, call: Call, record: Record) -> None:
     state.repeats = state.repeats + 1 if fingerprint == state.last_run else 1
     state.last_run, state.turn_had_result = fingerprint, True
     if succeeded and call.effect != "read":
-        state.last_write = fingerprint
+        # An unfinished task is not "already done", but it may have done part, so a repeat needs approval.
+        state.last_write = "" if record.data.get("unfinished") else fingerprint
         state.writes.add(fingerprint)
     state.provenance.add_trusted(trusted)
     state.provenance.add_tool_text(told)

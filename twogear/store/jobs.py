@@ -106,6 +106,11 @@ async def record_counts(connection: Connection, uids: list[str]) -> dict[str, in
     return {row[0]: row[1] for row in rows}
 
 
+async def ended_among(connection: Connection, uids: list[str]) -> set[str]:
+    query = "SELECT uid::text FROM jobs WHERE uid = ANY ($1::uuid[]) AND ended_at IS NOT NULL"
+    return {row[0] for row in await connection.fetch(query, uids)}
+
+
 async def erase(connection: Connection, ref: JobRef, by: str) -> None:
     """The later jobs of its conversation were told what it said, so they are erased with it."""
     conversation = await connection.fetchval("SELECT conversation::text FROM jobs WHERE uid = $1", ref.uid)

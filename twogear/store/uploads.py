@@ -22,11 +22,12 @@ async def save(connection: Connection, tenant: str, filename: str, body: bytes) 
     return upload, await connection.fetchval(insert, tenant, upload, filename, body)
 
 
-async def name_of(connection: Connection, upload: str) -> str | None:
-    name: str | None = await connection.fetchval(
-        "SELECT filename FROM uploads WHERE id = $1 AND created_at >= now() - $2::interval", upload, KEPT_FOR
+async def name_and_size(connection: Connection, upload: str) -> tuple[str, int] | None:
+    row = await connection.fetchrow(
+        "SELECT filename, octet_length(body) FROM uploads WHERE id = $1 AND created_at >= now() - $2::interval",
+        *(upload, KEPT_FOR),
     )
-    return name
+    return (row[0], row[1]) if row else None
 
 
 async def use(connection: Connection, upload: str, job_uid: str) -> bytes | None:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from twogear.engine.errors import InvalidRequest, NotFound, TooLarge
-from twogear.engine.files import MAX_FILE_BYTES, MAX_WORKSPACE_BYTES, MAX_WORKSPACE_FILES, File, confined
+from twogear.engine.errors import NotFound
+from twogear.engine.files import File, confined, require_room
 from twogear.store.database import Connection, Database
 
 
@@ -25,21 +25,8 @@ async def lock(connection: Connection, conversation: str) -> None:
 async def put(connection: Connection, conversation: str, job_uid: str, path: str, body: bytes) -> str:
     """Create or replace a file, and return its path as stored. It is erased with the job that last wrote it."""
     path = confined(path)
-    if len(body) > MAX_FILE_BYTES:
-        raise TooLarge(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Split it into smaller files.")
     await lock(connection, conversation)
-    others = [file for file in await listing(connection, conversation) if file.path != path]
-    for other in others:
-        if other.path.startswith(f"{path}/") or path.startswith(f"{other.path}/"):
-            raise InvalidRequest(f"{path} clashes with {other.path}: a file is no folder. Use another path.")
-    if (
-        len(others) >= MAX_WORKSPACE_FILES
-        or sum(file.size for file in others) + len(body) > MAX_WORKSPACE_BYTES
-    ):
-        raise TooLarge(
-            f"The workspace is full: it holds {MAX_WORKSPACE_FILES} files and {MAX_WORKSPACE_BYTES // 2**20} MiB. "
-            "Overwrite a file, or start a new conversation."
-        )
+    require_room(await listing(connection, conversation), {path: len(body)})
     await connection.execute(
         """INSERT INTO workspace_files (tenant, conversation, path, body, job)
            VALUES (current_setting('twogear.tenant'), $1, $2, $3, $4)

@@ -46,7 +46,8 @@ class Response(BaseModel):
 
     @property
     def ended(self) -> bool:
-        return self.status not in ("in_progress", "queued")
+        # Not "anything but in_progress": some servers answer a poll with a word of their own, like `running`.
+        return self.status in ("completed", "incomplete", "failed", "cancelled")
 
     @property
     def session(self) -> str | None:
@@ -64,10 +65,10 @@ Responses = AsyncGenerator[Response, None]
 
 class Harness:
     def __init__(self, spec: HarnessSpec) -> None:
-        self._spec = spec
+        self._spec, key = spec, (spec.api_key or "").strip()
         self._http = httpx2.AsyncClient(
             base_url=f"{spec.url.rstrip('/').removesuffix('/v1')}/v1",
-            headers={"Authorization": f"Bearer {spec.api_key}"} if spec.api_key else {},
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=_TIMEOUT,
         )
 

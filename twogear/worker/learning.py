@@ -1,11 +1,9 @@
 """A job worker's part in learning: the activities, as Temporal sees them, and their schedule."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -21,9 +19,8 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from twogear.activities.boundary import HEARTBEAT_SECONDS
+from twogear.activities.boundary import with_heartbeats
 from twogear.agent import Agent
-from twogear.engine.catalog import Definition
 from twogear.engine.commands import FAULT, task_queue
 from twogear.engine.errors import Unavailable
 from twogear.engine.learning_tasks import LEARNING_WORKFLOW, LearningTask
@@ -32,18 +29,9 @@ from twogear.learning.lineups import Lineups
 from twogear.learning.retraining import Retrainer
 from twogear.learning.watching import DriftWatch
 from twogear.store.database import Database
-from twogear.system1.bundle import Bundle
-from twogear.system1.lessons import Lessons
+from twogear.worker.system1 import file_lessons
 
 T = TypeVar("T")
-
-
-def _file_lessons(agent: Agent, definition: Definition) -> Lessons:
-    spec, tools = agent.spec.system1, list(definition.tools.values())
-    if not spec.model:
-        return Lessons(tools, agent.examples(), spec.max_error, spec.out_of_scope)
-    limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
-    return replace(Bundle.load(Path(spec.model)).lessons.for_tools(tools, agent.examples()), **limits)
 
 
 class LearningActivities:
@@ -51,7 +39,7 @@ class LearningActivities:
 
     def __init__(self, agent: Agent, database: Database, lineups: Lineups) -> None:
         self._retrainer = Retrainer(
-            database, lineups, cache(partial(_file_lessons, agent, lineups.definition))
+            database, lineups, cache(partial(file_lessons, agent, lineups.definition))
         )
         self.lineups = lineups
         self.watch = DriftWatch(database, agent.name, lineups.file_router._encoder)
@@ -81,18 +69,13 @@ class LearningActivities:
 
 async def _discreetly(work: Awaitable[T]) -> T:
     """With heartbeats, and with only the name of a fault: its text may quote a label."""
-    task = asyncio.ensure_future(work)
     try:
-        while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
-            activity.heartbeat()
-        return task.result()
+        return await with_heartbeats(work)
     except Unavailable:
         failure = ApplicationError("a service is unavailable", type="Unavailable")
     except Exception as error:
         log_fault(f"Learning: {activity.info().activity_type}", error)
         failure = ApplicationError(type(error).__name__, type=FAULT)
-    finally:
-        task.cancel()
     # Raised out here, or Temporal would store the original's text as its cause.
     raise failure
 

@@ -48,6 +48,20 @@ def router_of(agent: Agent, definition: Definition, settings: Settings, model: P
     return _placed_router(agent, definition, settings, model)[0]
 
 
+def file_lessons(agent: Agent, definition: Definition) -> Lessons:
+    """What the agent file's router is fitted from."""
+    folder = agent.spec.system1.model
+    return _lessons(agent, definition, Bundle.load(Path(folder)) if folder else None)
+
+
+def _lessons(agent: Agent, definition: Definition, bundle: Bundle | None) -> Lessons:
+    spec, tools = agent.spec.system1, list(definition.tools.values())
+    if bundle is None:
+        return Lessons(tools, agent.examples(), spec.max_error, spec.out_of_scope)
+    limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
+    return replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
+
+
 def _placed_router(
     agent: Agent, definition: Definition, settings: Settings, model: Path | None
 ) -> tuple[Router, Lessons, str]:
@@ -62,11 +76,10 @@ def _placed_router(
             out_of_scope=spec.out_of_scope,
             cache=settings.cache,
         )
-        return router, Lessons(tools, agent.examples(), spec.max_error, spec.out_of_scope), where
+        return router, _lessons(agent, definition, None), where
     bundle = Bundle.load(Path(folder))
     if spec.encoder and load_encoder(spec.encoder, settings.cache).identity != bundle.encoder.identity:
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
-    limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
-    lessons = replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
+    lessons = _lessons(agent, definition, bundle)
     encoder, where = place(bundle.encoder, settings.device, settings.backend)
     return bundle.router(lessons, settings.cache, encoder), lessons, where

@@ -1,11 +1,13 @@
 """Inbox items as input requests, and their answers as the inbox's."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from twogear.api.refusals import Refused
 from twogear.api.uhp import ids
 from twogear.engine.answers import Action, Answer
+from twogear.engine.conversation import with_attachments
 from twogear.engine.records import ItemKind
 
 # Each option's id, with its action and label. The other kinds are answered with text.
@@ -52,14 +54,18 @@ def input_request(data: dict[str, Any], content: dict[str, Any]) -> dict[str, An
     return item if data["expires_at"] is None else item | {"expires_at": int(data["expires_at"])}
 
 
-def as_answer(kind: ItemKind, given: str, remark: str) -> Answer:
-    """`remark` is any text that was sent along with the answer."""
-    options = _OPTIONS.get(kind)
+def as_answer(kind: ItemKind, given: str, text: str, files: Sequence[str]) -> Answer:
+    """`text` and `files` are whatever was sent along with the answer."""
+    options, remark = _OPTIONS.get(kind), with_attachments(text, files)
     if options is None and given.strip():
         return Answer("answer", text=f"{given}\n\n{remark}" if remark else given)
-    if options and given in options:
-        return Answer(options[given][0], reason=remark or None)
     remedy = f"Answer with one of: {', '.join(options)}" if options else "Answer with some text"
+    if options and given in options:
+        action = options[given][0]
+        # The call that is released may read them, and nobody else would have seen that change.
+        if not (files and action in ("approve", "retry")):
+            return Answer(action, reason=remark or None)
+        remedy = "It would release the call as it was shown, so send it without files"
     raise Refused(
         422,
         "input_response_invalid",

@@ -11,7 +11,7 @@ from typing import Any
 from twogear.api.jobs import take_answer
 from twogear.api.refusals import Refused
 from twogear.api.service import Service
-from twogear.api.uhp import harnesses, ids
+from twogear.api.uhp import attachments, harnesses, ids
 from twogear.api.uhp.following import no_response
 from twogear.api.uhp.harnesses import Harness
 from twogear.api.uhp.input_requests import as_answer
@@ -20,10 +20,10 @@ from twogear.engine import machine
 from twogear.engine.access import Principal
 from twogear.engine.canonical import digest
 from twogear.engine.commands import JobRef
-from twogear.engine.conversation import remembered, with_attachments
+from twogear.engine.conversation import remembered
 from twogear.engine.errors import NotFound, TwogearError
 from twogear.engine.task import Task
-from twogear.store import conversations, inbox, responses, uploads, workspace
+from twogear.store import conversations, inbox, responses
 from twogear.store.database import Connection
 from twogear.store.journal import JobEnded
 from twogear.store.responses import Stretch
@@ -95,12 +95,6 @@ def _harness(
     return chosen or served[0]
 
 
-def _no_upload() -> Refused:
-    return Refused(
-        404, "file_not_found", "A file_id is unknown or has expired. Upload the file again.", param="input"
-    )
-
-
 def _busy() -> Refused:
     message = "A task is running in this session. Wait for it to end, or cancel it."
     return Refused(409, "session_busy", message, detail={"retry_after_ms": 1000})
@@ -118,7 +112,7 @@ class _Order:
 
     async def start(self, previous: Stretch | None) -> Stretch:
         new, given, agent = self.new, self.given, self.harness.name
-        paths = await self._paths()
+        paths = await self._paths(previous)
         if not given.text and not paths:
             raise invalid("input", "does not end with a message of the user's. Say what the task should do.")
         voided = await self._void_pending(previous.conversation) if previous else None
@@ -150,7 +144,7 @@ class _Order:
     async def answer(self, previous: Stretch | None, request_id: str, answer: str) -> Stretch:
         if previous is None:
             raise invalid("previous_response_id", "is missing. Name the response that asked.")
-        item_id, ref, paths = ids.item_in(request_id), previous.job, await self._paths()
+        item_id, ref, paths = ids.item_in(request_id), previous.job, await self._paths(previous)
         request = self._echo(_FOR_A_NEW_JOB)
         if self.metadata.context is not None:
             request["metadata"].setdefault("ignored_fields", []).append("metadata.context")
@@ -162,7 +156,7 @@ class _Order:
             async with self.service.change(ref, item_id) as edit:
                 item = edit.job.state.item
                 if item and item.id == item_id:
-                    given = as_answer(item.kind, answer, with_attachments(self.given.text, paths))
+                    given = as_answer(item.kind, answer, self.given.text, paths)
                     taken = await take_answer(self.service, edit, self.who, item_id, given)
                     await self._store(edit.connection, previous.conversation, ref, seq, paths, request)
         if taken:
@@ -197,27 +191,17 @@ class _Order:
             await asyncio.sleep(0.1)
         return item.id
 
-    async def _paths(self) -> list[str]:
-        """Where the attachments will go. Whatever is wrong with them shows before anything has changed."""
+    async def _paths(self, previous: Stretch | None) -> list[str]:
         if not self.given.attachments:
             return []
         if not self.harness.definition.workspace:
             raise invalid(
                 "input", f"has a file, and {self.harness.name} has no workspace. Set `workspace: true`."
             )
-        paths = []
         async with self.service.transaction(self.who) as connection:
-            for each in self.given.attachments:
-                known = each.upload and ids.could_be_file(each.upload)
-                uploaded_as = (
-                    await uploads.name_of(connection, each.upload) if each.upload and known else None
-                )
-                if each.upload and not uploaded_as:
-                    raise _no_upload()
-                paths.append(each.name or uploaded_as or "")
-        if len(set(paths)) < len(paths):
-            raise invalid("input", "has two files of the same name. Give each its own `filename`.")
-        return paths
+            return await attachments.paths(
+                connection, previous.conversation if previous else None, self.given.attachments
+            )
 
     async def _store(
         self,
@@ -233,10 +217,7 @@ class _Order:
                 409, "idempotency_key_reused", "Another request has this Idempotency-Key. Use a new one."
             )
         for each, path in zip(self.given.attachments, paths, strict=True):
-            body = await uploads.use(connection, each.upload, ref.uid) if each.upload else each.body
-            if body is None:
-                raise _no_upload()
-            await workspace.put(connection, conversation, ref.uid, path, body)
+            await attachments.put(connection, conversation, ref.uid, path, each)
 
     def _echo(self, without_effect: tuple[str, ...]) -> dict[str, Any]:
         """What the response repeats of the request, and says about it."""
