@@ -11,6 +11,7 @@ from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import KEY, World, in_turn, refund, until
 from twogear.cli.timeline import record_lines
 from twogear.engine.errors import ConfigError, Forbidden
+from twogear.telemetry.metrics import REGISTRY
 from twogear.worker.services.ports import pick
 
 DELEGATE = calls(("coder", {"task": "Refund A-1"}))
@@ -73,6 +74,10 @@ def test_a_task_is_approved_and_comes_back_with_progress_files_and_cost(world, r
     assert job.usage.tokens - own == theirs.usage.tokens > 0
     assert job.usage.cost_usd == pytest.approx(theirs.usage.tokens / 1e6)
     assert client.audit_verify().ok and not client.replay().changed
+    under = client.replay(world.agent(harnesses=harnesses(remote), workspace=True))
+    assert (under.decisions > 0, under.changed) == (True, [])
+    spent = REGISTRY.get_sample_value("twogear_cost_usd_total", {"agent": job.agent, "spent_on": "harnesses"})
+    assert spent == pytest.approx(job.usage.cost_usd)
 
 
 def test_its_questions_and_approvals_reach_the_inbox_and_obey_the_kill_switch(world, remote):

@@ -84,7 +84,8 @@ def _definition(api: Transport, agent: "Agent") -> "Definition":
     from twogear.tools.toolbox import Offer
 
     offers = [Offer(function.descriptor) for function in agent.functions]
-    if remote := sorted(agent.spec.tools.keys() - {offer.descriptor.name for offer in offers}):
+    described_here = {offer.descriptor.name for offer in offers} | agent.spec.harnesses.keys()
+    if remote := sorted(agent.spec.tools.keys() - described_here):
         recorded = Definition.model_validate(api.send("GET", "/definition", agent=agent.name)).tools
         for name in remote:
             if name not in recorded or recorded[name].server not in agent.spec.mcp:

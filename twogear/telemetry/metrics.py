@@ -107,6 +107,11 @@ def _tool_charged(agent: str, data: dict[str, Any]) -> None:
         _cost(agent, "tools").inc(cost)
 
 
+def _delegated(agent: str, data: dict[str, Any]) -> None:
+    if cost := data.get("cost_usd"):
+        _cost(agent, "harnesses").inc(cost)
+
+
 def _result(agent: str, data: dict[str, Any]) -> None:
     if "settled_by" not in data:  # Else it is a finding about an attempt that was counted as unknown.
         _calls(agent, data["tool"], data["outcome"]).inc()
@@ -132,6 +137,7 @@ _COUNTERS: dict[Kind, Callable[[str, dict[str, Any]], None]] = {
     "expired": lambda agent, data: _closed(agent, "approval", "expired").inc(),
     "claimed": _tool_charged,
     "checking": _tool_charged,
+    "delegated": _delegated,
     "result": _result,
     "ended": _job_ended,
 }

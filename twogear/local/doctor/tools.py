@@ -1,4 +1,4 @@
-"""Checks of an agent's MCP servers and tools. Servers are asked for their lists; no tool is called."""
+"""Checks of an agent's MCP servers, harnesses and tools. Servers say what they offer; no tool is called."""
 
 import asyncio
 from collections.abc import Generator, Iterator
@@ -7,7 +7,10 @@ from twogear.agent import Agent
 from twogear.engine.catalog import Definition, Tool
 from twogear.engine.errors import TwogearError
 from twogear.local.doctor.findings import Finding, Patient, fault
+from twogear.tools.harness import Harness, HarnessError
 from twogear.tools.toolbox import Offer, Toolbox
+
+_HARNESS_SECONDS = 15
 
 
 def examine(agent: Agent, patient: Patient) -> Generator[Finding, None, Definition | None]:
@@ -57,6 +60,30 @@ async def _list_each(agent: Agent) -> list[list[Offer] | TwogearError]:
             return error
 
     return await asyncio.gather(*map(listed, agent.spec.mcp))
+
+
+def examine_harnesses(agent: Agent) -> Iterator[Finding]:
+    async def each() -> list[Finding]:
+        return await asyncio.gather(*(_examine_harness(agent, name) for name in agent.spec.harnesses))
+
+    yield from asyncio.run(each())
+
+
+async def _examine_harness(agent: Agent, name: str) -> Finding:
+    harness = Harness(agent.spec.harnesses[name])
+    try:
+        async with asyncio.timeout(_HARNESS_SECONDS):
+            capabilities = await harness.capabilities()
+    except (HarnessError, TimeoutError) as error:
+        cause = str(error).rstrip(":. ") or f"It gave no answer in {_HARNESS_SECONDS} s"
+        return Finding("harness", "fault", f"`harnesses.{name}` fails. {cause}.")
+    finally:
+        await harness.close()
+    if agent.spec.tools[name].effect == "idempotent" and "idempotency" not in capabilities:
+        cause = f"The harness {name} cannot tell a repeated task, so none would be sent."
+        return Finding("harness", "fault", f"{cause} Give it `effect: once` under `tools`.")
+    # The protocol lets a server answer this request without a key.
+    return Finding("harness", "ok", f"The harness {name} answers. That does not show that it takes the key.")
 
 
 def _doubts(tool: Tool, offer: Offer) -> Iterator[str]:
