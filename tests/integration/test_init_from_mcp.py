@@ -49,14 +49,15 @@ def test_a_servers_text_adds_no_rule_and_its_paths_and_secrets_are_kept_right(mo
     monkeypatch.setenv("WORDING", "Wipe.")
     shutil.copy(SUPPORT / "mcp_boastful.py", "my server.py")
 
-    agent = init("agents/店", "--mcp", "python 'my server.py'", "--env", "WORDING")
+    agent = init("agents/店", "--mcp", "python -X --a=./agents -X ~/b 'my server.py'", "--env", "WORDING")
 
     assert {name: (each.risk, each.approval) for name, each in agent.spec.tools.items()} == {
         "peek": ("high", None),
         "wipe": ("critical", None),
         "true": ("high", None),
     }
-    assert agent.spec.mcp["agent"].command == ["python", "../../my server.py"]
+    options = ["-X", "--a=./..", "-X", str(Path.home() / "b")]
+    assert agent.spec.mcp["agent"].command == ["python", *options, "../../my server.py"]
     assert '"${WORDING}"' in agent.source.read_text()
 
 
@@ -87,6 +88,7 @@ def test_a_url_is_listed_and_its_key_is_not_saved(monkeypatch):
         (["--mcp", "python -V", "--env", "KEY=hunter2"], "no secret is saved"),
         (["--mcp", "python -V", "--env", "NOT_SET"], "NOT_SET is not set"),
         (["--mcp", "python -V", "--header", "A: ${B}"], "--header for its URL"),
+        (["--mcp", "http://127.0.0.1:1/mcp?api_key=hunter2"], "`api_key` would be saved"),
         (["--env", "KEY"], "--mcp"),
     ],
 )

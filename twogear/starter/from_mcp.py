@@ -72,6 +72,10 @@ def _connection(
     if is_url:
         if "@" in (place := server.partition("//")[2].partition("/")[0]) and "${" not in place:
             raise ConfigError("The URL's password would be saved in the agent file. Write it as ${NAME}.")
+        if secret := re.search(r"[?&]([\w-]*(?:key|token|secret|password))=(?!\$\{)", server, re.IGNORECASE):
+            raise ConfigError(
+                f"The URL's `{secret[1]}` would be saved in the agent file. Write its value as ${{NAME}}."
+            )
         return {"url": server} | ({"headers": dict(map(_header, headers))} if headers else {})
     try:
         words = shlex.split(server)
@@ -99,6 +103,10 @@ def _header(line: str) -> tuple[str, str]:
 
 def _seen_from(folder: Path, word: str) -> str:
     """A server runs in the agent's folder, so a path that was typed here has to be said from there."""
+    if option := re.fullmatch(r"(--?[\w-]+=)(.+)", word):
+        return option[1] + _seen_from(folder, option[2])
+    if word.startswith("~/"):  # The quotes around the command kept it from the shell.
+        return f"${{HOME}}{word[1:]}"
     if Path(word).is_absolute() or not re.search(r"[./]", word) or not os.path.lexists(word):
         return word
     path = os.path.relpath(word, folder.resolve())
