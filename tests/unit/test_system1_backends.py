@@ -91,8 +91,9 @@ def test_packs_hold_every_text_once_and_leave_no_token_outside_a_text(lengths):
 def test_cuda_is_refused_where_it_is_not_really_in_use(encoder, monkeypatch, device, backend, has_driver):
     if has_driver:  # Then it is ONNX Runtime that finds no CUDA, and it would go on without.
         monkeypatch.setattr(placement, "why_no_gpu", lambda: None)
-    with pytest.raises(ConfigError, match=r"cannot run on CUDA.*--device cpu"):
+    with pytest.raises(ConfigError, match=r"cannot run on CUDA.*--device cpu") as raised:
         place(encoder, device, backend)
+    assert "CPU EP" not in str(raised.value)
 
 
 @without_gpu

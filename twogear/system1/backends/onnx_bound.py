@@ -15,6 +15,8 @@ from twogear.system1.backends.onnx_library import onnx_runtime, session_options
 from twogear.system1.backends.shapes import LENGTHS, ROWS, buckets
 
 _RUNS_TO_CAPTURE = 3
+# Without CUDA's libraries, all that the error speaks of is nodes that were left to the CPU.
+_SIGNS_OF_NO_PROVIDER = ("fallback to CPU EP", "install TensorRT libraries")
 
 
 def providers_for(name: str, device: str) -> list[tuple[str, dict[str, str]]]:
@@ -58,7 +60,17 @@ class BoundOnnx:
             if self.device == "cuda":
                 runtime.preload_dlls()
                 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-            self._session = runtime.InferenceSession(graph, options, providers=providers, enable_fallback=0)
+            try:
+                self._session = runtime.InferenceSession(
+                    graph, options, providers=providers, enable_fallback=0
+                )
+            except Exception as error:  # The library's errors share no narrower base.
+                if not any(sign in str(error) for sign in _SIGNS_OF_NO_PROVIDER):
+                    raise
+                raise Unusable(
+                    f"ONNX Runtime could not use its {wanted}, most often for want of NVIDIA's libraries; "
+                    "its own lines on stderr say which"
+                ) from None
         # A provider that fails to load is dropped with no more than a log line.
         if self._session.get_providers()[0] != wanted:
             raise Unusable(f"ONNX Runtime could not load its {wanted}")
