@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from twogear.agentfile import allowlist, arguments, harnesses, playbooks, script, sections
 from twogear.agentfile.document import Document
+from twogear.agentfile.finding import find_agent_file
 from twogear.agentfile.validation import conform, validate
 from twogear.engine.catalog import Definition, Tool
 from twogear.engine.spec import AgentSpec, PolicySpec, ToolRules
 from twogear.system1.examples import Example, read_examples
+from twogear.textfiles import check_python_encoding
 from twogear.tools.python import PythonTool, load_tools
 from twogear.tools.workspace import described as workspace_tools
 
@@ -83,7 +85,7 @@ class Agent:
     @classmethod
     def load(cls, path: StrPath = ".") -> Self:
         """Read an agent file, a folder that holds agent.yaml, or a Python file that defines one agent."""
-        file = sections.find_agent_file(Path(path))
+        file = find_agent_file(Path(path))
         if file.suffix == ".py":
             agent = script.only_instance(file, cls)
         else:
@@ -121,6 +123,8 @@ class Agent:
     ) -> None:
         self._document, self.folder = document, folder.resolve()
         spec = sections.spec_in(document, self.folder)
+        for path in spec.python:
+            check_python_encoding(Path(path))
         declared = _distinct([*given, *(tool for path in spec.python for tool in load_tools(Path(path)))])
         built_in = workspace_tools() if spec.workspace else []
         declared += built_in
@@ -170,7 +174,7 @@ def _merged(document: Document, function: PythonTool | None, listed: ToolRules) 
 
 def read_policy(path: StrPath) -> PolicySpec:
     """A policy file's policy, or an agent's. No tool is imported, unless the agent is a Python file."""
-    file = sections.find_agent_file(Path(path))
+    file = find_agent_file(Path(path))
     if file.suffix == ".py":
         return Agent.load(file).spec.policy
     document = sections.read_mapping(file, "rules: []")
@@ -181,5 +185,5 @@ def read_policy(path: StrPath) -> PolicySpec:
 
 def read_agent_name(path: StrPath) -> str:
     """An agent's name. No tool is imported, unless the agent is a Python file."""
-    file = sections.find_agent_file(Path(path))
+    file = find_agent_file(Path(path))
     return Agent.load(file).name if file.suffix == ".py" else sections.name_in(sections.read_mapping(file))

@@ -1,8 +1,11 @@
 """Reading the text files that people write, however their editor saved them."""
 
 import codecs
+import json
 import re
+from importlib.util import decode_source
 from pathlib import Path
+from typing import Any
 
 from twogear.engine.errors import ConfigError
 
@@ -19,6 +22,15 @@ _SIGNATURES = (
     (rb"\0[^\0]", "utf-16-be"),
 )
 _END_OF_DOS_FILE = "\x1a"
+MARKDOWN_FENCE = "this is a Markdown fence. Delete it, and the one at the other end"
+# By what stands where the parser stopped.
+_JSON_SLIPS = (
+    ("```", MARKDOWN_FENCE),
+    ("//|/\\*|#", "JSON has no comments. Delete this one"),
+    ("['‘’“”„]", 'JSON takes only straight double quotes. Type them like "this"'),
+    ("True|False|None", "this is Python's spelling. Write true, false or null"),
+    (r"[^\S \t\n]", "this line has a special space. Type ordinary spaces"),
+)
 
 
 def read_text(path: Path) -> str:
@@ -27,7 +39,7 @@ def read_text(path: Path) -> str:
     Legacy encodings are refused, not guessed: the same byte is a different letter in each of them.
     """
     data = _read_bytes(path)
-    encoding = next((name for signature, name in _SIGNATURES if re.match(signature, data)), "utf-8")
+    encoding = _encoding_of(data)
     try:
         text = _with_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
@@ -41,6 +53,45 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}:{line}: this is not text: it holds a zero byte. Save it as UTF-8 text.")
     # Joining files leaves a mark at the start of each part.
     return re.sub("(?m)^\ufeff+", "", text).removesuffix(_END_OF_DOS_FILE)
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    """`remedy` says what the file should hold."""
+    if not (text := read_text(path)).strip():
+        raise ConfigError(f"{path}: the file is empty. {remedy}")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        said = json_slip(error) or f"this is not JSON ({getattr(error, 'msg', 'too large')}). {remedy}"
+        raise ConfigError(f"{path}:{getattr(error, 'lineno', 1)}: {said}") from None
+
+
+def json_slip(error: Exception) -> str | None:
+    """The cause and the remedy, if it is one that comes with typing or pasting JSON."""
+    if not isinstance(error, json.JSONDecodeError):
+        return None
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    # Python stops at the bracket until 3.13, and at the comma from then on.
+    if re.match(r",\s*[]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
+        return "JSON allows no comma before a closing bracket. Delete that comma."
+    return next((f"{said}." for found, said in _JSON_SLIPS if re.match(found, rest)), None)
+
+
+def check_python_encoding(path: Path) -> None:
+    """Python's own messages speak of null bytes or of a codec, and not of how the file was saved."""
+    data = _read_bytes(path)
+    if (encoding := _encoding_of(data)) != "utf-8":
+        raise ConfigError(
+            f"{path}: the file is saved as {encoding.upper()}, which Python cannot run. Save it as UTF-8."
+        )
+    try:
+        decode_source(data)  # A `coding:` line may name another encoding.
+    except (SyntaxError, UnicodeDecodeError):
+        read_text(path)
+
+
+def _encoding_of(data: bytes) -> str:
+    return next((name for signature, name in _SIGNATURES if re.match(signature, data)), "utf-8")
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -116,6 +116,10 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
     remote = {"url": world.stack.url, "api_key": KEY}
     assert set(doctor(**direct)) == {"worker fault"}
     assert "keys create" in doctor(**remote | {"api_key": "wrong"})["api fault"]
+    urls = {"up": world.stack.url, "astray": f"{world.stack.url}/nowhere"}
+    write_agent(tmp_path, harnesses={name: {"url": url} for name, url in urls.items()})
+    astray = doctor(**remote)["harness fault"]
+    assert "`harnesses.astray` fails" in astray and "404" in astray and "harnesses.up" not in astray
 
     world.stack.work_for(Agent.load(write_agent(tmp_path, world.name, mcp={"b": BOASTFUL}, tools=tools)))
     client.run("Is a worker there?")

@@ -98,3 +98,23 @@ def test_a_local_stack_applies_roles_and_leaves_the_environments_services_alone(
 
         assert (paid, job.pending[0].kind) == ([5], "escalation")
     assert world.sql("SELECT to_regnamespace('twogear')")[0][0] is None
+
+
+def test_a_rehearsal_judges_the_start_of_a_playbook_and_runs_no_step(tmp_path):
+    def pay(cents: int) -> str:
+        raise AssertionError
+
+    rows = [{"text": f"{verb} my bill", "tool": "settle"} for verb in ("Settle", "Pay", "Clear", "Pay off")]
+    settle = {"description": "Settle the bill", "steps": [{"tool": "pay", "args": {"cents": 5}}]}
+    agent = twogear.Agent(
+        "desk",
+        tools=[pay, {"pay": {"risk": "high"}}],
+        playbooks={"settle": settle},
+        system1={"examples": rows},
+        policy={"confidence_floor": {"low": 0.5}, "rules": [{"if": "has(context.frozen)", "then": "block"}]},
+    )
+    rehearsal = Rehearsal(agent)
+
+    verdict = rehearsal.decide("Settle my bill")
+    assert (verdict.outcome, verdict.tool) == ("allow", "settle")
+    assert rehearsal.decide("Settle my bill", context={"frozen": True}).rule == 0

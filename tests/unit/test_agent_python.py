@@ -106,3 +106,19 @@ def test_a_python_file_defines_exactly_one_sound_agent(tmp_path, source, message
     (tmp_path / "shop.py").write_text(f"from twogear import Agent\n{source}\n")
     with pytest.raises(ConfigError, match=message):
         Agent.load(tmp_path / "shop.py")
+
+
+def test_a_tools_file_loads_from_any_folder_or_its_encoding_is_named(tmp_path):
+    (folder := tmp_path / "mes agents" / "店 [1]").mkdir(parents=True)
+    (folder / "agent.yaml").write_text("name: shop\npython: [mes outils.py]\n")
+    source = 'from twogear import tool\r\n@tool\r\ndef look() -> str:\r\n    "Café."\r\n'
+
+    def described(text, encoding):
+        (folder / "mes outils.py").write_bytes(text.encode(encoding))
+        return Agent.load(folder).functions[0].descriptor.description
+
+    assert described(source, "utf-8-sig") == described(f"# coding: cp1252\n{source}", "cp1252") == "Café."
+    with pytest.raises(ConfigError, match=r"outils\.py: the file is saved as UTF-16"):
+        described(source, "utf-16")
+    with pytest.raises(ConfigError, match=r"outils\.py:4: the byte 0xE9 .* Save it as UTF-8"):
+        described(source, "cp1252")

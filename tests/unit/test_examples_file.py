@@ -2,7 +2,11 @@ import pytest
 
 from twogear.engine.contracts import AgentState
 from twogear.engine.errors import ConfigError
-from twogear.system1.examples import Example, example_from, read_examples
+from twogear.system1.asking.files import read_labelled
+from twogear.system1.asking.trained import QUESTION
+from twogear.system1.examples import Example, example_from, read_examples, state_from
+from twogear.system1.rows import BadRow, read_rows
+from twogear.system1.toolsfile import tools_from
 
 TOOLS = ["get_order", "refund"]
 
@@ -47,6 +51,8 @@ def test_labelled_arguments_are_kept(tmp_path, name, content):
         ("a.jsonl", '\n{"text": "x", "tool": "refnud"}', 2, "The nearest is 'refund'"),
         ("a.csv", 'text,tool\n"two\nlines",refund\n\nx,Get_Order', 5, "The nearest is 'get_order'"),
         ("a.jsonl", '{"text": "x", "tool": null}\n{"text": ', 2, "not JSON"),
+        ("a.jsonl", '{"text": "x",\n"tool": null,}', 2, "no comma"),
+        ("a.csv", "\n```csv\ntext,tool\nx,refund\n```", 2, "Markdown fence"),
         ("a.jsonl", "[1]", 1, "not an object"),
         ("a.jsonl", '{"text": "x"}', 1, "names no `tool`"),
         ("a.jsonl", '{"text": " ", "tool": null}', 1, "no `text`"),
@@ -77,3 +83,43 @@ def test_a_row_may_be_a_whole_state(row):
     example = example_from(row | {"tool": "refund", "risk": "High"}, TOOLS)
     assert example == Example("x", "refund", None, AgentState(**STATE), "high")
     assert example_from(example.row(), TOOLS) == example
+
+
+def test_a_comma_in_a_file_of_one_column_is_text(tmp_path):
+    (path := tmp_path / "a.csv").write_text('text\nWhere is it, please?\n"Yes; thanks, bye"\n')
+    states = read_rows(path, ("text",), state_from)
+    assert [state.objective for state in states] == ["Where is it, please?", "Yes; thanks, bye"]
+
+
+def test_limits_beside_a_request_are_not_dropped():
+    limits = {"policy": {"forbidden_tools": ["refund"]}, "context": {"email": "a@example.com"}}
+    for request in ({"text": "x", "notes": ["mine"]}, {"state": {"objective": "x"}}, {"objective": "x"}):
+        assert state_from(request | limits) == AgentState(objective="x", **limits)
+    assert state_from({"text": "x", "context": "A cell of a spreadsheet"}) == AgentState(objective="x")
+    with pytest.raises(BadRow, match="`polcy` is wrong"):
+        state_from({"text": "x", "polcy": {}})
+    with pytest.raises(BadRow, match="`policy` is given both"):
+        state_from({"state": {"objective": "x", **limits}, "policy": {}})
+
+
+def test_a_misspelt_risk_does_not_pass_for_a_low_one():
+    assert (
+        tools_from([{"name": "a", "title": "A", "strict": True, "tags": []}], "tools")[0].rules.risk == "low"
+    )
+    with pytest.raises(ConfigError, match="Did you mean `risk`"):
+        tools_from([{"name": "refund", "risks": "high"}], "tools")
+
+
+@pytest.mark.parametrize(
+    ("question", "labels", "meant"),
+    [
+        ({"type": "score", "criteria": ["bad", "fair", "good"]}, ["2.0", "0E+00", "Fair"], ["2", "0", "1"]),
+        ({"type": "noul"}, ["1.0", "No", "TRUE"], ["true", "false", "true"]),
+        ({"type": "choice", "criteria": {"café": None, "tea": None}}, ["Cafe\u0301"], ["café"]),
+    ],
+)
+def test_labels_load_as_spreadsheets_write_them(tmp_path, question, labels, meant):
+    (path := tmp_path / "a.csv").write_text(
+        "text,label\n" + "".join(f"x,{each}\n" for each in labels), "utf-8"
+    )
+    assert [label for _, label in read_labelled(path, QUESTION.validate_python(question))] == meant

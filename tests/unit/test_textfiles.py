@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from twogear.engine.errors import ConfigError
-from twogear.textfiles import read_text
+from twogear.textfiles import read_json, read_text
 
 TEXT = "name: café\nnote: 注文 🙂\n"
 
@@ -48,3 +48,21 @@ def test_a_missing_file_and_a_folder_are_told_apart(tmp_path):
         read_text(tmp_path / "absent.txt")
     with pytest.raises(ConfigError, match="is a folder"):
         read_text(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (" \n", "txt: the file is empty"),
+        ('```json\n{"a": 1}\n```', ":1: this is a Markdown fence"),
+        ('{\n// why\n"a": 1}', ":2: JSON has no comments"),
+        ('{\n"a": [1, ]}', ":2: JSON allows no comma"),
+        ("{“a”: 1}", "straight double quotes"),
+        ('{"a": None}', "Python's spelling"),
+        ('{"a":\u00a01}', "special space"),
+        ('{"a" 1}', r"not JSON \(Expecting ':' delimiter\). Write an object.$"),
+    ],
+)
+def test_a_slip_in_json_is_named(tmp_path, text, said):
+    with pytest.raises(ConfigError, match=said):
+        read_json(saved(tmp_path, text.encode()), "Write an object.")

@@ -38,7 +38,7 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
                 ("tools", name), "the planner asks its questions under this name. Rename the tool"
             )
         for path, template, roots in _templates(name, rules):
-            _check_template(path, template, roots)
+            check_template(path, template, roots)
         for parameter, binding in rules.args.items():
             if isinstance(binding, Pattern) and "\b" in binding.pattern:
                 raise SpecError(
@@ -51,7 +51,7 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
             _check_the_check(("tools", name, "check"), rules.check, allowed)
 
 
-def _check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None:
+def check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None:
     for reference in references(template):
         root = reference.partition(".")[0]
         if "[" in reference or "|" in reference or "" in reference.split("."):
@@ -141,23 +141,23 @@ def _tool(spec: AgentSpec, rules: ToolRules, sources: Offered) -> Tool:
 
 def _check_parameters(tool: Tool, tools: Mapping[str, Tool]) -> None:
     for parameter in tool.rules.args:
-        _require_parameter(("tools", tool.name, "args", parameter), tool, parameter)
+        require_parameter(("tools", tool.name, "args", parameter), tool, parameter)
     for path, template, _ in _templates(tool.name, tool.rules):
         for reference in references(template):
             if reference.startswith("args."):
-                _require_parameter(path, tool, reference.split(".")[1])
+                require_parameter(path, tool, reference.split(".")[1])
     check = tool.rules.check
     if check is None or check.tool not in tools:
         return
     path = ("tools", tool.name, "check", "args")
     for parameter in check.args:
-        _require_parameter((*path, parameter), tools[check.tool], parameter)
+        require_parameter((*path, parameter), tools[check.tool], parameter)
     for parameter in tools[check.tool].descriptor.input_schema.get("required", ()):
         if parameter not in check.args:
             raise SpecError(path, f"{check.tool} requires the argument {parameter!r}. Add it to the check")
 
 
-def _require_parameter(path: KeyPath, tool: Tool, parameter: str) -> None:
+def require_parameter(path: KeyPath, tool: Tool, parameter: str) -> None:
     schema = tool.descriptor.input_schema
     takes_others = schema.get("additionalProperties", "properties" not in schema) is not False
     if takes_others or any(keyword in schema for keyword in _KEYWORDS_THAT_ADD_PARAMETERS):

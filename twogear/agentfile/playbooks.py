@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from twogear.agentfile.allowlist import _check_template, _require_parameter
+from twogear.agentfile.allowlist import check_template, require_parameter
 from twogear.agentfile.document import KeyPath, suggestion
 from twogear.engine.bindings import Pattern
 from twogear.engine.catalog import Descriptor, Tool
@@ -27,7 +27,7 @@ def check(spec: AgentSpec, tools: Mapping[str, Tool]) -> None:
         if name in (*spec.tools, ASK_USER):
             raise SpecError(path, "a tool has this name too. Rename the playbook")
         for input_name, binding in playbook.inputs.items():
-            _check_template((*path, "inputs", input_name), binding, ("context",))
+            check_template((*path, "inputs", input_name), binding, ("context",))
         known = ["inputs", "context"]
         for index, step in enumerate(playbook.steps):
             _check_step((*path, "steps", index), step, playbook, known, spec, tools)
@@ -49,7 +49,7 @@ def _check_expression(path: KeyPath, source: str | None, known: list[str], retur
 
 
 def _check_references(path: KeyPath, template: Any, playbook: Playbook, known: list[str]) -> None:
-    _check_template(path, template, tuple(known))
+    check_template(path, template, tuple(known))
     for root, *rest in (reference.split(".") for reference in references(template)):
         if root == "inputs" and rest and rest[0] not in playbook.inputs:
             remedy = suggestion(rest[0], playbook.inputs, otherwise="Add it to `inputs`")
@@ -93,13 +93,13 @@ def _check_step(
             ) from None
         if isinstance(form, Pick):
             _check_list(here, form.pick, playbook, inside)
-            _check_template(here, form.describe, ("item",))
+            check_template(here, form.describe, ("item",))
         elif not isinstance(form, Pattern):
             _check_references(
                 here, form.generate if isinstance(form, Generate) else argument, playbook, inside
             )
         if tool:
-            _require_parameter(here, tool, name)
+            require_parameter(here, tool, name)
             if form is None and not references(argument):
                 _check_constant(here, tool, name, argument)
     for name in tool.descriptor.input_schema.get("required", ()) if tool else ():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from twogear.engine.errors import ConfigError
+from twogear.textfiles import check_python_encoding
 from twogear.tools.modules import import_file
 
 Wanted = TypeVar("Wanted")
@@ -30,8 +31,7 @@ def only_instance(path: Path, kind: type[Wanted]) -> Wanted:
 
 
 def _run(path: Path) -> dict[str, object]:
-    if not path.is_file():
-        raise ConfigError(f"{path}: there is no such file. Create it, or correct the path.")
+    check_python_encoding(path)
     token = _running.set(path.resolve())
     try:
         return vars(import_file(path))

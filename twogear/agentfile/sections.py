@@ -1,32 +1,16 @@
 """From an agent's document to its `AgentSpec`, following the paths in it."""
 
+import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from twogear.agentfile.document import Document, KeyPath, suggestion
 from twogear.agentfile.environment import expand
 from twogear.agentfile.validation import conform, validate
 from twogear.agentfile.yamlfile import read_yaml
-from twogear.engine.errors import ConfigError
 from twogear.engine.policy import Policy
 from twogear.engine.spec import AgentSpec, PolicySpec, System1Spec
-
-_FILE_NAMES = ("agent.yaml", "agent.yml")
-
-
-def find_agent_file(path: Path) -> Path:
-    path = path.expanduser()
-    if not path.is_dir():
-        return path
-    found = [path / name for name in _FILE_NAMES if (path / name).exists()]
-    if len(found) > 1:
-        raise ConfigError(f"{found[0]}: there is also an {found[1].name} beside it. Keep one, or name one.")
-    if not found:
-        raise ConfigError(
-            f"{path.absolute() / _FILE_NAMES[0]}: there is no such file. "
-            "Name the agent with --agent PATH, or write one with `twogear init DIR`."
-        )
-    return found[0]
 
 
 def read_mapping(path: Path, example: str = "name: my-agent") -> Document:
@@ -87,6 +71,7 @@ def spec_in(document: Document, folder: Path) -> AgentSpec:
     planner = data.pop("system2", None)
     data = _expanded(document, data, ()) | {"system2": _planner(document, planner)}
     spec = validate(document, AgentSpec, data, ())
+    _check_addresses(document, spec)
     modules = [
         str(existing_file(document, ("python", index), folder, module))
         for index, module in enumerate(spec.python)
@@ -98,6 +83,30 @@ def spec_in(document: Document, folder: Path) -> AgentSpec:
             "policy": policy_in(document, folder),
         }
     )
+
+
+def _check_addresses(document: Document, spec: AgentSpec) -> None:
+    """HTTP clients fail on these only at the first request, and not with an error of their own."""
+    urls: dict[KeyPath, str | None] = {
+        ("system1", "remote", "url"): spec.system1.remote.url if spec.system1.remote else None,
+        ("system2", "base_url"): spec.system2.base_url if spec.system2 else None,
+        ("webhook", "url"): spec.webhook.url if spec.webhook else None,
+    }
+    urls |= {("harnesses", name, "url"): harness.url for name, harness in spec.harnesses.items()}
+    for path, url in urls.items():
+        if url and not _has_host(url):
+            raise document.error(
+                path,
+                "this URL's host or port is missing or malformed. Write it like https://example.com:8443",
+            )
+
+
+def _has_host(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _planner(document: Document, section: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -152,7 +161,7 @@ def _trained_folder(document: Document, path: KeyPath, folder: Path, name: str) 
 
 def _beside(folder: Path, name: str) -> Path:
     # A file written on Windows is often run elsewhere.
-    return folder / Path(name.replace("\\", "/")).expanduser()
+    return folder / os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111 (`Path` raises at `~nobody-here`)
 
 
 def existing_file(document: Document, path: KeyPath, folder: Path, name: str) -> Path:
@@ -163,7 +172,7 @@ def existing_file(document: Document, path: KeyPath, folder: Path, name: str) ->
         if file.is_file():
             return file.resolve()
         siblings = sorted(other.name for other in file.parent.glob(f"*{file.suffix}") if other.is_file())
-    except (OSError, RuntimeError, ValueError):
+    except (OSError, ValueError):
         raise document.error(path, f"{name!r} cannot be opened. Check the path and its permissions") from None
     if file.is_dir():
         raise document.error(path, f"{file} is a folder. Name a file in it")

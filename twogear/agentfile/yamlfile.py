@@ -14,7 +14,7 @@ from ruamel.yaml.scanner import Scanner, ScannerError
 from twogear.agentfile.document import Document, KeyPath
 from twogear.engine.errors import ConfigError
 from twogear.engine.limits import MAX_DEPTH
-from twogear.textfiles import read_text
+from twogear.textfiles import MARKDOWN_FENCE, read_text
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _ALIAS_ALLOWANCE = 1_000_000
@@ -116,7 +116,7 @@ def _explain(error: MarkedYAMLError, rows: list[str]) -> tuple[int, str]:
 def _pasted_fault(row: str) -> str | None:
     """What comes along with text that was copied from a page or a chat."""
     if row.startswith("```"):
-        return "this is a Markdown fence. Delete it, and the one at the other end"
+        return MARKDOWN_FENCE
     if row.lstrip().startswith("//"):
         return "`//` does not start a comment here. Use `#`"
     if space := re.match(r" *(?:-|[\w\"'-]+:)?([^\S \t])", row):

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from twogear.agentfile.finding import FILE_NAMES
 from twogear.cli.options import AsJson
 from twogear.cli.terminal import say, say_json
 from twogear.engine.errors import ConfigError
@@ -80,7 +81,7 @@ def _write(folder: Path, makers: dict[str, Callable[[], bytes]], gitignore: byte
     written: list[Path] = []
     new_folders: list[Path] = []
     try:
-        for path in (folder / name for name in (*makers, "agent.yml")):
+        for path in (folder / name for name in (*makers, *FILE_NAMES)):
             if path.exists() or path.is_symlink():
                 raise ConfigError(f"{path} exists already. Choose another folder, or move that file away.")
         new_folders = [each for each in (folder, *folder.parents) if not each.exists()]

@@ -8,7 +8,20 @@ import sys
 
 import typer
 
-from twogear.cli import audit, control, doctor, inbox, init, insight, jobs, learning, models, review, servers
+from twogear.cli import (
+    audit,
+    control,
+    decide,
+    doctor,
+    inbox,
+    init,
+    insight,
+    jobs,
+    learning,
+    models,
+    review,
+    servers,
+)
 from twogear.cli.terminal import tell
 from twogear.engine.errors import Conflict, Forbidden, TwogearError
 from twogear.faults import log
@@ -20,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for commands in (init, servers, doctor, jobs, inbox, control, models, review, learning, insight):
+for commands in (init, servers, doctor, jobs, inbox, control, models, decide, review, learning, insight):
     app.add_typer(commands.app)
 app.add_typer(audit.app, name="audit")
 app.add_typer(insight.playbook_app, name="playbook")

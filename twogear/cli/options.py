@@ -13,7 +13,7 @@ from twogear.cli.timeline import tell_record
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from twogear.client import Client
+    from twogear.cli.client import CommandClient
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only the result, as JSON.")]
 AgentPath = Annotated[Path | None, typer.Option("--agent", help="The agent's file or folder. [default: .]")]
@@ -22,11 +22,11 @@ Tenant = Annotated[str | None, typer.Option(help="The tenant.")]
 
 
 @contextmanager
-def client(agent: Path | None) -> Iterator["Client"]:
-    from twogear.client import Client
+def client(agent: Path | None) -> Iterator["CommandClient"]:
+    from twogear.cli.client import CommandClient
 
     # Tools may run in this process. What they print must not end up in the command's result.
-    with redirect_stdout(sys.stderr), Client(agent=agent, on_record=tell_record) as opened:
+    with redirect_stdout(sys.stderr), CommandClient(agent=agent, on_record=tell_record) as opened:
         yield opened
 
 

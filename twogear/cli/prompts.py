@@ -9,7 +9,7 @@ from twogear.cli.timeline import item_lines
 from twogear.engine.errors import Conflict, Forbidden
 
 if TYPE_CHECKING:
-    from twogear.client import Client
+    from twogear.cli.client import CommandClient
     from twogear.engine.views import Item, Job
 
 _OUTCOMES: dict[str, Literal["done", "retry", "failed"]] = {
@@ -32,7 +32,7 @@ def _choice(question: str, choices: tuple[str, ...]) -> str | None:
     return None
 
 
-def _decide(twogear: "Client", item: "Item") -> "Job | None":
+def _decide(twogear: "CommandClient", item: "Item") -> "Job | None":
     if item.kind in ("question", "escalation"):
         text = _prompt("Your answer")
         return twogear.answer(item.id, text) if text else None
@@ -45,7 +45,7 @@ def _decide(twogear: "Client", item: "Item") -> "Job | None":
     )
 
 
-def ask(twogear: "Client", job: "Job") -> "Job | None":
+def ask(twogear: "CommandClient", job: "Job") -> "Job | None":
     """The job once it has ended or waits again. None if the item is left for later."""
     for line in list(item_lines(job.pending[0]))[:-1]:
         tell(line, color="yellow")
@@ -57,4 +57,4 @@ def ask(twogear: "Client", job: "Job") -> "Job | None":
     except Forbidden as error:
         tell(str(error))
         return None
-    return decided and twogear._follow(decided, decided.records)
+    return decided and twogear.follow_on(decided)

@@ -7,6 +7,7 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from twogear.agentfile import finding
 from twogear.engine.errors import ConfigError, TwogearError
 from twogear.engine.fields import NAME_PATTERN
 from twogear.engine.spec import PolicySpec
@@ -28,7 +29,7 @@ class Endpoint:
             self._path = Path(agent)
         elif agent is not None:
             self._agent = agent
-        elif any(Path(name).exists() for name in ("agent.yaml", "agent.yml")):
+        elif finding.in_current_folder():
             self._path = Path()
         self._dev = None if settings.url else self._home.running_dev()
         self._stack: LocalStack | None = None

@@ -58,7 +58,14 @@ def example_from(row: dict[str, Any], tools: Collection[str]) -> Example:
 
 def state_from(row: dict[str, Any]) -> AgentState:
     """A state, or a `text` row as one. Raises BadRow."""
-    return _whole_state(row) or AgentState(objective=_text(row))
+    state = _whole_state(row) or AgentState(objective=_text(row))
+    if "text" not in row and not row.get("state"):
+        return state
+    # Limits that stand beside a `text` or a `state` must not pass for none. A CSV cell is the row's own note.
+    beside = _state_keys({key: value for key, value in row.items() if isinstance(value, dict | list)})
+    if twice := sorted(beside.keys() & state.model_fields_set):
+        raise BadRow(f"`{twice[0]}` is given both in `state` and beside it. Keep one.")
+    return _validated(dict(state) | beside) if beside else state
 
 
 def _text(row: dict[str, Any]) -> str:
@@ -75,15 +82,21 @@ def _whole_state(row: dict[str, Any]) -> AgentState | None:
     else:
         fields = None
     if fields is None and "objective" in row and "text" not in row:
-        fields = {key: value for key, value in row.items() if key not in ("tool", "args", "risk", "after")}
-        # A near miss of `policy` must not pass for having none. Other keys are the row's own notes.
-        fields = {
-            key: value
-            for key, value in fields.items()
-            if difflib.get_close_matches(key, AgentState.model_fields, n=1, cutoff=0.75)
-        }
-    if fields is None:
-        return None
+        fields = _state_keys(row)
+    return None if fields is None else _validated(fields)
+
+
+def _state_keys(row: dict[str, Any]) -> dict[str, Any]:
+    """A near miss of `policy` must not pass for having none. Other keys are the row's own notes."""
+    return {
+        key: value
+        for key, value in row.items()
+        if key not in ("tool", "args", "risk", "after")
+        and difflib.get_close_matches(key, AgentState.model_fields, n=1, cutoff=0.75)
+    }
+
+
+def _validated(fields: dict[str, Any]) -> AgentState:
     try:
         return AgentState.model_validate(fields)
     except ValidationError as error:

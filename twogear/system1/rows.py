@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from twogear.engine.errors import ConfigError
-from twogear.textfiles import read_text
+from twogear.textfiles import MARKDOWN_FENCE, json_slip, read_text
 
-_ROW = '{"text": "Where is my order?", "tool": "get_order"}'
+_SAMPLE = {"text": "Where is my order?", "tool": "get_order", "label": "shipping"}
 _MAX_TITLE_ROWS = 20
+_UNIT_SEPARATOR = "\x1f"
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -32,7 +33,7 @@ def read_rows(path: Path, columns: Sequence[str], parse: Callable[[dict[str, Any
     content, line, parsed = read_text(path), 1, []
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"\s*(\[\s*)?\{", content)
     try:
-        for line, row in _json_rows(content) if is_json else _csv_rows(content, columns):  # noqa: B007
+        for line, row in _json_rows(content, columns) if is_json else _csv_rows(content, columns):  # noqa: B007
             parsed.append(parse(row))
     except _BadLine as bad:
         raise ConfigError(f"{path}:{bad.args[0]}: {bad.args[1]}") from None
@@ -41,25 +42,27 @@ def read_rows(path: Path, columns: Sequence[str], parse: Callable[[dict[str, Any
     return parsed
 
 
-def _json_rows(content: str) -> Rows:
+def _json_rows(content: str, columns: Sequence[str]) -> Rows:
     """Objects one after another, each on one line or on several, and within brackets or not."""
     content, decoder = content.rstrip(), json.JSONDecoder()
     at = counted = 0
     if content.lstrip().startswith("[") and content.endswith("]"):
         at, content = content.index("[") + 1, content[:-1]
-    line = 1
+    line, sample = 1, json.dumps({name: _SAMPLE[name] for name in columns})
     while (gap := _BETWEEN_ROWS.match(content, at)) and (at := gap.end()) < len(content):
         line, counted = line + content.count("\n", counted, at), at
         try:
             row, at = decoder.raw_decode(content, at)
         except (ValueError, RecursionError) as error:
             cause, stopped = getattr(error, "msg", "too large"), getattr(error, "lineno", line)
+            if slip := json_slip(error):
+                raise _BadLine(stopped, slip) from None
             where = f", at line {stopped}" if stopped != line else ""
             raise _BadLine(
-                line, f"this is not JSON ({cause}{where}). Write one object a line, like {_ROW}."
+                line, f"this is not JSON ({cause}{where}). Write one object a line, like {sample}."
             ) from None
         if not isinstance(row, dict):
-            raise _BadLine(line, f"this is not an object. Write one a line, like {_ROW}.")
+            raise _BadLine(line, f"this is not an object. Write one a line, like {sample}.")
         yield line, {key.strip().lower(): value for key, value in row.items()}
 
 
@@ -67,6 +70,8 @@ def _csv_rows(content: str, columns: Sequence[str]) -> Rows:
     if not content.strip():
         return
     lines = content.split("\n")
+    if content.lstrip().startswith("```"):
+        raise _BadLine(content.count("\n", 0, content.index("`")) + 1, f"{MARKDOWN_FENCE}.")
     # A spreadsheet may put a title, or the name of its delimiter, above the header.
     headers = [
         (index, delimiter, [name.strip().lower() for name in cells])
@@ -82,6 +87,8 @@ def _csv_rows(content: str, columns: Sequence[str]) -> Rows:
             f"Start the file with the header {','.join(columns)}.",
         )
     index, delimiter, names = header
+    if len(names) == 1:  # Nothing shows its delimiter, and a comma in a row is part of the text.
+        delimiter = _UNIT_SEPARATOR
     if twice := [name for name in columns if names.count(name) > 1]:
         raise _BadLine(index + 1, f"two columns are named `{twice[0]}`. Rename one.")
     for line, cells in _records("\n".join(lines[index + 1 :]), delimiter, index + 2):

@@ -1,6 +1,6 @@
 """A catalog without an agent file: tools as MCP or OpenAI list them, with the agent file's keys beside."""
 
-import json
+import difflib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,14 @@ from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import ConfigError
 from twogear.engine.schemas import schema_fault
 from twogear.engine.spec import ToolRules
-from twogear.textfiles import read_text
+from twogear.textfiles import read_json
 
 _SAMPLE = '[{"name": "get_order", "description": "Look up an order."}]'
 _SCHEMA_KEYS = ("inputschema", "input_schema", "parameters")
 
 
 def read_tools(path: Path) -> list[Tool]:
-    content = read_text(path)
-    try:
-        listed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        where, cause = getattr(error, "lineno", 1), getattr(error, "msg", "too large")
-        raise ConfigError(
-            f"{path}:{where}: this is not JSON ({cause}). Write a list like {_SAMPLE}."
-        ) from None
+    listed = read_json(path, f"Write a list like {_SAMPLE}.")
     for wrapper in ("result", "tools"):
         listed = listed.get(wrapper, listed) if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
@@ -74,6 +67,10 @@ def _tool(entry: Any) -> Tool:
     descriptor = Descriptor(name=name.strip(), description=fields.get("description", ""), input_schema=schema)
     if fault := schema_fault(schema):
         raise ValueError(f"the input schema of {name!r} is unusable: {fault}. Correct it.")
+    for key in sorted(fields.keys() - ToolRules.model_fields.keys()):
+        # Other keys are the list's own, but a misspelt one of these would leave a write counted as a read.
+        if meant := difflib.get_close_matches(key, ("risk", "effect", "approval"), n=1, cutoff=0.8):
+            raise ValueError(f"the key `{key}` is unknown. Did you mean `{meant[0]}`? Correct or remove it.")
     rules = {key: value for key, value in fields.items() if key in ToolRules.model_fields}
     rules |= {key: str(rules[key]).strip().lower() for key in ("risk", "effect") if key in rules}
     return Tool(descriptor=descriptor, rules=ToolRules.model_validate(_assumed(fields | rules) | rules))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from twogear.agent import Agent, read_agent_name
+from twogear.agentfile import finding
 from twogear.engine.errors import ConfigError, TwogearError
 from twogear.local.doctor import models, server, services, tools
 from twogear.local.doctor.findings import Finding, Patient, fault, guarded
@@ -22,8 +23,7 @@ def examine(agent: Path | None) -> Iterator[Finding]:
         return
     yield from guarded("traces", _examine_traces())
     patient = Patient()
-    has_file = agent or any(Path(name).exists() for name in ("agent.yaml", "agent.yml"))
-    if has_file or not (settings.url or settings.database_url):
+    if agent or finding.in_current_folder() or not (settings.url or settings.database_url):
         yield from guarded("agent", _examine_agent(agent or Path(), settings, patient))
     if settings.url:
         yield from guarded("api", server.examine(settings, patient))
@@ -42,6 +42,7 @@ def _examine_agent(path: Path, settings: Settings | None, patient: Patient) -> I
     agent = Agent.load(path)
     yield Finding("agent", "ok", f"{agent.name} loads from {agent.source}.")
     definition = yield from tools.examine(agent, patient)
+    yield from guarded("harness", tools.examine_harnesses(agent))
     if settings:
         yield from guarded("model", models.examine_system1(agent, definition, settings))
     yield from guarded("remote", models.examine_remote(agent, definition))

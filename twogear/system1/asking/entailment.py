@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from twogear.engine.errors import ConfigError
+from twogear.engine.errors import ConfigError, Unavailable
 from twogear.system1.backends.interface import cores
 from twogear.system1.backends.onnx_library import onnx_runtime, session_options
 from twogear.system1.calibration import Doubles
@@ -70,6 +70,8 @@ class EntailmentFiles:
                 f"The entailment model {name_or_folder!r} is not a folder, "
                 f"and the hub has no ONNX file of it. {_REMEDY}"
             ) from None
+        except Unavailable as error:  # Its remedy is for the key that names an encoder.
+            raise Unavailable(str(error).replace("system1.encoder", "system1.entailment")) from None
         graph = next(
             (folder / file for file in ONNX_FILES if (folder / file).is_file()), folder / "model.onnx"
         )

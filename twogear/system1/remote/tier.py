@@ -61,7 +61,9 @@ class RemoteTier:
     def __init__(self, spec: RemoteSpec, router: Router, lessons: Lessons, floors: Floors) -> None:
         """`router` is the agent file's, fitted from `lessons`, and `floors` are that file's too."""
         self.client = RemoteClient(spec, lessons.tools)
-        self.max_error, self.has_rows = lessons.max_error, bool(lessons.examples or lessons.calibration)
+        self.max_error = lessons.max_error
+        self.has_rows = bool(lessons.tools and (lessons.examples or lessons.calibration))
+        """Whether there is anything to calibrate on. With no tool there is no question to ask."""
         self._router, self._lessons, self._floors, self._second = (
             router,
             lessons,

@@ -1,0 +1,100 @@
+"""Asking System 1 with no services."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from twogear.agentfile import finding
+from twogear.cli.options import AsJson
+from twogear.cli.terminal import say_json, tell
+from twogear.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from twogear.engine.contracts import AgentState, DecisionOutput
+    from twogear.engine.policy import Policy
+    from twogear.system1.preflight import Preflight
+
+app = typer.Typer()
+
+
+@app.command()
+def decide(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="An AgentState, or JSON Lines of states or of text rows.")
+    ],
+    model: Annotated[Path | None, typer.Option(help="A bundle. [default: each state's own catalog]")] = None,
+    agent: Annotated[Path | None, typer.Option(help="An agent, for its tools, examples and policy.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="A policy file, in place of the agent's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask System 1 alone. Prints one decision a line, as JSON. No tool runs."""
+    from twogear.engine.policy import Policy
+    from twogear.system1.examples import state_from
+    from twogear.system1.rows import read_rows
+
+    states = read_rows(file, ("text",), state_from)
+    if not states:
+        raise ConfigError(f"""{file}: the file is empty. Write a state, or rows like {{"text": "Hello"}}.""")
+    if not (model or agent or all(state.tool_catalog for state in states)):
+        if not finding.in_current_folder():
+            raise ConfigError(
+                f"{file}: there are no tools to choose from. Give --model or --agent, or each state a `tool_catalog`."
+            )
+        agent = Path()
+    # An agent's tools are imported here. What they print must not end up among the decisions.
+    with redirect_stdout(sys.stderr):
+        rules = None
+        if policy:
+            from twogear.agent import read_policy
+
+            rules = Policy(read_policy(policy))
+        ask = _decider(model, agent, rules)
+    for state in states:
+        output = ask(state)
+        say_json(output.model_dump(mode="json", exclude=set() if output.issues else {"issues"}))
+
+
+def _decider(
+    model: Path | None, agent: Path | None, policy: "Policy | None"
+) -> Callable[["AgentState"], "DecisionOutput"]:
+    from twogear.settings import read_settings
+    from twogear.system1.bundle import Bundle
+    from twogear.system1.preflight import OwnCatalogs, Preflight
+
+    if agent:
+        preflight = _of_agent(agent, model, policy)
+    elif model:
+        bundle = Bundle.load(model)
+        preflight = Preflight(bundle.router(bundle.lessons, None), bundle.lessons.tools, policy)
+    else:
+        return OwnCatalogs(read_settings().cache, policy).decide
+    tell(preflight.router.explain())
+    return preflight.decide
+
+
+def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Preflight":
+    import asyncio
+
+    from twogear.agent import Agent
+    from twogear.engine.catalog import Definition
+    from twogear.engine.policy import Policy
+    from twogear.settings import read_settings
+    from twogear.system1.preflight import Preflight
+    from twogear.tools.toolbox import Toolbox
+    from twogear.worker.system1 import router_of
+
+    agent = Agent.load(path)
+    if agent.spec.system1.remote:
+        tell("Only jobs ask `system1.remote`. These are the local model's decisions.", color="yellow")
+
+    async def define() -> Definition:
+        async with Toolbox(agent.functions, agent.spec.mcp, agent.folder) as toolbox:
+            return agent.define(toolbox.offered())
+
+    definition = asyncio.run(define())
+    router = router_of(agent, definition, read_settings(), model)
+    return Preflight(router, list(definition.tools.values()), policy or Policy(agent.spec.policy))
