@@ -53,7 +53,7 @@ class Calibration:
 
     def confidence(self, evidence: Floats, risks: Sequence[str]) -> Doubles:
         slope, shift = np.array([self.by_risk.get(risk, self.scale) for risk in risks]).reshape(-1, 2).T
-        return _sigmoid(slope * (_with_constant(evidence) @ self.weights) + shift)
+        return sigmoid(slope * (_with_constant(evidence) @ self.weights) + shift)
 
 
 def fit_scale(log_odds: Doubles, right: Flags) -> list[float]:
@@ -64,7 +64,7 @@ def fit_scale(log_odds: Doubles, right: Flags) -> list[float]:
 
 
 def scaled(log_odds: Doubles, scale: Sequence[float]) -> Doubles:
-    return _sigmoid(scale[0] * log_odds + scale[1])
+    return sigmoid(scale[0] * log_odds + scale[1])
 
 
 def _regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles, pull: Doubles) -> Doubles:
@@ -74,7 +74,7 @@ def _regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles,
     inverse = np.linalg.inv(weighted.T @ features / 4 + np.diag(pull))
     point = start
     for _ in range(500):
-        point = point - inverse @ (weighted.T @ (_sigmoid(features @ point) - right) + pull * (point - start))
+        point = point - inverse @ (weighted.T @ (sigmoid(features @ point) - right) + pull * (point - start))
     return point
 
 
@@ -82,5 +82,5 @@ def _with_constant(columns: Floats | Doubles) -> Doubles:
     return np.column_stack([columns, np.ones(len(columns))])
 
 
-def _sigmoid(values: Doubles) -> Doubles:
+def sigmoid(values: Doubles) -> Doubles:
     return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 12))))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from twogear.system1.background import BACKGROUND
 from twogear.system1.bound import Bound, choose_bound
-from twogear.system1.calibration import Doubles, Flags
+from twogear.system1.calibration import Doubles, Flags, sigmoid
 from twogear.system1.compiler import Compiled, compile_example, example_text, is_follow_up
 from twogear.system1.encoder import Encoder, Floats
 from twogear.system1.examples import Example
@@ -84,7 +84,7 @@ class StepHead:
         right, near = chosen == labels[: len(rows)], evidence[:, 1] >= _MIN_SIMILARITY
         routed = near & (chosen < len(tools))
         scale = _calibrate(evidence[routed], right[routed])
-        bound = choose_bound(_sigmoid(evidence[routed] @ scale), right[routed], max_error)
+        bound = choose_bound(sigmoid(evidence[routed] @ scale), right[routed], max_error)
         return cls(tools, outcomes, situations, vectors, labels, weights.astype(np.float32), scale, bound)
 
     def knows(self, compiled: Compiled) -> bool:
@@ -98,7 +98,7 @@ class StepHead:
         kernel, similarity = _likeness(vector[None], [situation], self.vectors, self.situations)
         scores = kernel @ self.weights
         (label,), evidence = _choose(scores, similarity, self.labels)
-        confidence = float(_sigmoid(evidence @ self.scale)[0]) if evidence[0, 1] >= _MIN_SIMILARITY else 0.0
+        confidence = float(sigmoid(evidence @ self.scale)[0]) if evidence[0, 1] >= _MIN_SIMILARITY else 0.0
         shares = scores[0].clip(1e-9)
         rest = np.delete(shares, label).sum() or 1.0
         ranking = [
@@ -188,11 +188,5 @@ def _calibrate(evidence: Doubles, right: Flags) -> Doubles:
     # This bound on the Hessian makes every step an improvement.
     inverse, scale = np.linalg.inv(evidence.T @ evidence / 4 + pull), _PRIOR
     for _ in range(300):
-        scale = scale - inverse @ (
-            evidence.T @ (_sigmoid(evidence @ scale) - right) + pull @ (scale - _PRIOR)
-        )
+        scale = scale - inverse @ (evidence.T @ (sigmoid(evidence @ scale) - right) + pull @ (scale - _PRIOR))
     return scale
-
-
-def _sigmoid(values: Doubles) -> Doubles:
-    return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 12))))
