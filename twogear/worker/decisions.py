@@ -26,7 +26,7 @@ from twogear.store.journal import Journal
 from twogear.tools.toolbox import Offer
 from twogear.worker.reconciler import every
 from twogear.worker.running import Running, running
-from twogear.worker.system1 import load_system1
+from twogear.worker.system1 import close_system1, load_system1
 
 # Longer than a job worker goes on believing that this one is here.
 _PARTING_SECONDS = 1.0
@@ -98,6 +98,9 @@ async def decision_worker(
             group.create_task(keep_reporting())
             group.create_task(every(REFRESH_SECONDS, lineups.refresh))
 
-    async with running(worker, chores(), explanation) as state:
-        await report()
-        yield state
+    try:
+        async with running(worker, chores(), explanation) as state:
+            await report()
+            yield state
+    finally:
+        await close_system1(router)

@@ -32,7 +32,7 @@ from twogear.tools.toolbox import Toolbox
 from twogear.worker.learning import LearningActivities
 from twogear.worker.reconciler import Reconciler
 from twogear.worker.running import Running, running
-from twogear.worker.system1 import load_system1
+from twogear.worker.system1 import close_system1, load_system1
 from twogear.workflows.job import JobWorkflow
 from twogear.workflows.learning import LearningWorkflow
 
@@ -79,6 +79,7 @@ async def job_worker(
         toolbox = await stack.enter_async_context(Toolbox(functions, agent.spec.mcp, agent.folder))
         definition = await _register(database, agent, agent.define(toolbox.offered()))
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
+        stack.push_async_callback(close_system1, router)
         lineups = await _register_model(database, agent, definition, router, shadow=shadow)
         learning = LearningActivities(agent, database, lineups) if lineups else None
         if shadow and agent.spec.system1.mode is None:

@@ -43,6 +43,11 @@ def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tu
     return router, False, f"{router.explain()} {where}"
 
 
+async def close_system1(router: Router | None) -> None:
+    if isinstance(router, EquippedRouter) and router.remote:
+        await router.remote.client.close()
+
+
 def router_of(agent: Agent, definition: Definition, settings: Settings, model: Path | None = None) -> Router:
     """`model` stands in for the agent's `system1.model`."""
     return _placed_router(agent, definition, settings, model)[0]

@@ -104,6 +104,10 @@ class RemoteClient:
             reply.input_tokens = self.estimate(text).input_tokens
         return reply
 
+    async def close(self) -> None:
+        if client := vars(self).pop("_client", None):  # It is made at the first request.
+            await client.aclose()
+
     async def _vote(self, text: str, reply: Reply) -> Vote:
         """A catalog past the option limit is asked in groups, and then each group's best against each other."""
         groups = self._groups
