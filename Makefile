@@ -9,6 +9,9 @@ TORCH_PINS := torch==2.13.0 transformers==5.27.1 tokenizers==0.23.3 onnx==1.24.0
 TORCH_TESTS ?= torch
 PACKAGES_OF := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
+# Tests run side by side, where numpy's and torch's own threads would only spin.
+test test-torch: export OMP_NUM_THREADS = 1
+
 .PHONY: setup run test test-torch lint
 
 setup: $(INSTALLED)
@@ -32,14 +35,14 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install $(PIP_FLAGS) -c constraints.txt -e ".[dev]"
 	@touch $@
 
 $(TORCH_INSTALLED): $(INSTALLED) Makefile
 	$(BIN)/python -m venv --clear --without-pip .venv-torch
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES_OF))')" \
 		> "$$($(TORCH_BIN)/python $(PACKAGES_OF))/base.pth"
-	$(TORCH_BIN)/python -m pip install --no-compile $(TORCH_PINS)
+	$(TORCH_BIN)/python -m pip install --quiet --no-compile $(TORCH_PINS)
 	@touch $@
 
 $(BIN)/pip:

@@ -46,13 +46,13 @@ class Registry:
         # A stale router is not what its version stands for, and decides nothing.
         if router is None or router.stale:
             return
-        encoder = router._encoder
+        encoder = router.encoder
         self._encoders.setdefault(encoder.identity, encoder)
         async with self._database.transaction(tenant) as connection:
             if await models.exists(connection, agent, router.version):
                 return
             await _save_files(connection, encoder)
-            facts, arrays = Fitted(router.version, router._model, router._skills).to_parts()
+            facts, arrays = Fitted(router.version, router.model, router.skills).to_parts()
             heads = pack(arrays, {"facts": json.dumps(facts)})
             await models.save(
                 connection, agent, router.version, StoredModel(encoder.identity, router.max_error, heads)

@@ -44,7 +44,7 @@ class Retrainer:
                 return "in_canary"
             if not rows:
                 return "no_labels"
-            base, encoder = await asyncio.to_thread(self._file_lessons), self._lineups.file_router._encoder
+            base, encoder = await asyncio.to_thread(self._file_lessons), self._lineups.file_router.encoder
             lessons = base.for_tools(base.tools, [each.example for each in rows])
             version = await asyncio.to_thread(lessons.version, encoder)
             if version in (before.champion or self._lineups.file_router.version, before.challenger):

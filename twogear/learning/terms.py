@@ -38,7 +38,7 @@ class _Model:
         return decide(opinion=opinion_in(remote)) if remote and remote["basis"] == tier.basis else None
 
     def choose(self, text: str, options: list[list[str]], *, pick: bool) -> Choice:
-        return choose(self.router._encoder, text, options, pick=pick)
+        return choose(self.router.encoder, text, options, pick=pick)
 
 
 class OtherTerms:

@@ -16,9 +16,9 @@ def next_call(
     router: Router, state: AgentState, *, audit_id: str, policy_version: str, opinion: Opinion | None = None
 ) -> Question[Decision]:
     decide = partial(router.decide, state, audit_id=audit_id, policy_version=policy_version, opinion=opinion)
-    return Question(router._encoder, decide, lambda: [compile_state(state).text])
+    return Question(router.encoder, decide, lambda: [compile_state(state).text])
 
 
 def one_of(router: Router, text: str, options: Sequence[Sequence[str]], *, pick: bool) -> Question[Choice]:
     """Its text and options are a batch already."""
-    return Question(router._encoder, partial(choose, router._encoder, text, options, pick=pick))
+    return Question(router.encoder, partial(choose, router.encoder, text, options, pick=pick))

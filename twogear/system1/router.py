@@ -62,9 +62,9 @@ class Router:
         stale: str | None = None,
     ) -> None:
         """`stale` says why the bundle does not fit. Every decision then escalates with `stale_model`."""
-        self._encoder, self._model, self._skills = encoder, model, skills
+        self.encoder, self.model, self.skills = encoder, model, skills
         self._tools = {tool.name: tool for tool in tools}
-        self._names, self._measured = frozenset(self._tools), frozenset(model.measured)
+        self._names, self.measured = frozenset(self._tools), frozenset(model.measured)
         self.version = version
         self.max_error = max_error
         self.stale = stale
@@ -78,7 +78,7 @@ class Router:
     def explain(self) -> str:
         if self.stale:
             return f"System 1 escalates every request: {self.stale}"
-        return explain(self._model, self._skills, self.max_error)
+        return explain(self.model, self.skills, self.max_error)
 
     def decide(
         self, state: AgentState, *, audit_id: str, policy_version: str, opinion: Opinion | None = None
@@ -119,17 +119,17 @@ class Router:
         return holds_instructions(state, named)
 
     def _open(self, state: AgentState, opinion: Opinion | None) -> _Case:
-        compiled, steps, bound = compile_state(state), self._skills.steps, self._model.bound
+        compiled, steps, bound = compile_state(state), self.skills.steps, self.model.bound
         narrowed = state.tool_catalog or state.policy.forbidden_tools
         text, offered = compiled.text, limits.offered(state, self._names) if narrowed else self._names
         # The candidates are the best of the tools on offer, so a narrower offer needs the whole ranking.
-        reading = self._model.read(self._encoder, text, None if narrowed else _CANDIDATES)
+        reading = self.model.read(self.encoder, text, None if narrowed else _CANDIDATES)
         case = partial(_Case, state, compiled, text, offered)
         if opinion and not compiled.is_follow_up:
             bound = replace(bound, threshold=opinion.threshold)
             return case(opinion.reading(reading.vector), bound, opinion.certified)
         if not compiled.is_follow_up:
-            measured = reading.tool is None or reading.tool in self._measured
+            measured = reading.tool is None or reading.tool in self.measured
             return case(reading, bound, bound.certified and measured)
         if steps and steps.knows(compiled):
             reading = steps.read(compiled, reading.vector)
@@ -138,7 +138,7 @@ class Router:
 
     def _doubt_about_tool(self, case: _Case) -> Refusal | None:
         state, compiled, reading = case.state, case.compiled, case.reading
-        if len(compiled.words) > MAX_CHARACTERS or not self._encoder.fits(case.text):
+        if len(compiled.words) > MAX_CHARACTERS or not self.encoder.fits(case.text):
             return Refusal("text_too_long")
         if compiled.answers and _is_closing(compiled):
             return _NOTHING_TO_CALL
@@ -174,7 +174,7 @@ class Router:
             return refusal
         if _repeats(tool, arguments.values, compiled):
             return Refusal("repeated_call")
-        precedent = self._skills.precedents.risk_of(tool.name, case.reading.vector)
+        precedent = self.skills.precedents.risk_of(tool.name, case.reading.vector)
         rated = raised_risk(tool, arguments.values, state.context, compiled.words)
         risk = higher(tool.rules.risk, rated, precedent)
         case.risk = risk if risk != tool.rules.risk else None
@@ -184,8 +184,8 @@ class Router:
 
     def _fill(self, case: _Case, tool: Tool) -> bool:
         """Sets the case's arguments, and says whether the tagger is sure enough of its part in them."""
-        compiled, tagger = case.compiled, self._skills.spans
-        sources = self._skills.sources.get(tool.name, {})
+        compiled, tagger = case.compiled, self.skills.spans
+        sources = self.skills.sources.get(tool.name, {})
         # Results from before a change of intent are about something else, unless the request points at them.
         events = [*(compiled.before if points_back(compiled.request) else ()), *compiled.since]
         read = partial(
@@ -219,7 +219,7 @@ class Router:
         return "ambiguous_intent" if asks_for_more(words, tool, done, self._tools, self._read) else None
 
     def _read(self, clause: str) -> Reading:
-        return self._model.read(self._encoder, encoder_text(clause), _CANDIDATES)
+        return self.model.read(self.encoder, encoder_text(clause), _CANDIDATES)
 
 
 def _is_closing(compiled: Compiled) -> bool:

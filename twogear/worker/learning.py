@@ -42,7 +42,7 @@ class LearningActivities:
             database, lineups, cache(partial(file_lessons, agent, lineups.definition))
         )
         self.lineups = lineups
-        self.watch = DriftWatch(database, agent.name, lineups.file_router._encoder)
+        self.watch = DriftWatch(database, agent.name, lineups.file_router.encoder)
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.tenants_with_labels, self.train, self.judge, self.check_drift]

@@ -111,7 +111,7 @@ def _by_head(head: QuestionHead, question: TextQuestion, state: Passages) -> _Fi
 
 
 def _offers_its_tools(router: Router, question: TextQuestion) -> bool:
-    tools = router._model.tools
+    tools = router.model.tools
     return (
         bool(tools)
         and question.type == "choice"
@@ -121,7 +121,7 @@ def _offers_its_tools(router: Router, question: TextQuestion) -> bool:
 
 def _by_router(router: Router, question: TextQuestion, state: Passages) -> _Finding:
     """Jobs take no decision on a text of several passages, so the calibration says nothing of one."""
-    model, whole = router._model, len(state.masked) == 1
+    model, whole = router.model, len(state.masked) == 1
     shares = dict(model.read_layers(state.whole[None]).ranking)
     shares[no_tool_option(model.tools)] = max(0.0, 1 - sum(shares.values()))
     calibrated = whole and model.bound.certified

@@ -74,7 +74,7 @@ class Models:
             router = await self._load(
                 (tenant, version), partial(registry.load, agent, version, [], tenant=tenant)
             )
-        encoder = router._encoder if router else await self._load("default", self._default_encoder)
+        encoder = router.encoder if router else await self._load("default", self._default_encoder)
         heads = {
             question: await self._load(own, partial(registry.load_question, agent, own))
             for question, own in offer.heads.items()

@@ -33,3 +33,8 @@ class Unusable(Exception):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads_a_pass() -> int:
+    """On a CPU. Several passes run at once, and threads that outnumber the cores mostly wait for each other."""
+    return max(1, min(4, cores() // 2))

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from twogear.system1.backends.interface import Floats, Texts, cores
+from twogear.system1.backends.interface import Floats, Texts, threads_a_pass
 from twogear.system1.backends.onnx_library import onnx_runtime, session_options
 from twogear.system1.backends.protobuf import field
 
@@ -19,7 +19,7 @@ class OnnxOnCpu:
     def __init__(self, graph: bytes) -> None:
         self.precision = "int8" if b"MatMulInteger" in graph or b"QuantizeLinear" in graph else "fp32"
         graph, middle = _with_middle_layer(graph)
-        options = session_options(max(1, min(4, cores() // 2)))
+        options = session_options(threads_a_pass())
         self._session = onnx_runtime().InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         outputs = [entry.name for entry in self._session.get_outputs()]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from twogear.system1.backends.interface import GPU_BATCH, Floats, Texts, Unusable
+from twogear.system1.backends.interface import GPU_BATCH, Floats, Texts, Unusable, threads_a_pass
 from twogear.system1.backends.network import Affine, Attention, Network
 from twogear.system1.backends.shapes import PACK_SIZES, Pack, most_texts, packs, rounded_up
 from twogear.system1.tokens import WINDOW
@@ -123,6 +123,7 @@ class TorchOnCpu:
     name, device, precision, batch_size = "torch", "cpu", "fp32", 1
 
     def __init__(self, network: Network) -> None:
+        torch.set_num_threads(threads_a_pass())
         self._weights = Weights(network, "cpu", torch.float32)
 
     def pooled(self, texts: Texts) -> Floats:

@@ -133,8 +133,8 @@ class RemoteTier:
         """Labelled rows like the requests that it will get. As a second tier it gets only the hard ones."""
         lessons, router = self._lessons, self._router
         if self._second:
-            model, rows = router._model, []
-            for held_out, choices in score_held_out(router._encoder, lessons, model.head):
+            model, rows = router.model, []
+            for held_out, choices in score_held_out(router.encoder, lessons, model.head):
                 labels = choices.label.tolist()
                 sureness = model.calibration.confidence(
                     choices.evidence, [model.risks[each] for each in labels]
@@ -149,7 +149,7 @@ class RemoteTier:
             ]
         # Rows that differ only in their values are one request to the remote model, and one piece of evidence.
         distinct = {
-            (row.label, row.words): (row, asked) for row, asked in rows if router._encoder.fits(row.text)
+            (row.label, row.words): (row, asked) for row, asked in rows if router.encoder.fits(row.text)
         }
         rows = [
             distinct[key]
@@ -181,7 +181,7 @@ class RemoteTier:
     def _is_unsure(self, router: Router, tool: str, confidence: float, *, fits: bool) -> bool:
         """Whether the local head's choice would not be taken, whatever its arguments."""
         risk = self._tools[tool].rules.risk
-        measured: Collection[str] = router._measured
+        measured: Collection[str] = router.measured
         if not fits or (risk != "low" and not (router.certified and tool in measured)):
             return True
         return bool(confidence < max(router.threshold, self._floors.for_risk(risk)))
