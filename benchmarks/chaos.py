@@ -113,7 +113,7 @@ class Saboteur(threading.Thread):
         self._cluster, self._draw, self._pause = cluster, draw, pause
         self._workers = [cluster.ready(worker) for worker in (cluster.start_worker(), cluster.start_worker())]
         self.kills: Counter[str] = Counter()
-        self.done = threading.Event()
+        self.done, self.struck_all = threading.Event(), threading.Event()
 
     def run(self) -> None:
         while True:
@@ -121,6 +121,8 @@ class Saboteur(threading.Thread):
                 if self.done.wait(self._draw.uniform(0, 2 * self._pause)):
                     return
                 self.kills[victim] += self._kill(victim, self._draw.randrange(2))
+                if all(self.kills[each] for each in VICTIMS):
+                    self.struck_all.set()
 
     def _kill(self, victim: str, which: int) -> bool:
         cluster, worker = self._cluster, self._workers[which]
@@ -161,11 +163,18 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         ledger = Path(folder) / "ledger.db"
         with Cluster(Path(folder), _agent(llm.url, ledger)) as cluster, cluster.client() as client:
             saboteur = Saboteur(cluster, draw, arguments.pause)
+
+            def handle(order: Order) -> str:
+                # However fast the machine, every kind of kill comes before the last job.
+                if order is orders[-1]:
+                    saboteur.struck_all.wait(_LOST_AFTER_SECONDS)
+                return _see_through(client, order, ledger)
+
             saboteur.start()
             try:
                 with ThreadPoolExecutor(40) as people:
                     statuses: Counter[str] = Counter()
-                    for status in people.map(lambda order: _see_through(client, order, ledger), orders):
+                    for status in people.map(handle, orders):
                         statuses[status] += 1
                         if statuses.total() % 50 == 0:
                             print(f"{statuses.total()} jobs, {saboteur.kills.total()} kills", file=sys.stderr)

@@ -28,6 +28,8 @@ def create_app(service: Service) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         openapi_url="/api/openapi.json",
+        # Its own spans and logs quote addresses and exceptions, to whichever provider a tool has set up.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
     app.add_middleware(RequestGuard)

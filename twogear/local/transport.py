@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
+from twogear import tls
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError, Unavailable
 from twogear.engine.views import to_json
 from twogear.local.endpoint import Endpoint
@@ -78,6 +79,7 @@ class Transport:
             | ({"authorization": f"Bearer {key}"} if key else {}),
             # A proxy from the environment cannot reach this machine's loopback, and should not see the key.
             trust_env=parts.hostname not in ("127.0.0.1", "localhost", "::1"),
+            verify=tls.trusted(),
             # Shorter than the server's keep-alive, so that no request meets a closing connection.
             limits=httpx2.Limits(keepalive_expiry=2),
         )

@@ -8,6 +8,7 @@ from typing import Any
 import httpx2
 import openai
 
+from twogear import tls
 from twogear.engine.spec import System2Spec
 from twogear.system2.failures import PlannerFailure, http_failure
 
@@ -34,6 +35,7 @@ class Provider:
             base_url=_checked(url or "https://api.openai.com/v1"),
             api_key=self._key or "unused",
             max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(verify=tls.trusted()),
         )
         self._host = self._client.base_url.netloc.decode()
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
+from twogear import tls
 from twogear.engine.limits import MAX_RESULT_BYTES
 from twogear.engine.spec import HarnessSpec
 from twogear.tools.outcome import Status
@@ -70,6 +71,7 @@ class Harness:
             base_url=f"{spec.url.rstrip('/').removesuffix('/v1')}/v1",
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=_TIMEOUT,
+            verify=tls.trusted(),
         )
 
     async def close(self) -> None:

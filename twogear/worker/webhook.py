@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import httpx2
 
+from twogear import tls
 from twogear.engine.spec import Webhook
 from twogear.faults import log
 from twogear.store import inbox
@@ -31,7 +32,7 @@ async def announce(database: Database, agent: str, webhook: Webhook) -> None:
     async with database.transaction(NO_TENANT) as connection:
         due = await inbox.take_announcements(connection, agent)
     if due:
-        async with httpx2.AsyncClient(timeout=10) as http:
+        async with httpx2.AsyncClient(timeout=10, verify=tls.trusted()) as http:
             await asyncio.gather(*(_send(database, http, webhook, tenant, item) for tenant, item in due))
 
 
