@@ -19,6 +19,9 @@ _LONE_ROW_WEIGHT = 15.0
 _FEW_ROWS = 20
 _MIN_SIMILARITY = 0.3
 _ROWS_AT_ONCE = 512
+# Past this, reading every row and kernel weight takes about as long as the encoder does.
+_MOST_CLASSES_COMPARED = 256
+_SHORTLIST = 24
 _LEAST_RIVALS = np.array([[0], [0], [0], [-np.inf]], dtype=np.float32)
 
 
@@ -68,10 +71,16 @@ class Head:
         # The nearest row, the kernel, the centre and the logit, in one array so that each step is one call.
         scores = np.zeros((4, len(layers), self.weights.shape[1]), dtype=np.float32)
         nearest, kernel, central, logits = scores
-        self._compare(layers[:, 0], nearest, kernel)
         np.matmul(layers[:, 0], self.centres.T, out=central)
         np.matmul(_joined(layers), self.weights, out=logits)
         lone, usage = self._priors
+        if len(lone) <= _MOST_CLASSES_COMPARED:
+            self._compare(layers[:, 0], nearest, kernel)
+        else:
+            nearest[:] = central
+            for row, vector in enumerate(layers[:, 0]):
+                rankings = logits[row] + lone * central[row] + usage, central[row]
+                self._compare_likeliest(vector, rankings, nearest[row], kernel[row])
         log_p = log_softmax(logits + _KERNEL_WEIGHT * kernel + lone * nearest + usage)
         rows, label = np.arange(len(layers)), log_p[:, :-1].argmax(axis=1)
         probabilities, best, own = np.exp(log_p), log_p[rows, label], scores[:, rows, label]
@@ -108,6 +117,26 @@ class Head:
             cosines = vectors[rows] @ self.vectors.T
             nearest[rows, classes] = np.maximum.reduceat(cosines, starts, axis=1)
             kernel[rows] = kernel_of(cosines[:, self.landmarks]) @ self.landmark_weights
+
+    def _compare_likeliest(
+        self, vector: Floats, rankings: tuple[Floats, ...], nearest: Floats, kernel: Floats
+    ) -> None:
+        """The same for one text, but only for "none" and the first classes of each ranking."""
+        marks, weights_by_class, bounds = self._by_class
+        firsts = (np.argpartition(ranking, -_SHORTLIST)[-_SHORTLIST:] for ranking in rankings)
+        listed = np.unique(np.concatenate([*firsts, [len(nearest) - 1]]))
+        kernel[listed] = weights_by_class[listed] @ kernel_of(marks @ vector)
+        listed = listed[bounds[listed] < bounds[listed + 1]]
+        counts = bounds[listed + 1] - bounds[listed]
+        starts = np.cumsum(counts) - counts
+        rows = np.arange(counts.sum()) + np.repeat(bounds[listed] - starts, counts)
+        nearest[listed] = np.maximum.reduceat(self.vectors[rows] @ vector, starts)
+
+    @cached_property
+    def _by_class(self) -> tuple[Floats, Floats, Labels]:
+        """The landmarks, each class's kernel weights, and where each class's rows begin."""
+        bounds = np.searchsorted(self.labels, np.arange(self.weights.shape[1] + 1))
+        return self.vectors[self.landmarks], np.ascontiguousarray(self.landmark_weights.T), bounds
 
 
 def _shapes(vectors: Floats, labels: Labels, classes: int) -> tuple[Floats, Floats]:

@@ -12,7 +12,7 @@ from twogear.system1 import skills
 from twogear.system1.encoder import Encoder
 from twogear.system1.examples import Example
 
-RECIPE: tuple[int, ...] = (6, skills.RECIPE)
+RECIPE: tuple[int, ...] = (7, skills.RECIPE)
 """Raise the first number whenever the same inputs would give another model, or stored fits outlive the change."""
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 

@@ -1,0 +1,35 @@
+"""A large catalog's shortlist gives what comparing every tool gives."""
+
+import numpy as np
+import pytest
+
+from twogear.system1 import head
+from twogear.system1.head import Head
+
+TOOLS = 300
+
+
+def unit(vectors):
+    return (vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)).astype(np.float32)
+
+
+@pytest.mark.parametrize("none_has_rows", [False, True])
+def test_the_shortlist_keeps_the_choice_and_its_evidence(monkeypatch, none_has_rows):
+    draw = np.random.default_rng(0)
+    # Tools come in families of five that resemble each other, and have one to four rows each.
+    centres = draw.normal(size=(TOOLS // 5 + 1, 2, 96)).repeat(5, axis=0)[: TOOLS + 1]
+    centres += 0.7 * draw.normal(size=centres.shape)
+    classes = np.arange(TOOLS + none_has_rows)
+    labels = classes.repeat(1 + classes % 4)
+    rows, texts = (unit(centres[at] + 0.6 * draw.normal(size=(len(at), 2, 96))) for at in (labels, classes))
+    fitted = Head.fit(rows, labels, TOOLS + 1)
+
+    shortlisted = fitted.choose(texts)
+    monkeypatch.setattr(head, "_MOST_CLASSES_COMPARED", TOOLS + 1)
+    whole = fitted.choose(texts)
+
+    assert not np.array_equal(shortlisted.probabilities, whole.probabilities)
+    assert (whole.label == classes).mean() > 0.9
+    assert (shortlisted.label == whole.label).all() and (shortlisted.fits == whole.fits).all()
+    assert np.abs(shortlisted.probabilities - whole.probabilities).max() < 0.02
+    assert np.abs(shortlisted.evidence[:, 1::2] - whole.evidence[:, 1::2]).max() < 1e-4
