@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from twogear.worker.services import Services
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+gc.set_threshold(20_000)  # As the command does.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -50,9 +50,15 @@ def install(app: FastAPI) -> None:
 class _Measured:
     def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute]) -> None:
         self._app = app
-        # An included route's own `path` lacks its prefix.
-        self._templates = {id(each.original_route): each.path for each in iter_route_contexts(routes)}
+        self._unread = iter_route_contexts(routes)
+        self._templates: dict[int, str | None] = {}
         self._tracer = traces.tracer()
+
+    def _template(self, route: BaseRoute | None) -> str | None:
+        """An included route's own `path` lacks its prefix. Reading a router builds it, so that waits for need."""
+        while route and id(route) not in self._templates and (each := next(self._unread, None)):
+            self._templates[id(each.original_route)] = each.path
+        return self._templates.get(id(route))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -64,7 +70,7 @@ class _Measured:
             nonlocal answered
             if message["type"] == "http.response.start":
                 answered = True
-                route = self._templates.get(id(scope.get("route"))) or "unrouted"
+                route = self._template(scope.get("route")) or "unrouted"
                 _note(scope, route, message["status"], time.perf_counter() - began, span)
             await send(message)
 

@@ -1,5 +1,6 @@
 """The `twogear` command."""
 
+import gc
 import io
 import logging
 import os
@@ -52,6 +53,7 @@ def _configure_log() -> bool:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # At the default, collecting takes a tenth of a command's start.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from importlib.metadata import version
 
 from temporalio.client import Client
 from temporalio.worker import Worker
@@ -72,6 +73,7 @@ async def decision_worker(
         temporal,
         task_queue=decision_queue(agent.name),
         activities=[activities.decide],
+        build_id=version("twogear"),
         max_concurrent_activities=256,
         graceful_shutdown_timeout=timedelta(seconds=10),
     )

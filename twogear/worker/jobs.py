@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
+from importlib.metadata import version
 
 from temporalio.client import Client
 from temporalio.worker import Worker
@@ -97,6 +98,7 @@ async def job_worker(
             task_queue=task_queue(agent.name),
             workflows=[JobWorkflow, LearningWorkflow] if learning else [JobWorkflow],
             activities=activities.all() + (learning.all() if learning else []),
+            build_id=version("twogear"),  # The default reads and hashes every loaded module.
             max_cached_workflows=300,
             # Enough to keep a worker busy, and few enough that none times out while it queues.
             max_concurrent_workflow_tasks=32,
