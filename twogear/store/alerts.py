@@ -47,7 +47,8 @@ async def claim_check(
     row = await connection.fetchrow(
         """WITH new AS (
                SELECT tenant, number FROM jobs
-               WHERE agent = $1 AND number > coalesce((SELECT last_job FROM drift_watches WHERE agent = $1), 0)
+               WHERE agent = $1
+                   AND number > (SELECT coalesce((SELECT last_job FROM drift_watches WHERE agent = $1), 0))
                ORDER BY number DESC LIMIT greatest($3, 1))
            INSERT INTO drift_watches AS old (tenant, agent, last_job)
            SELECT current_setting('twogear.tenant'), $1, coalesce(max(number), 0) FROM new HAVING count(*) >= $3

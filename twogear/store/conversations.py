@@ -52,7 +52,7 @@ async def newest(
     connection: Connection, *, agent: str | None, before: str | None, limit: int
 ) -> list[Conversation]:
     which = """($1::text IS NULL OR agent = $1)
-        AND number < coalesce((SELECT number FROM jobs WHERE uid = $2), 9223372036854775807)
+        AND number < (SELECT coalesce((SELECT number FROM jobs WHERE uid = $2), 9223372036854775807))
         ORDER BY number DESC LIMIT $3"""
     return await _select(connection, which, agent, before, limit)
 

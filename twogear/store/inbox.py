@@ -56,7 +56,7 @@ async def pending(
     elif item is not None:
         which, key = "id = ANY ($2::text[])", [item]
     else:
-        which = "number > coalesce((SELECT number FROM inbox WHERE id = ANY ($2::text[])), 0)"
+        which = "number > (SELECT coalesce((SELECT number FROM inbox WHERE id = ANY ($2::text[])), 0))"
         key = [after] if after else []
     rows = await connection.fetch(
         f"""SELECT item.id, jobs.id AS job, agent, at, data, body

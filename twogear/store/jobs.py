@@ -58,7 +58,8 @@ async def view(connection: Connection, ref: JobRef) -> dict[str, Any]:
 async def newest(
     connection: Connection, *, status: str | None, before: str | None, limit: int
 ) -> list[dict[str, Any]]:
-    which = "number < coalesce((SELECT number FROM jobs WHERE id = $2), 9223372036854775807)"
+    # Under row-level security, `coalesce` bounds an index scan only from inside a subquery.
+    which = "number < (SELECT coalesce((SELECT number FROM jobs WHERE id = $2), 9223372036854775807))"
     which += " AND status = $3" if status else ""
     views = await _views(
         connection, f"{which} ORDER BY number DESC LIMIT $1", limit, before, *filter(None, [status])
