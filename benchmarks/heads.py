@@ -36,10 +36,12 @@ def _detection(pairs: list[tuple[bool, bool]]) -> Row:
 
 def _actions() -> Row:
     agent = Agent.load(_SHOP)
+    # The cases were written for single calls, so the shop's playbooks are left out.
     tools = [
         Tool(descriptor=f.descriptor, rules=agent.spec.tools[f.descriptor.name]) for f in agent.functions
     ]
-    router = fit_router(load_encoder(None, read_settings().cache), tools, agent.examples())
+    examples = [example for example in agent.examples() if example.tool not in agent.spec.playbooks]
+    router = fit_router(load_encoder(None, read_settings().cache), tools, examples)
     pairs = [
         (case["action"], decide(router, AgentState.model_validate(case["state"])).output.decision)
         for case in rows_of(_CASES / "actions.jsonl")
