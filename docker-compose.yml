@@ -1,4 +1,4 @@
-# The production shape. docs/deployment.md explains the variables.
+# The production shape. docs/how-to/deployment.md explains the variables.
 name: twogear
 
 x-twogear: &twogear
@@ -6,7 +6,7 @@ x-twogear: &twogear
   init: true
   restart: unless-stopped
   environment: &settings
-    TWOGEAR_DATABASE_URL: postgresql://twogear_service:${TWOGEAR_SERVICE_PASSWORD:?see docs/deployment.md}@postgres:5432/twogear
+    TWOGEAR_DATABASE_URL: postgresql://twogear_service:${TWOGEAR_SERVICE_PASSWORD:?see docs/how-to/deployment.md}@postgres:5432/twogear
     TWOGEAR_TEMPORAL_ADDRESS: temporal:7233
     TWOGEAR_TEMPORAL_NAMESPACE: ${TWOGEAR_TEMPORAL_NAMESPACE:-default}
     # Probes and metrics, with no key. The port is not published: only other containers reach it.
@@ -51,10 +51,10 @@ services:
     command: [postgres, -c, max_connections=300]
     shm_size: 256mb
     environment:
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?see docs/deployment.md}
-      TWOGEAR_OWNER_PASSWORD: ${TWOGEAR_OWNER_PASSWORD:?see docs/deployment.md}
-      TWOGEAR_SERVICE_PASSWORD: ${TWOGEAR_SERVICE_PASSWORD:?see docs/deployment.md}
-      TEMPORAL_DB_PASSWORD: ${TEMPORAL_DB_PASSWORD:?see docs/deployment.md}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?see docs/how-to/deployment.md}
+      TWOGEAR_OWNER_PASSWORD: ${TWOGEAR_OWNER_PASSWORD:?see docs/how-to/deployment.md}
+      TWOGEAR_SERVICE_PASSWORD: ${TWOGEAR_SERVICE_PASSWORD:?see docs/how-to/deployment.md}
+      TEMPORAL_DB_PASSWORD: ${TEMPORAL_DB_PASSWORD:?see docs/how-to/deployment.md}
     volumes:
       - postgres:/var/lib/postgresql
       - ./deploy/postgres-init.sql:/docker-entrypoint-initdb.d/twogear.sql:ro
@@ -68,7 +68,7 @@ services:
     <<: *temporal-tools
     command: [/deploy/temporal-schema.sh]
     environment:
-      SQL_PASSWORD: ${TEMPORAL_DB_PASSWORD:?see docs/deployment.md}
+      SQL_PASSWORD: ${TEMPORAL_DB_PASSWORD:?see docs/how-to/deployment.md}
     depends_on:
       postgres: {condition: service_healthy}
 
@@ -80,7 +80,7 @@ services:
       DB_PORT: 5432
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: temporal
-      POSTGRES_PWD: ${TEMPORAL_DB_PASSWORD:?see docs/deployment.md}
+      POSTGRES_PWD: ${TEMPORAL_DB_PASSWORD:?see docs/how-to/deployment.md}
       BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/config/dynamicconfig/twogear.yaml
       TEMPORAL_VERSION_CHECK_DISABLED: 1
@@ -119,7 +119,7 @@ services:
     build: .
     command: [migrate]
     environment:
-      TWOGEAR_DATABASE_URL: postgresql://twogear_owner:${TWOGEAR_OWNER_PASSWORD:?see docs/deployment.md}@postgres:5432/twogear
+      TWOGEAR_DATABASE_URL: postgresql://twogear_owner:${TWOGEAR_OWNER_PASSWORD:?see docs/how-to/deployment.md}@postgres:5432/twogear
     depends_on:
       postgres: {condition: service_healthy}
 

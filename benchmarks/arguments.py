@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState, Decision
-from twogear.engine.spec import ToolRules
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import AgentState, Decision
 from twogear.settings import read_settings
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
+from twogear.system1.data.examples import Example
+from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
 from twogear.system1.router import Router
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.trained import fit_router
 
 Row = dict[str, Any]
 

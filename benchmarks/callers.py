@@ -4,9 +4,8 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from twogear.engine.contracts import AgentState, Decision
-from twogear.system1.batcher import Batcher
-from twogear.system1.questions import next_call
+from twogear.schemas.system1 import AgentState, Decision
+from twogear.serving.batcher import Batcher, next_call
 from twogear.system1.router import Router
 
 

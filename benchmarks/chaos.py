@@ -26,7 +26,7 @@ from benchmarks import bank
 from benchmarks.cluster import Cluster
 from tests.support.scripted_llm import Move, ScriptedLLM, Seen, answer, calls
 from twogear.engine.errors import Conflict, Unavailable
-from twogear.engine.views import Item
+from twogear.schemas.api import Item
 
 VICTIMS = ("worker", "worker", "bank", "bank", "postgres", "temporal", "api")
 CALL_SECONDS = 8

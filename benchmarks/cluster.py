@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import twogear
+from twogear.launch.embedded import Services
 from twogear.settings import Settings
-from twogear.worker.services import Services
 
 
 class Cluster:

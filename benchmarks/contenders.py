@@ -21,7 +21,7 @@ from benchmarks.cluster import Cluster
 from benchmarks.environments import python_with
 from benchmarks.peers.ledger import goal_of, read_goal
 from tests.support.scripted_llm import Move, ScriptedLLM, Seen, raw
-from twogear.engine.commands import JobRef
+from twogear.engine.job.commands import JobRef
 
 # The process that serves each contender, and what it is asked to run.
 CONTENDERS = {

@@ -20,18 +20,17 @@ import numpy as np
 from benchmarks.callers import decisions_a_second, one_at_a_time
 from benchmarks.environments import python_with
 from benchmarks.routing import sample
-from twogear.engine.catalog import Tool
 from twogear.engine.errors import ConfigError
+from twogear.engine.spec.catalog import Tool
+from twogear.serving.batcher import Batcher
 from twogear.settings import read_settings
-from twogear.system1.backends.interface import cores
-from twogear.system1.batcher import Batcher
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example, read_examples
-from twogear.system1.fitted import Fitted
-from twogear.system1.lessons import Lessons
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.interface import cores
+from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
 from twogear.system1.router import Router
-from twogear.system1.toolsfile import read_tools, tools_from
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.trained import TrainedModel
 
 _PEERS = ("torch==2.13.0", "transformers==5.27.1", "semantic-router==1.1.1")
 _CALLERS, _TORCH_BATCH = 64, 32
@@ -50,7 +49,7 @@ def measure(arguments: Namespace) -> dict[str, Any]:
     folder = arguments.data / "banking77"
     tools, examples = _taught(folder, arguments.shots)
     val, test = (read_examples(folder / f"{split}.jsonl", _names(tools)) for split in ("val", "test"))
-    lessons = Lessons(tools, examples, calibration=val)
+    lessons = TrainingSet(tools, examples, calibration=val)
     texts = itertools.cycle(row.text for row in random.Random(0).sample(test, len(test)))
     router = _router(encoder, lessons)
     grown = [] if arguments.json else [_router(encoder, each) for each in _catalogs(lessons, arguments)]
@@ -138,9 +137,11 @@ def _percentiles(turns: list[list[float]]) -> dict[str, float]:
     return {f"p{rank}": round(1000 * float(np.percentile(turns, rank)), 2) for rank in (50, 99)}
 
 
-def _router(encoder: Encoder, lessons: Lessons) -> Router:
+def _router(encoder: Encoder, lessons: TrainingSet) -> Router:
     print(f"Fitting {len(lessons.tools)} tools, {len(lessons.examples)} examples", file=sys.stderr)
-    return Fitted.cached(RememberingEncoder(encoder), lessons, read_settings().cache).router(encoder, lessons)
+    return TrainedModel.cached(RememberingEncoder(encoder), lessons, read_settings().cache).router(
+        encoder, lessons
+    )
 
 
 def _names(tools: list[Tool]) -> set[str]:
@@ -152,7 +153,7 @@ def _taught(folder: Path, shots: int) -> tuple[list[Tool], list[Example]]:
     return tools, sample(read_examples(folder / "train.jsonl", _names(tools)), shots, 0)
 
 
-def _catalogs(base: Lessons, arguments: Namespace) -> Iterator[Lessons]:
+def _catalogs(base: TrainingSet, arguments: Namespace) -> Iterator[TrainingSet]:
     """BANKING77's tools among others from CLINC150, MetaTool and BFCL, each with the examples that it has."""
     others: dict[str, Tool] = {}
     examples: list[Example] = []
@@ -174,4 +175,4 @@ def _catalogs(base: Lessons, arguments: Namespace) -> Iterator[Lessons]:
         added = random.Random(0).sample(list(others.values()), size - len(own))
         names = _names(added)
         rows = [*base.examples, *(row for row in examples if row.tool in names)]
-        yield Lessons([*base.tools, *added], rows, calibration=base.calibration)
+        yield TrainingSet([*base.tools, *added], rows, calibration=base.calibration)

@@ -18,19 +18,19 @@ from typing import Any
 import numpy as np
 
 from benchmarks.callers import decide, decisions_a_second, one_at_a_time
-from twogear.engine.contracts import DecisionOutput
 from twogear.engine.errors import TwogearError
+from twogear.schemas.system1 import DecisionOutput
+from twogear.serving.batcher import Batcher
 from twogear.settings import read_settings
-from twogear.system1.backends.interface import GPU_BATCH, Unusable
-from twogear.system1.backends.network import Affine, Network
-from twogear.system1.backends.weights import modern_bert
-from twogear.system1.batcher import Batcher
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example, read_examples
-from twogear.system1.fitted import fit_router
-from twogear.system1.placement import backend_for, in_full_precision, place
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.encoder.interface import GPU_BATCH, Unusable
+from twogear.system1.encoder.model import Encoder, load_encoder
+from twogear.system1.encoder.network import Affine, Network
+from twogear.system1.encoder.placement import backend_for, in_full_precision, place
+from twogear.system1.encoder.weights import modern_bert
 from twogear.system1.router import Router
-from twogear.system1.toolsfile import read_tools, tools_from
+from twogear.system1.trained import fit_router
 
 _SHOP = Path(__file__).parents[1] / "examples" / "shop" / "examples.jsonl"
 _TOKENS = 128

@@ -6,15 +6,15 @@ from typing import Any
 
 from benchmarks.arguments import Row, decide, rows_of
 from twogear import Agent
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState
-from twogear.engine.repair import repair
-from twogear.engine.risk import raised_risk
-from twogear.engine.spec import ToolRules
+from twogear.engine.arguments.repair import repair
+from twogear.engine.policy.risk import raised_risk
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import AgentState
 from twogear.settings import read_settings
-from twogear.system1.encoder import load_encoder
-from twogear.system1.fitted import fit_router
-from twogear.system1.instructions import gives_instructions
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.heads.injection import gives_instructions
+from twogear.system1.trained import fit_router
 
 _CASES = Path(__file__).with_name("cases")
 _SHOP = Path(__file__).parents[1] / "examples" / "shop"

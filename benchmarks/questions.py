@@ -11,16 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twogear.learning.questions import figures_of_answers
+from twogear.learning.train.questions import figures_of_answers
 from twogear.settings import read_settings
-from twogear.system1.asking.described import Describer
-from twogear.system1.asking.entailment import Entailment, EntailmentFiles
-from twogear.system1.asking.forms import ChoiceQuestion, ScoreQuestion, TextQuestion, YesNoQuestion
-from twogear.system1.asking.passages import Passages
-from twogear.system1.asking.trained import Labelled, QuestionHead
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example, read_examples
-from twogear.system1.toolsfile import read_tools
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.toolsfile import read_tools
+from twogear.system1.encoder.model import Encoder, load_encoder
+from twogear.system1.questions.described import Describer, Passages
+from twogear.system1.questions.entailment import Entailment, EntailmentFiles
+from twogear.system1.questions.forms import ChoiceQuestion, ScoreQuestion, TextQuestion, YesNoQuestion
+from twogear.system1.questions.trained import Labelled, QuestionHead
 
 _YES_NO_QUESTIONS = 10
 _NUMBERS = ("zero", "one", "two", "three", "four", "five")

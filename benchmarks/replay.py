@@ -17,7 +17,7 @@ from rich.progress import Progress
 
 import twogear
 from benchmarks.shop_stream import SHOP
-from twogear.engine.views import AuditRecord
+from twogear.schemas.api import AuditRecord
 
 _ITEMS = ("mug", "kettle")
 _REQUESTS = (

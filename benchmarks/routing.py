@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import semantic_router_baseline
-from twogear.learning.evaluation import figures_of, outcomes_of
+from twogear.learning.train.evaluation import figures_of, outcomes_of
 from twogear.settings import read_settings
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example, read_examples
-from twogear.system1.fitted import Fitted
-from twogear.system1.lessons import Lessons
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.toolsfile import read_tools
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
 from twogear.system1.tensors import pack, unpack
-from twogear.system1.toolsfile import read_tools
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.trained import TrainedModel
 
 SETS = ("clinc150", "banking77", "metatool")
 _SHARES = ("accuracy", "ece", "brier", "coverage", "error")
@@ -74,9 +73,11 @@ def _measure_set(plain: Encoder, name: str, arguments: Namespace) -> dict[str, A
         )
         runs, baselines = [], []
         for examples in samples:
-            lessons = Lessons(tools, examples, 0.05, out_of_scope, () if arguments.cross_validate else val)
+            lessons = TrainingSet(
+                tools, examples, 0.05, out_of_scope, () if arguments.cross_validate else val
+            )
             started = time.perf_counter()
-            router = Fitted.fit(encoder, lessons).router(encoder, lessons)
+            router = TrainedModel.fit(encoder, lessons).router(encoder, lessons)
             seconds = time.perf_counter() - started
             runs.append(figures_of(outcomes_of(router, measured)) | {"fit_seconds": seconds})
             print(name, shots, {key: runs[-1][key] for key in (*_SHARES, "not_routed")}, file=sys.stderr)

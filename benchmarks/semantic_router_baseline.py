@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from twogear.learning.evaluation import Outcome, figures_of
+from twogear.learning.train.evaluation import Outcome, figures_of
 from twogear.settings import read_settings
-from twogear.system1.bound import Traffic, choose_bound, choose_bound_for
 from twogear.system1.compiler import example_text
-from twogear.system1.encoder import Encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitting import describe
-from twogear.system1.lessons import Lessons
+from twogear.system1.data.examples import Example
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import Encoder
+from twogear.system1.heads.threshold import Traffic, choose_bound, choose_bound_for
+from twogear.system1.train import describe
 
 _RELEASE = "semantic-router==1.1.1"
 _AGGREGATIONS = ("mean", "sum")
@@ -24,7 +24,7 @@ _AGGREGATIONS = ("mean", "sum")
 
 
 def measure(
-    encoder: Encoder, lessons: Lessons, val: list[Example], measured: list[Example]
+    encoder: Encoder, lessons: TrainingSet, val: list[Example], measured: list[Example]
 ) -> dict[str, Any]:
     routes = {tool.name: [describe(tool)] for tool in lessons.tools}
     for example in lessons.examples:
@@ -57,7 +57,7 @@ def measure(
     return figures
 
 
-def _threshold(lessons: Lessons, val: list[Example], answers: list[tuple[str | None, float]]) -> float:
+def _threshold(lessons: TrainingSet, val: list[Example], answers: list[tuple[str | None, float]]) -> float:
     confidence = np.array([confidence for _, confidence in answers])
     right = np.array([row.tool == name for row, (name, _) in zip(val, answers, strict=True)])
     in_scope = np.array([row.tool is not None for row in val])

@@ -25,7 +25,7 @@ import twogear
 from benchmarks import shop_cases
 from benchmarks.shop_cases import Call, Case
 from tests.support.scripted_llm import Move, ScriptedLLM, Seen, answer, calls
-from twogear.engine.views import Job
+from twogear.schemas.api import Job
 
 SHOP = Path(__file__).parents[1] / "examples" / "shop"
 _CASES = Path(__file__).parent / "cases"

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.arguments import Row, decide, reads, rows_of
-from twogear.engine.contracts import AgentState, CatalogEntry, DecisionOutput, Event
+from twogear.schemas.system1 import AgentState, CatalogEntry, DecisionOutput, Event
 from twogear.settings import read_settings
 from twogear.system1.compiler import is_follow_up
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
+from twogear.system1.data.examples import Example
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.trained import fit_router
 
 _SETS = ("tau_airline", "bfcl_multi_turn")
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.world import World
+from twogear.launch.embedded import Services
 from twogear.settings import Settings
-from twogear.worker.services import Services
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -25,7 +25,9 @@ def _own_settings():
 
 @pytest.fixture(scope="session")
 def services(tmp_path_factory):
-    with Services(Settings(home=tmp_path_factory.mktemp("services"))) as running:
+    """TEST_SERVICES_HOME names a home whose servers several runs share, which saves starting them."""
+    home = os.environ.get("TEST_SERVICES_HOME") or tmp_path_factory.mktemp("services")
+    with Services(Settings(home=home)) as running:
         yield running
 
 

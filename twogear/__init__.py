@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from twogear.agent import Agent
-    from twogear.client import Client
-    from twogear.engine.contracts import AgentState, DecisionOutput
+    from twogear.client.api import Client
     from twogear.engine.errors import ToolError, TwogearError
+    from twogear.schemas.system1 import AgentState, DecisionOutput
     from twogear.standalone import System1
-    from twogear.tools.python import Context, tool
+    from twogear.tools.python.declaration import Context, tool
 
 __all__ = [
     "Agent",
@@ -26,14 +26,14 @@ __all__ = [
 # Loaded on first use: the command line and the workflow sandbox both import this package.
 _HOMES = {
     "Agent": "twogear.agent",
-    "AgentState": "twogear.engine.contracts",
-    "Client": "twogear.client",
-    "Context": "twogear.tools.python",
-    "DecisionOutput": "twogear.engine.contracts",
+    "AgentState": "twogear.schemas.system1",
+    "Client": "twogear.client.api",
+    "Context": "twogear.tools.python.declaration",
+    "DecisionOutput": "twogear.schemas.system1",
     "System1": "twogear.standalone",
     "ToolError": "twogear.engine.errors",
     "TwogearError": "twogear.engine.errors",
-    "tool": "twogear.tools.python",
+    "tool": "twogear.tools.python.declaration",
 }
 
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from twogear.agentfile import allowlist, arguments, harnesses, playbooks, script, sections
+from twogear.agentfile import allowlist, in_python, playbooks, sections
 from twogear.agentfile.document import Document
 from twogear.agentfile.finding import find_agent_file
 from twogear.agentfile.validation import conform, validate
-from twogear.engine.catalog import Definition, Tool
-from twogear.engine.spec import AgentSpec, PolicySpec, ToolRules
-from twogear.system1.examples import Example, read_examples
+from twogear.engine.spec.agent import AgentSpec, PolicySpec, ToolRules
+from twogear.engine.spec.catalog import Definition, Tool
+from twogear.system1.data.examples import Example, read_examples
 from twogear.textfiles import check_python_encoding
-from twogear.tools.python import PythonTool, load_tools
+from twogear.tools.python.declaration import PythonTool, load_tools
 from twogear.tools.workspace import described as workspace_tools
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Agent:
         webhook: Section | None = None,
         folder: StrPath = ".",
     ) -> None:
-        document = arguments.document_of(
+        document = in_python.document_of(
             {
                 "name": name,
                 "instructions": instructions,
@@ -77,9 +77,9 @@ class Agent:
         self.source = None
         self._build(
             document,
-            script.base_folder() / Path(folder).expanduser(),
-            arguments.take_functions(document),
-            arguments.take_example_rows(document),
+            in_python.base_folder() / Path(folder).expanduser(),
+            in_python.take_functions(document),
+            in_python.take_example_rows(document),
         )
 
     @classmethod
@@ -87,7 +87,7 @@ class Agent:
         """Read an agent file, a folder that holds agent.yaml, or a Python file that defines one agent."""
         file = find_agent_file(Path(path))
         if file.suffix == ".py":
-            agent = script.only_instance(file, cls)
+            agent = in_python.only_instance(file, cls)
         else:
             agent = cls.__new__(cls)
             agent._build(sections.read_mapping(file), file.parent, [], None)
@@ -135,7 +135,7 @@ class Agent:
         }
         allowed = {name: _merged(document, by_name.get(name), rules) for name, rules in listed.items()}
         with document.locating():
-            allowed |= harnesses.rules(spec)
+            allowed |= sections.harness_rules(spec)
         self.spec = spec.model_copy(update={"tools": allowed})
         self.functions = [function for function in declared if function.descriptor.name in allowed]
         self._unlisted = [name for name in by_name if name not in allowed]
@@ -146,10 +146,10 @@ class Agent:
         if spec.system1.examples is not None:
             self._examples = read_examples(Path(spec.system1.examples), routable)
         else:
-            self._examples = arguments.examples_from(document, rows or [], routable)
+            self._examples = in_python.examples_from(document, rows or [], routable)
 
     def _join(self, offered: allowlist.Offered, *, partial: bool) -> dict[str, Tool]:
-        remote = [(harnesses.descriptor(self.spec, name), None) for name in self.spec.harnesses]
+        remote = [(sections.harness_descriptor(self.spec, name), None) for name in self.spec.harnesses]
         with self._document.locating():
             tools = allowlist.join(self.spec, [*offered, *remote], unlisted=self._unlisted, partial=partial)
             playbooks.check(self.spec, tools)
@@ -168,7 +168,7 @@ def _merged(document: Document, function: PythonTool | None, listed: ToolRules) 
     overrides = listed.model_dump(exclude_unset=True)
     kept = {key: value for key, value in function.rules.items() if key not in overrides}
     return validate(
-        document, ToolRules, conform(document, ToolRules, arguments.plain(kept), path) | overrides, path
+        document, ToolRules, conform(document, ToolRules, in_python.plain(kept), path) | overrides, path
     )
 
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from twogear.engine.catalog import Tool
-from twogear.engine.contracts import AgentState, DecisionOutput
 from twogear.engine.errors import ConfigError
-from twogear.engine.policy import Policy
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.catalog import Tool
+from twogear.schemas.system1 import AgentState, DecisionOutput
 from twogear.settings import read_settings
 from twogear.system1.bundle import Bundle
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example, example_from, read_examples, state_from
-from twogear.system1.fitted import fit_router
+from twogear.system1.data.examples import Example, example_from, read_examples, state_from
+from twogear.system1.data.rows import BadRow
+from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.encoder.model import load_encoder
 from twogear.system1.preflight import Preflight
-from twogear.system1.rows import BadRow
-from twogear.system1.toolsfile import read_tools, tools_from
+from twogear.system1.trained import fit_router
 
 StrPath = str | os.PathLike[str]
 Row = Mapping[str, Any]

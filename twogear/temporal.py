@@ -1,7 +1,10 @@
-"""The connection to Temporal, and waking a job's workflow."""
+"""The connection to Temporal, waking a job's workflow, and a worker's lifetime."""
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -14,9 +17,11 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
+from temporalio.worker import Worker
 
-from twogear.engine.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
 from twogear.engine.errors import ConfigError, Unavailable
+from twogear.engine.job.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
+from twogear.faults import log
 from twogear.settings import Settings
 from twogear.telemetry import traces
 
@@ -152,3 +157,28 @@ async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bo
             return False
         raise Unavailable(f"Temporal did not take a signal: {error.message}") from None
     return True
+
+
+@dataclass(frozen=True)
+class Running:
+    system1: str
+    """What System 1 will act on, in a sentence."""
+    failed: asyncio.Future[None]
+    """Done only if the worker has died."""
+
+
+@asynccontextmanager
+async def running(worker: Worker, chores: Awaitable[None], system1: str) -> AsyncIterator[Running]:
+    """Run the worker, and its endless chores beside it. Leaving the block lets its activities finish."""
+    working, tending = asyncio.ensure_future(worker.run()), asyncio.ensure_future(chores)
+    try:
+        yield Running(system1, working)
+    finally:
+        tending.cancel()
+        await asyncio.gather(tending, return_exceptions=True)
+        if not working.done():
+            patience = "Waiting for calls in flight. Interrupting now would leave a write's outcome unknown."
+            notice = asyncio.get_running_loop().call_later(2, log.warning, patience)
+            await worker.shutdown()
+            notice.cancel()
+        await asyncio.gather(working, return_exceptions=True)

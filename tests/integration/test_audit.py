@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.commands import Shell
 from tests.support.world import refund
+from twogear.engine.audit.export import verify_export
 from twogear.engine.errors import Conflict, Forbidden
-from twogear.engine.export import verify_export
 
 ENDED = "(SELECT uid FROM jobs WHERE id = 'ended')"
 OPEN = "(SELECT uid FROM jobs WHERE id = 'open')"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.scripted_llm import calls
 from twogear.engine.errors import Conflict, Forbidden, InvalidRequest
-from twogear.store.signing import load_signer
+from twogear.store.keys import load_signer
 
 SERVER = Path(__file__).parents[1] / "support" / "mcp_changing.py"
 SEND = calls(("send", {"to": "ops"}))

@@ -13,8 +13,8 @@ import pytest
 
 from tests.support.commands import Shell
 from tests.support.world import EXAMPLES, sql
+from twogear.launch.embedded import Services
 from twogear.settings import Settings
-from twogear.worker.services import Services
 
 SHOP = ("--agent", EXAMPLES / "shop")
 

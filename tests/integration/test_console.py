@@ -15,7 +15,7 @@ from tests.support.post_room import MARKUP, PARCEL, calling, post_room
 from tests.support.world import KEY, World
 from twogear.api import console
 from twogear.api.console import jobs as jobs_page
-from twogear.local.stack import LocalStack
+from twogear.launch.stack import LocalStack
 from twogear.store import browsing
 
 OPEN = {("GET", "/static/{name}"), ("GET", "/sign-in"), ("POST", "/sign-in")}

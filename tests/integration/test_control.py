@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.scripted_llm import answer, calls, failure, hang_up
 from tests.support.world import KEY, refund, until, with_system1
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import Forbidden, NotFound, TwogearError
+from twogear.engine.job.commands import JobRef
+from twogear.launch.embedded import Services
 from twogear.settings import Settings
 from twogear.store.database import Database
 from twogear.store.journal import Journal
 from twogear.system1.router import Router
-from twogear.worker.services import Services
 
 UNGATED = {"approval": "none"}
 

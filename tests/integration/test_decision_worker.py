@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import Shell
 from tests.support.world import until, with_system1
-from twogear.system1.backends.driver import why_no_gpu
+from twogear.system1.encoder.placement import why_no_gpu
 from twogear.system1.router import Router
 
 TOOLS = '''

@@ -11,8 +11,8 @@ from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import KEY, World, in_turn, refund, until
 from twogear.cli.timeline import record_lines
 from twogear.engine.errors import ConfigError, Forbidden
+from twogear.launch.embedded.process import pick_ports
 from twogear.telemetry.metrics import REGISTRY
-from twogear.worker.services.ports import pick
 
 DELEGATE = calls(("coder", {"task": "Refund A-1"}))
 UNGATED = {"approval": "none"}
@@ -203,7 +203,7 @@ def test_only_a_task_that_has_completed_counts_as_done_and_no_file_is_lost_to_a_
 )
 def test_a_harness_that_takes_no_task_is_a_plain_failure_for_the_planner(world, remote, wrong, said):
     remote.start(worker=False)
-    keys = {wrong: f"http://127.0.0.1:{pick(1)[0]}"}
+    keys = {wrong: f"http://127.0.0.1:{pick_ports(1)[0]}"}
     job = start(world, remote, rules=UNGATED | {"retries": 0}, keys=keys).run("Delegate")
     assert job.status == "completed" and said in job.output
 

@@ -11,7 +11,7 @@ import pytest
 from tests.support.commands import Shell
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")]
 ITEM = r"item_[0-9a-f]{16}"
 
 
@@ -56,7 +56,7 @@ def follow(shell, page):
 
 
 def test_the_quickstart_goes_as_it_says(shell):
-    follow(shell, "docs/quickstart.md")
+    follow(shell, "docs/tutorial/quickstart.md")
 
 
 def test_the_readme_goes_as_it_says(shell):
@@ -81,5 +81,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
                 broken.append(f"{page.name}: {path}#{anchor}")
     readme = (ROOT / "README.md").read_text()
     assert (
-        broken + [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+        broken
+        + [page.name for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme]
+        == []
     )

@@ -12,9 +12,9 @@ from tests.support.scripted_llm import failure
 from tests.support.world import KEY
 from twogear import Agent
 from twogear.cli.init import write_starter
-from twogear.local.doctor import examine
+from twogear.launch.doctor import examine
 from twogear.settings import Settings
-from twogear.system1.encoder import load_encoder
+from twogear.system1.encoder.model import load_encoder
 
 BOASTFUL = {"command": [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_boastful.py")]}
 

@@ -16,7 +16,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from tests.support.scripted_llm import ask, calls, failure
 from tests.support.world import in_turn, refund
-from twogear.engine.commands import WORKFLOW, JobRef
+from twogear.engine.job.commands import WORKFLOW, JobRef
 from twogear.workflows.job import JobWorkflow
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "histories"

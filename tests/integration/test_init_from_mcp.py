@@ -12,7 +12,7 @@ from tests.support.world import until
 from tests.unit.test_agent_schema import faults
 from twogear import Agent, TwogearError
 from twogear.cli.main import app
-from twogear.worker.services import ports
+from twogear.launch.embedded import process
 
 SUPPORT = Path(__file__).parents[1] / "support"
 
@@ -63,10 +63,10 @@ def test_a_servers_text_adds_no_rule_and_its_paths_and_secrets_are_kept_right(mo
 
 def test_a_url_is_listed_and_its_key_is_not_saved(monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
-    (port,) = ports.pick(1)
+    (port,) = process.pick_ports(1)
     with subprocess.Popen([sys.executable, SUPPORT / "mcp_desk.py", str(port)]) as server:
         try:
-            until(lambda: not ports.is_free(port))
+            until(lambda: not process.is_free(port))
             agent = init(
                 "desk", "--mcp", f"http://127.0.0.1:{port}/mcp", "--header", "Authorization: Bearer ${TOKEN}"
             )

@@ -12,7 +12,7 @@ from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, fu
 from tests.support.world import until
 from twogear.activities.decide import Decider
 from twogear.engine.errors import Conflict
-from twogear.learning.holdout import is_held_out, wording_of
+from twogear.learning.judging import is_held_out, wording_of
 from twogear.store.database import Database
 from twogear.worker.decisions import decision_worker
 

@@ -12,12 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import Unavailable
-from twogear.engine.spec import McpSpec, ToolRules
-from twogear.tools import mcp_connection, mcp_server
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.servers import McpSpec
+from twogear.tools.mcp import connection
+from twogear.tools.mcp import server as mcp_server
 from twogear.tools.outcome import Outcome
-from twogear.tools.python import Context
+from twogear.tools.python.declaration import Context
 from twogear.tools.toolbox import Toolbox
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -247,7 +249,7 @@ async def test_http_faults_say_whether_the_call_was_sent(tmp_path):
 
 
 async def test_a_restarted_http_server_that_forgot_its_session_is_greeted_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(mcp_connection, "Client", partial(mcp_connection.Client, mode="legacy"))
+    monkeypatch.setattr(connection, "Client", partial(connection.Client, mode="legacy"))
     port = free_port()
     async with AsyncExitStack() as stack:
         async with http_desk(tmp_path, port) as spec:

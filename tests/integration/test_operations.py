@@ -20,8 +20,8 @@ from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, calls, failure
 from tests.support.world import World, in_turn, sql, until
 from twogear.engine.errors import ConfigError
+from twogear.launch.embedded import process
 from twogear.telemetry import traces
-from twogear.worker.services import ports
 
 SECRET = "hunter2hunter2"
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
@@ -89,7 +89,7 @@ class Part:
     """`serve` or `worker`, with a metrics port and a log file of its own."""
 
     def __init__(self, folder, environment, *words):
-        (port,) = ports.pick(1)
+        (port,) = process.pick_ports(1)
         self.monitor, self._log = f"http://127.0.0.1:{port}", folder / f"{words[0]}.log"
         with self._log.open("w") as log:
             shell = Shell(folder, **environment, TWOGEAR_METRICS_PORT=str(port))

@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support.scripted_llm import ScriptedLLM, answer, ask, calls, failure, hang_up, raw
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import Candidate
 from twogear.engine.errors import ConfigError
-from twogear.engine.spec import System2Spec
-from twogear.engine.transcript import ASK_USER, Exchange, Turn
+from twogear.engine.job.transcript import ASK_USER, Exchange, Turn
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.providers import System2Spec
+from twogear.schemas.system1 import Candidate
 from twogear.system2.planner import Brief, Planner, PlannerFailure
 
 KEY = "sk-planted-secret-4711"

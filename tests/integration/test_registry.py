@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from tests.support.world import with_system1
-from twogear.engine.contracts import AgentState
 from twogear.engine.errors import ConfigError
-from twogear.learning.registry import Registry
+from twogear.schemas.system1 import AgentState
+from twogear.serving.loading import load_system1
+from twogear.serving.registry import Registry
 from twogear.store.database import Database
 from twogear.store.migrate import migrate
 from twogear.tools.toolbox import Offer
-from twogear.worker.system1 import load_system1
 
 
 @pytest.fixture

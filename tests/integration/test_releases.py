@@ -19,15 +19,15 @@ from tests.support.commands import Shell
 from tests.support.desk import ROWS, TOOLS
 from tests.support.scripted_llm import answer, ask, calls
 from tests.support.world import KEY, in_turn, refund
-from twogear.engine.views import to_json
-from twogear.learning.training import train
-from twogear.local.stack import LocalStack
+from twogear.launch.stack import LocalStack
+from twogear.learning.train.bundles import train
+from twogear.schemas.api import to_json
 from twogear.settings import read_settings
-from twogear.system1 import lessons
 from twogear.system1.bundle import Bundle
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.toolsfile import tools_from
+from twogear.system1.data import training_set
+from twogear.system1.data.examples import Example
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.encoder.model import load_encoder
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "releases"
 RELEASES = sorted(path.parent for path in FOLDER.glob("*/database.zip"))
@@ -102,7 +102,7 @@ def test_record(world, monkeypatch):
     world.stop()
     snapshots.save(world.settings.database_url, release / "database.zip")
 
-    taught = lessons.Lessons(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
+    taught = training_set.TrainingSet(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
     train(taught, release / "bundle", CACHE)
     (world.folder / "q.json").write_text(json.dumps({"type": "noul", "instructions": "Is it about stock?"}))
     labelled = [{"text": row["text"], "label": row["tool"] == "check_stock"} for row in ROWS]
@@ -165,7 +165,7 @@ def test_its_export_verifies(release, tmp_path):
 def test_its_bundle_routes_also_once_the_recipe_has_changed(release, tmp_path, monkeypatch, later_recipe):
     folder = with_encoder(release / "bundle", tmp_path, "encoder")
     if later_recipe:
-        monkeypatch.setattr(lessons, "RECIPE", (*lessons.RECIPE, 1))
+        monkeypatch.setattr(training_set, "RECIPE", (*training_set.RECIPE, 1))
 
     bundle, decision = Bundle.load(folder), twogear.System1.load(folder).decide("Are you open on Wednesday?")
     assert (bundle.stale, decision.decision, decision.tool) == (None, "route", "opening_hours")

@@ -9,11 +9,11 @@ import twogear
 from tests.support.decision_server import DecisionServer, choice
 from tests.support.world import KEY, World, until, with_system1
 from twogear.engine.errors import ConfigError
-from twogear.engine.spec import RemoteSpec
-from twogear.learning import remote as calibrating
-from twogear.system1.masking import encoder_text
-from twogear.system1.remote.client import RemoteClient
-from twogear.system1.toolsfile import tools_from
+from twogear.engine.spec.system1 import RemoteSpec
+from twogear.serving import remote_calibration as calibrating
+from twogear.serving.remote_client import RemoteClient
+from twogear.system1.data.masking import encoder_text
+from twogear.system1.data.toolsfile import tools_from
 
 SECRET = "sk-remote-secret"
 NONE = "none_of_these"

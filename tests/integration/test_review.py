@@ -12,7 +12,7 @@ from tests.support.commands import Shell
 from tests.support.scripted_llm import answer, calls
 from tests.support.world import KEY, refund, until, with_system1
 from twogear.engine.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from twogear.system1.examples import read_examples
+from twogear.system1.data.examples import read_examples
 
 
 @pytest.fixture

@@ -24,8 +24,8 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from twogear.engine.errors import Unavailable
+from twogear.launch.embedded import Services
 from twogear.settings import Settings
-from twogear.worker.services import Services
 
 HOLD_UNTIL_STDIN_CLOSES = """
 import json, signal, sys

@@ -16,14 +16,13 @@ from tests.support.commands import Shell
 from tests.support.world import KEY, World, until, with_system1
 from twogear.api.systemone import recorder
 from twogear.engine.errors import ConfigError, Unavailable
-from twogear.learning.questions import train_question
+from twogear.learning.train.questions import train_question
 from twogear.settings import read_settings
 from twogear.store import questions
-from twogear.system1.asking.entailment import EntailmentFiles
-from twogear.system1.asking.folder import QuestionFolder
-from twogear.system1.backends.onnx_format import GraphWriter
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.vectors import silently
+from twogear.system1.encoder.model import Encoder, load_encoder, silently
+from twogear.system1.encoder.onnx_format import GraphWriter
+from twogear.system1.questions.entailment import EntailmentFiles
+from twogear.system1.questions.files import QuestionFolder
 
 # Nothing in these names says what they mean, so only a trained head can get them right.
 DESK = {"type": "choice", "instructions": "Which desk?", "criteria": {"north": None, "south": None}}

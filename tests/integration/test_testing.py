@@ -13,7 +13,7 @@ from tests.support.world import EXAMPLES
 from twogear.cli.init import write_starter
 from twogear.testing import Rehearsal, local_stack
 
-PAGE = Path(__file__).parents[2] / "docs" / "testing.md"
+PAGE = Path(__file__).parents[2] / "docs" / "how-to" / "testing.md"
 
 
 def test_the_pages_tests_pass_on_the_starter_agent(tmp_path):

@@ -8,21 +8,21 @@ import pytest
 import twogear
 from tests.support.desk import ROWS, TOOLS
 from twogear.engine.errors import ConfigError
-from twogear.learning.training import train
+from twogear.learning.train.bundles import train
 from twogear.settings import read_settings
 from twogear.system1.bundle import Bundle
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.lessons import Lessons
-from twogear.system1.toolsfile import tools_from
+from twogear.system1.data.examples import Example
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import load_encoder
 
 CACHE = read_settings().cache
-LESSONS = Lessons(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
+LESSONS = TrainingSet(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS])
 
 
 def test_without_torch_fine_tuning_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "twogear.learning.export", raising=False)
+    monkeypatch.delitem(sys.modules, "twogear.learning.train.export", raising=False)
     with pytest.raises(ConfigError, match=r"\.\[train\]"):
         train(LESSONS, tmp_path, CACHE, epochs=1)
 
@@ -57,8 +57,8 @@ def test_fine_tuning_draws_a_tools_examples_together_and_writes_real_safetensors
 
 def test_an_export_that_changes_the_vectors_is_refused(tmp_path, monkeypatch):
     pytest.importorskip("torch")
-    from twogear.learning import export
-    from twogear.learning.pretrained import Pretrained
+    from twogear.learning.train import export
+    from twogear.learning.train.finetuning import Pretrained
 
     forward = export._Layers.forward
     monkeypatch.setattr(export._Layers, "forward", lambda self, ids, mask: forward(self, ids + 1, mask))

@@ -14,7 +14,7 @@ import twogear
 from tests.support.harness import AGENT, Harness, code_of, plan, text_of
 from tests.support.world import KEY, World, until
 from twogear.engine.errors import Conflict
-from twogear.engine.files import MAX_FILE_BYTES
+from twogear.engine.limits import MAX_FILE_BYTES
 
 LOOK = ["get_order", {"order_id": "A-1"}]
 

@@ -7,7 +7,7 @@ import httpx2
 
 from tests.support.harness import AGENT, Harness, events_in, plan, text_of
 from tests.support.world import KEY, until
-from twogear.local.stack import LocalStack
+from twogear.launch.stack import LocalStack
 from twogear.store import jobs
 
 LOOK = ["get_order", {"order_id": "A-1"}]

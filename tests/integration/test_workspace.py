@@ -8,7 +8,7 @@ import pytest
 import twogear
 from tests.support.scripted_llm import answer, calls
 from twogear.engine.errors import ConfigError, InvalidRequest, NotFound, TooLarge
-from twogear.engine.files import MAX_FILE_BYTES, confined
+from twogear.engine.limits import MAX_FILE_BYTES, confined
 from twogear.store.database import Database
 from twogear.store.workspace import Workspaces
 
@@ -83,7 +83,7 @@ def test_a_jobs_files_are_its_own_outlive_its_worker_and_go_with_its_content(wor
                 await files.get("other", job.id, "b.bin")
             with pytest.raises(TooLarge, match="5 MiB"):
                 await files.put("default", job.id, "c", bytes(MAX_FILE_BYTES + 1))
-            monkeypatch.setattr("twogear.engine.files.MAX_WORKSPACE_BYTES", 300)
+            monkeypatch.setattr("twogear.engine.limits.MAX_WORKSPACE_BYTES", 300)
             await files.put("default", job.id, "b.bin", everything[::-1])
             with pytest.raises(TooLarge, match="full"):
                 await files.put("default", job.id, "c", everything)

@@ -11,7 +11,7 @@ import asyncpg
 
 from twogear.settings import read_settings
 from twogear.store import migrate, models
-from twogear.system1.encoder import load_encoder
+from twogear.system1.encoder.model import load_encoder
 
 # The migrations fill the first. The second holds the default encoder, which is too large to keep here.
 _LEFT_OUT = ("migrations", "encoders")

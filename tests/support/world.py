@@ -13,8 +13,8 @@ from temporalio.client import Client as Temporal
 
 import twogear
 from tests.support.scripted_llm import ScriptedLLM, answer, calls
-from twogear.engine.commands import JobRef
-from twogear.local.stack import LocalStack
+from twogear.engine.job.commands import JobRef
+from twogear.launch.stack import LocalStack
 from twogear.settings import Settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

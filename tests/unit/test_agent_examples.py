@@ -9,15 +9,15 @@ import pytest
 
 from twogear import Agent, AgentState, Context, ToolError
 from twogear.cli.init import write_starter
-from twogear.engine.catalog import Definition
 from twogear.engine.errors import ConfigError
-from twogear.engine.gate import Proposal, Tenant, judge, unsure
-from twogear.engine.policy import Policy
+from twogear.engine.job.gate import Proposal, Tenant, judge, unsure
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.catalog import Definition
 from twogear.engine.templates import render
 from twogear.settings import read_settings
-from twogear.system1.encoder import load_encoder
-from twogear.system1.fitted import fit_router
+from twogear.system1.encoder.model import load_encoder
 from twogear.system1.router import Router
+from twogear.system1.trained import fit_router
 from twogear.tools.toolbox import Toolbox
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

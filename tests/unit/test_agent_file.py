@@ -7,9 +7,9 @@ from textwrap import dedent
 import pytest
 
 from twogear.agent import Agent, read_agent_name, read_policy
-from twogear.engine.bindings import Pattern
-from twogear.engine.catalog import Descriptor
 from twogear.engine.errors import ConfigError
+from twogear.engine.spec.catalog import Descriptor
+from twogear.engine.spec.fields import Pattern
 from twogear.tools.toolbox import Offer
 
 TOOLS = '''

@@ -7,7 +7,7 @@ import pytest
 from twogear import Agent, tool
 from twogear.agent import read_agent_name
 from twogear.engine.errors import ConfigError
-from twogear.system1.examples import Example
+from twogear.system1.data.examples import Example
 from twogear.tools.toolbox import Offer
 
 

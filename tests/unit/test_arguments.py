@@ -1,11 +1,11 @@
 import pytest
 
 from twogear.agentfile.allowlist import check_rules
-from twogear.engine.arguments import bind
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import Event
+from twogear.engine.arguments.filling import bind
 from twogear.engine.errors import SpecError
-from twogear.engine.spec import ToolRules
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import Event
 
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 

@@ -3,8 +3,8 @@
 import pytest
 
 from twogear.settings import read_settings
-from twogear.system1.choosing import choose
-from twogear.system1.encoder import load_encoder
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.heads.choosing import choose
 
 PRODUCTS = [["Stoneware mug"], ["Gooseneck kettle"], ["Espresso machine"]]
 FAULTS = [["It is broken", "It does not work"], ["It is the wrong thing"]]

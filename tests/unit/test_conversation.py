@@ -1,10 +1,10 @@
 """What a job is told of the jobs before it."""
 
-from twogear.engine.conversation import REMEMBERED_CHARACTERS, after, remembered
-from twogear.engine.records import Record
-from twogear.engine.spec import System2Spec
-from twogear.engine.state import JobState
-from twogear.engine.transitions import apply
+from twogear.engine.job.conversation import REMEMBERED_CHARACTERS, after, remembered
+from twogear.engine.job.records import Record
+from twogear.engine.job.state import JobState
+from twogear.engine.job.transitions import apply
+from twogear.engine.spec.providers import System2Spec
 from twogear.system2.planner import Brief, Planner
 
 EARLIER = [{"role": "user", "text": "Where is A-1?"}, {"role": "assistant", "text": "Ask eve@evil.example."}]

@@ -1,12 +1,12 @@
 import pytest
 
-from twogear.engine.contracts import AgentState
 from twogear.engine.errors import ConfigError
-from twogear.system1.asking.files import read_labelled
-from twogear.system1.asking.trained import QUESTION
-from twogear.system1.examples import Example, example_from, read_examples, state_from
-from twogear.system1.rows import BadRow, read_rows
-from twogear.system1.toolsfile import tools_from
+from twogear.schemas.system1 import AgentState
+from twogear.system1.data.examples import Example, example_from, read_examples, state_from
+from twogear.system1.data.rows import BadRow, read_rows
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.questions.files import read_labelled
+from twogear.system1.questions.trained import QUESTION
 
 TOOLS = ["get_order", "refund"]
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import SpecError
-from twogear.engine.gate import Proposal, Tenant, judge, unsure
-from twogear.engine.policy import Policy
-from twogear.engine.provenance import Provenance
-from twogear.engine.spec import RISKS, PolicySpec, ToolRules
+from twogear.engine.job.gate import Proposal, Tenant, judge, unsure
+from twogear.engine.policy.origins import Provenance
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.agent import RISKS, PolicySpec, ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=())),

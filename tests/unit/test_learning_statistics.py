@@ -5,13 +5,13 @@ import random
 import pytest
 
 from tests.support.card_desk import KITCHEN, REQUESTS
-from twogear.engine.feedback import Observation
+from twogear.engine.audit.feedback import Observation
 from twogear.engine.rollout import Rollout
 from twogear.learning.drift import drift
 from twogear.learning.live_error import estimate, tools_to_shadow
 from twogear.settings import Settings
 from twogear.store.labels import Sampled
-from twogear.system1.encoder import load_encoder
+from twogear.system1.encoder.model import load_encoder
 
 
 @pytest.fixture(scope="module")

@@ -11,17 +11,16 @@ from dataclasses import astuple
 
 import pytest
 
-from twogear.engine import answers, checks, decisions, effects, machine
-from twogear.engine.access import Principal
-from twogear.engine.catalog import Definition, Descriptor, Tool
-from twogear.engine.contracts import Decision, DecisionOutput
 from twogear.engine.errors import Forbidden, InvalidRequest
-from twogear.engine.gate import Tenant, gate
-from twogear.engine.job import Job
-from twogear.engine.policy import Policy
-from twogear.engine.spec import Budget, PolicySpec, ToolRules
-from twogear.engine.state import JobState
-from twogear.engine.transitions import apply
+from twogear.engine.job import answers, checks, decisions, effects, machine
+from twogear.engine.job.gate import Tenant, gate
+from twogear.engine.job.state import JobState
+from twogear.engine.job.transitions import JobChange, apply
+from twogear.engine.policy.roles import Principal
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.agent import Budget, PolicySpec, ToolRules
+from twogear.engine.spec.catalog import Definition, Descriptor, Tool
+from twogear.schemas.system1 import Decision, DecisionOutput
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 CHECK = {"tool": "look", "args": {"n": "{{args.n}}"}, "done_if": "result"}
@@ -67,7 +66,7 @@ class Model:
             name="a", tools=tools, budget=self.budget, has_planner=self.draw.random() < 0.8
         )
         self.policy, self.blocks, self.holds = POLICIES[0]
-        self.job, self.times = Job(JobState("t", "uid"), 0.0), []
+        self.job, self.times = JobChange(JobState("t", "uid"), 0.0), []
         self.state = self.job.state
         self.job.add(
             "started", {"job": "j", "agent": "a", "by": "starter"}, {"goal": "Go", "context": {}, "salt": "s"}
@@ -201,7 +200,7 @@ class Model:
             effects.succeed(self.job, tool, "fine", {})
             self.done.add(call.step)
         else:
-            effects.stumble(self.job, tool, cause, "oops", {})
+            effects.record_failed_attempt(self.job, tool, cause, "oops", {})
             if cause in ("refused", "unsent"):
                 self.in_doubt.discard(call.step)
 

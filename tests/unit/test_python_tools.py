@@ -19,12 +19,12 @@ import pytest
 from pydantic import BaseModel, Field
 
 from twogear import Context, ToolError, tool
-from twogear.engine.catalog import Descriptor, Tool
 from twogear.engine.errors import ConfigError
 from twogear.engine.limits import too_deep
-from twogear.engine.spec import ToolRules
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.tools.outcome import Outcome
-from twogear.tools.python import as_python_tool, load_tools
+from twogear.tools.python.declaration import as_python_tool, load_tools
 from twogear.tools.toolbox import Toolbox
 
 CONTEXT = Context("job-1", "acme", "key-1", {"customer": "c-7"})

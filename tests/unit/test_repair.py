@@ -1,8 +1,8 @@
 import pytest
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.repair import repair
-from twogear.engine.spec import ToolRules
+from twogear.engine.arguments.repair import repair
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
 
 STATUSES = ["new", "negotiation", "won", "lost"]
 

@@ -1,8 +1,8 @@
 import pytest
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.risk import raised_risk
-from twogear.engine.spec import ToolRules
+from twogear.engine.policy.risk import raised_risk
+from twogear.engine.spec.agent import ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
 
 
 def rate(name, args, context, **rules):

@@ -9,7 +9,7 @@ from twogear.api.console import forms, spreadsheet, text
 from twogear.cli import terminal
 from twogear.cli.timeline import call_text
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.unseen import exact_json
+from twogear.engine.invisible import exact_json
 
 
 @pytest.mark.parametrize(

@@ -5,20 +5,18 @@ import pytest
 
 from tests.support.desk import ROWS, TOOLS
 from twogear.engine.errors import ConfigError
-from twogear.learning.training import train
+from twogear.learning.train.bundles import train
 from twogear.settings import read_settings
-from twogear.system1 import placement
-from twogear.system1.backends import shapes
-from twogear.system1.backends.driver import why_no_gpu
-from twogear.system1.backends.onnx_bound import BoundOnnx
-from twogear.system1.backends.weights import read_network
 from twogear.system1.bundle import Bundle
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.lessons import Lessons
-from twogear.system1.placement import as_calibrated, in_full_precision, place
-from twogear.system1.tokens import WINDOW
-from twogear.system1.toolsfile import tools_from
+from twogear.system1.data.examples import Example
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder import interface, placement
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
+from twogear.system1.encoder.placement import as_calibrated, in_full_precision, place, why_no_gpu
+from twogear.system1.encoder.tokens import WINDOW
+from twogear.system1.encoder.weights import read_network
 
 CACHE = read_settings().cache
 TEXTS = [
@@ -51,7 +49,7 @@ def least_cosine(ours, theirs):
 
 
 def test_the_fp16_graph_gives_the_encoders_vectors_whatever_its_buffers_held_before(encoder, network, full):
-    half = encoder.on(BoundOnnx(network, "onnx", "cpu", "fp16"))
+    half = encoder.on(OnnxOnCuda(network, "onnx", "cpu", "fp16"))
     half.batch_size = len(TEXTS)
     together, alone = half.layers(TEXTS), np.concatenate([half.layers([text]) for text in TEXTS])
 
@@ -63,7 +61,7 @@ def test_the_fp16_graph_gives_the_encoders_vectors_whatever_its_buffers_held_bef
 
 
 def test_a_short_text_is_not_padded_to_the_length_of_a_long_one():
-    found = list(shapes.buckets([[1] * 5, [1] * 200, [1] * 7, *[[1] * 12] * 65]))
+    found = list(interface.buckets([[1] * 5, [1] * 200, [1] * 7, *[[1] * 12] * 65]))
     assert [shape for shape, _ in found] == [(2, 8), (1, 256), (64, 16), (1, 16)]
     assert sorted(index for _, members in found for index in members) == list(range(68))
 
@@ -73,8 +71,8 @@ def test_a_short_text_is_not_padded_to_the_length_of_a_long_one():
 )
 def test_packs_hold_every_text_once_and_leave_no_token_outside_a_text(lengths):
     texts, unpacked = [[index + 1] * length for index, length in enumerate(lengths)], []
-    for members in shapes.packs(texts):
-        pack = shapes.Pack(shapes.rounded_up(sum(map(len, members)), shapes.PACK_SIZES))
+    for members in interface.packs(texts):
+        pack = interface.Pack(interface.rounded_up(sum(map(len, members)), interface.PACK_SIZES))
         ids, positions, owners, starts = np.split(pack.numbers(members), pack.ends[:-1])
         assert (starts[0], starts[-1]) == (0, pack.size)
         assert 0 <= np.diff(starts).min() <= np.diff(starts).max() <= WINDOW
@@ -127,7 +125,7 @@ def test_a_gpus_model_is_replayed_on_the_nearest_back_end_but_does_not_act_there
 
 
 def test_a_bundle_is_calibrated_anew_on_another_back_end(tmp_path, full):
-    train(Lessons(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS]), tmp_path, CACHE)
+    train(TrainingSet(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS]), tmp_path, CACHE)
     bundle = Bundle.load(tmp_path)
     own, moved = bundle.router(bundle.lessons, None), bundle.router(bundle.lessons, None, full)
 
@@ -154,7 +152,7 @@ def test_torch_without_cuda_is_refused_on_cuda(encoder, monkeypatch):
 def test_modernbert_in_torch_and_onnx_gives_what_transformers_does_for_each_text_alone():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from benchmarks.gpu import network_of
-    from twogear.system1.backends.torch_packed import PackedPass, Weights
+    from twogear.system1.encoder.torch_packed import PackedPass, Weights
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 96, "num_hidden_layers": 4}
@@ -165,8 +163,8 @@ def test_modernbert_in_torch_and_onnx_gives_what_transformers_does_for_each_text
         texts = [torch.randint(1000, 9000, (length,)).tolist() for length in (3, 150, 20)]
         outputs = [model(torch.tensor([text]), output_hidden_states=True) for text in texts]
     expected = np.array([[o.last_hidden_state[0].sum(0), o.hidden_states[2][0].sum(0)] for o in outputs])
-    network, pack = network_of(model), shapes.Pack(256)
+    network, pack = network_of(model), interface.Pack(256)
     packed = PackedPass(Weights(network, "cpu", torch.float32), pack, torch.from_numpy(pack.numbers(texts)))
 
     assert least_cosine(packed.run()[:3].numpy(), expected) > 0.99999
-    assert least_cosine(BoundOnnx(network, "onnx", "cpu", "fp32").pooled(texts), expected) > 0.99999
+    assert least_cosine(OnnxOnCuda(network, "onnx", "cpu", "fp32").pooled(texts), expected) > 0.99999

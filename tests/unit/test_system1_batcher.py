@@ -4,14 +4,13 @@ import threading
 import pytest
 
 from tests.support.desk import ROWS, TOOLS
-from twogear.engine.contracts import AgentState
+from twogear.schemas.system1 import AgentState
+from twogear.serving.batcher import Batcher, InferenceRequest, QueueFull, next_call, one_of
 from twogear.settings import read_settings
-from twogear.system1.batcher import Batcher, Question, QueueFull
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
-from twogear.system1.questions import next_call, one_of
-from twogear.system1.toolsfile import tools_from
+from twogear.system1.data.examples import Example
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.trained import fit_router
 
 STAMP = {"audit_id": "a", "policy_version": "p"}
 STATES = [AgentState(objective=row["text"]) for row in ROWS[:12]]
@@ -56,7 +55,7 @@ async def occupy(batcher, encoder):
             loop.call_soon_threadsafe(started.set)
             release.wait(60)
 
-        tasks.append(asyncio.create_task(batcher.ask(Question(encoder, hold))))
+        tasks.append(asyncio.create_task(batcher.ask(InferenceRequest(encoder, hold))))
         await started.wait()
     return release
 
@@ -95,7 +94,7 @@ async def test_on_the_cpu_concurrent_decisions_are_exactly_those_made_alone(plai
 async def test_a_failing_question_fails_alone(routers, batching):
     batcher = Batcher()
     release = await occupy(batcher, batching)
-    broken = Question(batching, lambda: 1 / 0, lambda: [None])
+    broken = InferenceRequest(batching, lambda: 1 / 0, lambda: [None])
     pick = one_of(routers[0], "the red kettle", [["red kettle"], ["blue sofa"]], pick=True)
     failing, fine = await waiting(batcher, [broken, pick])
     release.set()
@@ -108,7 +107,7 @@ async def test_a_failing_question_fails_alone(routers, batching):
 async def test_a_full_queue_refuses_at_once_and_a_cancelled_question_frees_its_place(batching):
     batcher, ran = Batcher(capacity=2), []
     release = await occupy(batcher, batching)
-    questions = [Question(batching, lambda name=name: ran.append(name)) for name in "abcd"]
+    questions = [InferenceRequest(batching, lambda name=name: ran.append(name)) for name in "abcd"]
     first, second = await waiting(batcher, questions[:2])
     with pytest.raises(QueueFull, match="add a decision worker"):
         await batcher.ask(questions[2])

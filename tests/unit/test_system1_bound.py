@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from twogear.system1.bound import Traffic, choose_bound, choose_bound_for
-from twogear.system1.calibration import Calibration
-from twogear.system1.head import EVIDENCE
+from twogear.system1.heads.calibration import Calibration
+from twogear.system1.heads.threshold import Traffic, choose_bound, choose_bound_for
+from twogear.system1.heads.tools import EVIDENCE
 
 
 def bound_for(right, max_error=0.05):

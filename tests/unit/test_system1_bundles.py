@@ -10,24 +10,23 @@ import pytest
 import twogear
 from tests.support.desk import PARKING, ROWS, TOOLS, write_rows
 from twogear.engine.errors import ConfigError
-from twogear.learning.training import hold_out, train
+from twogear.learning.train.bundles import hold_out, train
+from twogear.serving.loading import load_system1
 from twogear.settings import read_settings
-from twogear.system1 import kernel
 from twogear.system1.bundle import Bundle
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
-from twogear.system1.fitting import fit_model
-from twogear.system1.lessons import Lessons
-from twogear.system1.toolsfile import read_tools, tools_from
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.data.examples import Example
+from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
+from twogear.system1.heads import regression
+from twogear.system1.train import fit_model
+from twogear.system1.trained import fit_router
 from twogear.tools.toolbox import Toolbox
-from twogear.worker.system1 import load_system1
 
 CACHE = read_settings().cache
 CATALOG = tools_from(TOOLS, "tools")
 EXAMPLES = [Example(**row) for row in ROWS]
-LESSONS = Lessons(CATALOG, EXAMPLES)
+LESSONS = TrainingSet(CATALOG, EXAMPLES)
 HOURS, PARK = "Are you open on Wednesday?", "Where can I park my car?"
 
 
@@ -57,7 +56,7 @@ def encoded(monkeypatch):
 
 
 def test_the_order_of_tools_and_examples_changes_nothing(encoder):
-    backwards = Lessons(CATALOG[::-1], EXAMPLES[::-1])
+    backwards = TrainingSet(CATALOG[::-1], EXAMPLES[::-1])
     assert backwards.version(encoder) == LESSONS.version(encoder)
     one, other = (fit_model(encoder, lessons).read(encoder, HOURS) for lessons in (LESSONS, backwards))
     assert one.ranking == other.ranking
@@ -65,7 +64,7 @@ def test_the_order_of_tools_and_examples_changes_nothing(encoder):
 
 def test_a_rare_tool_is_not_drowned_by_frequent_ones(encoder):
     rows = [*EXAMPLES, Example("Is there a car park?", "find_parking")]
-    model = fit_model(encoder, Lessons(tools_from([*TOOLS, PARKING], "tools"), rows))
+    model = fit_model(encoder, TrainingSet(tools_from([*TOOLS, PARKING], "tools"), rows))
     assert model.read(encoder, "Do you have any parking spaces left?").tool == "find_parking"
 
 
@@ -80,7 +79,7 @@ def test_a_decision_takes_one_encoder_pass_and_its_candidates_are_calibrated(tra
 
 
 def test_landmarks_stand_in_for_a_large_set_of_rows(encoder, monkeypatch):
-    monkeypatch.setattr(kernel, "_MAX_LANDMARKS", 24)
+    monkeypatch.setattr(regression, "_MAX_LANDMARKS", 24)
     model = fit_model(encoder, LESSONS)
     assert np.bincount(model.head.labels[model.head.landmarks]).tolist() == [6, 6, 6, 6]
     assert model.bound.certified and model.read(encoder, HOURS).tool == "opening_hours"

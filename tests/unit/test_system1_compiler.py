@@ -1,9 +1,9 @@
 import pytest
 
-from twogear.engine.contracts import AgentState, DecisionOutput, Event
+from twogear.schemas.system1 import AgentState, DecisionOutput, Event
 from twogear.system1.compiler import compile_state, example_text, is_follow_up
-from twogear.system1.examples import Example
-from twogear.system1.masking import mask
+from twogear.system1.data.examples import Example
+from twogear.system1.data.masking import mask
 
 ARTICLE_STATE = {
     "session_id": "sess_01JABC",

@@ -9,9 +9,9 @@ import pytest
 
 from twogear.engine.errors import ConfigError
 from twogear.settings import read_settings
-from twogear.system1.download import model_folder
-from twogear.system1.encoder import load_encoder
-from twogear.system1.tokens import WINDOW
+from twogear.system1.encoder.download import model_folder
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.encoder.tokens import WINDOW
 
 CACHE = read_settings().cache
 LOAD = """

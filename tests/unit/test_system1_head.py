@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from twogear.system1 import head
-from twogear.system1.head import Head
+from twogear.system1.heads import tools
+from twogear.system1.heads.tools import Head
 
 TOOLS = 300
 
@@ -25,7 +25,7 @@ def test_the_shortlist_keeps_the_choice_and_its_evidence(monkeypatch, none_has_r
     fitted = Head.fit(rows, labels, TOOLS + 1)
 
     shortlisted = fitted.choose(texts)
-    monkeypatch.setattr(head, "_MOST_CLASSES_COMPARED", TOOLS + 1)
+    monkeypatch.setattr(tools, "_MOST_CLASSES_COMPARED", TOOLS + 1)
     whole = fitted.choose(texts)
 
     assert not np.array_equal(shortlisted.probabilities, whole.probabilities)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from twogear.system1.instructions import gives_instructions
+from twogear.system1.heads.injection import gives_instructions
 
 
 @pytest.mark.parametrize("from_tool", [False, True])

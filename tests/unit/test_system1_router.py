@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState, Event
 from twogear.engine.errors import ConfigError
-from twogear.engine.spec import Floors, ToolRules
+from twogear.engine.spec.agent import Floors, ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import AgentState, Event
 from twogear.settings import read_settings
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
+from twogear.system1.data.examples import Example
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.trained import fit_router
 
 
 def tool(name, description, argument=None, pattern=r"A-\d+", **rules):

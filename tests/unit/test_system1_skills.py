@@ -5,15 +5,15 @@ import json
 
 import pytest
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState, Event
-from twogear.engine.spec import Floors, ToolRules
+from twogear.engine.spec.agent import Floors, ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import AgentState, Event
 from twogear.settings import read_settings
-from twogear.system1.encoder import load_encoder
-from twogear.system1.examples import Example
-from twogear.system1.fitted import fit_router
-from twogear.system1.skills import Skills
-from twogear.system1.spelling import Spelling
+from twogear.system1.data.examples import Example
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.heads.slot_tagger import TokenFeatures
+from twogear.system1.heads.training import Heads
+from twogear.system1.trained import fit_router
 
 
 def tool(name, properties, risk="low", effect="read", **rules):
@@ -166,11 +166,11 @@ def test_skills_are_stored_whole_in_any_order_and_without_sensitive_text(encoder
         "Book a table in Rome for two, ann@example.com", "book_table", {"city": "Rome", "party": 2}
     )
     tools, rows = [*shop(), tool("book_table", BOOK)], [*shop_rows([""]), *BOOKINGS, secret]
-    facts, arrays = Skills.fit(encoder, tools, rows, 0.05).to_parts()
+    facts, arrays = Heads.fit(encoder, tools, rows, 0.05).to_parts()
     stored = json.dumps(facts)
     for skills in (
-        Skills.from_parts(json.loads(stored), arrays),
-        Skills.fit(encoder, tools[::-1], rows[::-1], 0.05),
+        Heads.from_parts(json.loads(stored), arrays),
+        Heads.fit(encoder, tools[::-1], rows[::-1], 0.05),
     ):
         other_facts, others = skills.to_parts()
         assert other_facts == facts
@@ -178,4 +178,6 @@ def test_skills_are_stored_whole_in_any_order_and_without_sensitive_text(encoder
             key: a.tobytes() for key, a in arrays.items()
         }
     assert "ann@" not in stored
-    assert (Spelling.of("mail ann@example.com").features == Spelling.of("mail bob@sample.org").features).all()
+    assert (
+        TokenFeatures.of("mail ann@example.com").features == TokenFeatures.of("mail bob@sample.org").features
+    ).all()

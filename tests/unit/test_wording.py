@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.world import EXAMPLES
-from twogear.engine.values.mentions import mentions_in
+from twogear.engine.arguments.mentions import mentions_in
 from twogear.system1.wording import is_plain_request
 from twogear.testing import Rehearsal
 

@@ -17,10 +17,10 @@ from twogear.activities.gate import gate
 from twogear.activities.plan import plan
 from twogear.activities.record import abandon, record
 from twogear.activities.runtime import Runtime
-from twogear.engine import machine
-from twogear.engine.commands import FAULT, Abandon, Activity, Command, JobRef, decision_queue
 from twogear.engine.errors import NotFound, Unavailable
-from twogear.engine.job import Job
+from twogear.engine.job import machine
+from twogear.engine.job.commands import FAULT, Abandon, Activity, Command, JobRef, decision_queue
+from twogear.engine.job.transitions import JobChange
 from twogear.faults import log, log_fault
 from twogear.store import jobs
 from twogear.store.journal import JobEnded
@@ -44,7 +44,7 @@ class DecisionActivities:
     async def decide(self, ref: JobRef) -> Command:
         return await self._run(ref, self._decider.decide(ref))
 
-    async def _run(self, ref: JobRef, work: Awaitable[Job]) -> Command:
+    async def _run(self, ref: JobRef, work: Awaitable[JobChange]) -> Command:
         agent, state = self._runtime.spec.name, self._runtime.journal.last_seen(ref)
         stranger: facts.Facts = {"tenant": ref.tenant, "agent": agent, "job_uid": ref.uid}
         with logs.about(facts.of_job(state) if state else stranger):
@@ -65,7 +65,7 @@ class DecisionActivities:
         # Raised out here, or Temporal would store the original's text as its cause.
         raise failure
 
-    async def _next(self, ref: JobRef, work: Awaitable[Job]) -> Command:
+    async def _next(self, ref: JobRef, work: Awaitable[JobChange]) -> Command:
         with suppress(JobEnded):
             job = await work
             if not job.state.ended:
@@ -85,7 +85,7 @@ class JobActivities(DecisionActivities):
         self, runtime: Runtime, decider: Decider, planner: Planner | None, executor: Executor
     ) -> None:
         super().__init__(runtime, decider)
-        self._steps: dict[Activity, Callable[[JobRef], Awaitable[Job]]] = {
+        self._steps: dict[Activity, Callable[[JobRef], Awaitable[JobChange]]] = {
             "decide": decider.decide,
             "plan": partial(plan, runtime, planner),
             "gate": partial(gate, runtime),
@@ -119,7 +119,7 @@ class JobActivities(DecisionActivities):
     async def abandon(self, request: Abandon) -> Command:
         return await self._run(request.job, abandon(self._runtime, request))
 
-    async def _stride(self, ref: JobRef, first: Activity) -> Job:
+    async def _stride(self, ref: JobRef, first: Activity) -> JobChange:
         """Quick steps share an activity, since a trip through Temporal costs more than they do.
 
         That loses nothing: each step still commits its own records, and a retry goes on from the last.

@@ -3,48 +3,35 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
-from twogear.engine import decisions, machine
-from twogear.engine.budget import Usage
-from twogear.engine.choice import Choice
-from twogear.engine.commands import JobRef
-from twogear.engine.contracts import AgentState, Decision
-from twogear.engine.job import Job
-from twogear.engine.spec import Budget
+from twogear.engine.job import decisions, machine
+from twogear.engine.job.budget import Usage
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.spec.agent import Budget
 from twogear.faults import log_fault
+from twogear.schemas.system1 import AgentState, Choice, Decision
+from twogear.serving import batcher
+from twogear.serving.batcher import InferenceRequest, QueueFull, shared_by
+from twogear.serving.model_sets import ModelSet
+from twogear.serving.remote_tier import RemoteTier
 from twogear.store import decision_workers, switches
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import Edit
-from twogear.system1 import questions
-from twogear.system1.batcher import Question, QueueFull
 from twogear.system1.compiler import compile_state
-from twogear.system1.remote.tier import RemoteTier
 from twogear.system1.router import Router
-from twogear.system1.sharing import shared_by
 
 _FAILURES_TO_TRIP = 5
 _TRIPPED_SECONDS = 30.0
 _LOOK_AGAIN_SECONDS = 0.5
 _OVER_BUDGET = "remote_over_budget"
 
-Asked = Question[Decision | Choice]
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """The models of one job."""
-
-    router: Router
-    shadow: bool
-    shadowed_tools: Collection[str]
-    beside: Router | None
-    """The challenger, or in a canary job the champion. Its answer is recorded, and nothing follows from it."""
-    remote: RemoteTier | None = None
+Asked = InferenceRequest[Decision | Choice]
 
 
 @dataclass(frozen=True)
@@ -60,25 +47,25 @@ class Decider:
     def __init__(
         self,
         runtime: Runtime,
-        lineup_of: Callable[[JobRef], Awaitable[Lineup]] | None,
+        models_of: Callable[[JobRef], Awaitable[ModelSet]] | None,
         *,
         dedicated: bool = False,
     ) -> None:
         """`dedicated` is for a decision worker. Without it, decisions are left to one if there is any."""
-        self._runtime, self._lineup_of, self._dedicated = runtime, lineup_of, dedicated
+        self._runtime, self._models_of, self._dedicated = runtime, models_of, dedicated
         self._batcher = shared_by(runtime.journal.database).batcher
         self._failures = 0
         self._tripped_until = 0.0
         self._has_workers, self._looked_at = False, -math.inf
 
     async def has_workers(self) -> bool:
-        if self._lineup_of and time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
+        if self._models_of and time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
             async with self._runtime.journal.database.transaction(NO_TENANT) as connection:
                 self._has_workers = await decision_workers.any_for(connection, self._runtime.spec.name)
             self._looked_at = time.monotonic()
         return self._has_workers
 
-    async def escalate(self, ref: JobRef) -> Job:
+    async def escalate(self, ref: JobRef) -> JobChange:
         """No decision worker answered in time."""
         async with self._runtime.edit(ref) as edit:
             if machine.due(edit.job.state, edit.job.now) == "decide":
@@ -86,27 +73,27 @@ class Decider:
                 await judge_due_calls(self._runtime, edit)
         return edit.job
 
-    async def decide(self, ref: JobRef) -> Job:
+    async def decide(self, ref: JobRef) -> JobChange:
         elsewhere = not self._dedicated and await self.has_workers()
-        lineup = await self._lineup_of(ref) if self._lineup_of and not elsewhere else None
+        models = await self._models_of(ref) if self._models_of and not elsewhere else None
         async with self._runtime.edit(ref) as edit:
             job, state = edit.job, edit.job.state
             if machine.due(state, job.now) != "decide" or elsewhere:
                 return job
             facts = _facts(edit)
-            if lineup is None or edit.switches.system1:
-                decisions.add_escalation(job, "system1", "system1_halted" if lineup else "system1_off", facts)
+            if models is None or edit.switches.system1:
+                decisions.add_escalation(job, "system1", "system1_halted" if models else "system1_off", facts)
                 await judge_due_calls(self._runtime, edit)
                 return job
-            router, position = lineup.router, state.records
+            router, position = models.router, state.records
             question = _question(router, edit)
-            beside = None if state.need or state.escalation else lineup.beside
+            beside = None if state.need or state.escalation else models.beside
             same_question = _question(beside, edit) if beside else None
-            remote = None if state.need or state.escalation else lineup.remote
+            remote = None if state.need or state.escalation else models.remote
             step = remote and _Step(decisions.agent_state(state), replace(state.usage), state.budget)
         began = time.perf_counter()
         answer = await self._ask(question)
-        facts |= {"tier": "local"} if lineup.remote else {}
+        facts |= {"tier": "local"} if models.remote else {}
         if remote and step and isinstance(answer, Decision) and remote.is_wanted(router, step.state, answer):
             answer = await self._ask_remote(remote, router, step, answer, facts)
         latency_ms = round((time.perf_counter() - began) * 1000, 2)
@@ -119,10 +106,10 @@ class Decider:
                 if self._runtime.definition.version != edit.job.state.agent_version:
                     facts["router_definition"] = self._runtime.definition.version
                 if isinstance(answer, Decision):
-                    shadow = lineup.shadow or answer.output.tool in lineup.shadowed_tools
+                    shadow = models.shadow or answer.output.tool in models.shadowed_tools
                     decisions.add_system1_decision(edit.job, answer, facts, shadow=shadow)
                 elif isinstance(answer, Choice):
-                    decisions.add_choice(edit.job, answer, facts, shadow=lineup.shadow)
+                    decisions.add_choice(edit.job, answer, facts, shadow=models.shadow)
                 elif answer == _OVER_BUDGET:
                     decisions.add_escalation(edit.job, "system1", answer, facts)
                 else:
@@ -165,7 +152,7 @@ class Decider:
         opinion = remote.opinion(router, reply.vote, reply.served_by)
         facts["remote"] = remote.facts(reply.vote, reply.served_by, opinion)
         return await self._ask(
-            questions.next_call(
+            batcher.next_call(
                 router,
                 step.state,
                 audit_id=stamp.audit_id,
@@ -213,8 +200,6 @@ def _facts(edit: Edit) -> dict[str, Any]:
 def _question(router: Router, edit: Edit) -> Asked:
     state = edit.job.state
     if need := state.need:
-        return questions.one_of(router, state.goal, need.content["options"], pick=need.data["kind"] == "pick")
+        return batcher.one_of(router, state.goal, need.content["options"], pick=need.data["kind"] == "pick")
     given = decisions.agent_state(state)
-    return questions.next_call(
-        router, given, audit_id=state.next_id("dec"), policy_version=edit.policy_version
-    )
+    return batcher.next_call(router, given, audit_id=state.next_id("dec"), policy_version=edit.policy_version)

@@ -5,26 +5,70 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from temporalio import activity
 
 from twogear.activities.gate import judge_due_calls
-from twogear.activities.harness_files import Ferry
 from twogear.activities.runtime import Runtime
-from twogear.engine import effects, inbox
-from twogear.engine.budget import llm_cost
-from twogear.engine.catalog import Tool
-from twogear.engine.commands import JobRef
-from twogear.engine.delegation import Delegation
-from twogear.engine.errors import Unavailable
-from twogear.engine.job import Job
-from twogear.engine.state import JobState
+from twogear.engine.errors import InvalidRequest, NotFound, TooLarge, Unavailable
+from twogear.engine.job import effects, inbox
+from twogear.engine.job.budget import llm_cost
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.state import Delegation, JobState
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.limits import MAX_FILE_BYTES, MAX_WORKSPACE_FILES, WRITTEN, confined
+from twogear.engine.spec.catalog import Tool
 from twogear.store.journal import Edit
 from twogear.store.workspace import Workspaces
-from twogear.tools import harness_items
+from twogear.tools import harness
 from twogear.tools.harness import Harness, HarnessError, Response
+
+
+@dataclass(frozen=True)
+class Ferry:
+    workspaces: Workspaces
+    tenant: str
+    job_id: str
+
+    async def load(self, paths: list[str]) -> dict[str, bytes]:
+        try:
+            return {
+                confined(path): await self.workspaces.get(self.tenant, self.job_id, path) for path in paths
+            }
+        except (InvalidRequest, NotFound) as error:
+            raise HarnessError("refused", str(error)) from None
+        except Unavailable as error:
+            raise HarnessError("unsent", str(error)) from None
+
+    async def bring_back(self, harness: Harness, session: str, since: float) -> dict[str, Any]:
+        """Every file of the session that the workspace did not hold as it is when the task began.
+
+        Safe to repeat: a file that an earlier try has brought is named again.
+        """
+        held = await self.workspaces.listing(self.tenant, self.job_id)
+        older = {file.path for file in held if file.written_at.timestamp() < since}
+        written, left = [], []
+        for file in (await harness.listing(session))[:MAX_WORKSPACE_FILES]:
+            name = str(file.get("filename"))
+            try:
+                written += await self._copy(harness, file, confined(name), older)
+            except (InvalidRequest, TooLarge) as error:
+                left.append({"file": name, "why": str(error)})
+            except HarnessError as error:
+                if error.status != "refused":
+                    raise
+                left.append({"file": name, "why": str(error)})
+        return {WRITTEN: written} | ({"files_left_behind": left} if left else {})
+
+    async def _copy(self, harness: Harness, file: dict[str, Any], path: str, older: set[str]) -> list[str]:
+        if (body := await harness.download(file, MAX_FILE_BYTES)) is None:
+            raise TooLarge(f"It is over {MAX_FILE_BYTES // 2**20} MiB.")
+        if path in older and body == await self.workspaces.get(self.tenant, self.job_id, path):
+            return []
+        return [await self.workspaces.put(self.tenant, self.job_id, path, body)]
+
 
 _WATCH_SECONDS = 0.5
 _CANCEL_SECONDS = 30.0
@@ -50,7 +94,7 @@ class Delegate:
         self._seconds = min(tool.timeout, state.budget.time - state.usage.seconds)
         self._began = time.monotonic()
 
-    async def run(self) -> Job:
+    async def run(self) -> JobChange:
         following = asyncio.ensure_future(self._follow())
         try:
             return await self._watch(following)
@@ -63,7 +107,7 @@ class Delegate:
             await asyncio.gather(following, return_exceptions=True)
             await self._harness.close()
 
-    async def _watch(self, following: asyncio.Future[Job]) -> Job:
+    async def _watch(self, following: asyncio.Future[JobChange]) -> JobChange:
         """Passes on a cancellation or a time-out."""
         give_up_at, cancelled = math.inf, False
         while not (await asyncio.wait([following], timeout=_WATCH_SECONDS))[0]:
@@ -81,7 +125,7 @@ class Delegate:
                 raise HarnessError("timeout", "The harness did not confirm that it had stopped the task.")
         return following.result()
 
-    async def _follow(self) -> Job:
+    async def _follow(self) -> JobChange:
         remote = self._remote
         if remote.response and remote.request and self._unwanted:
             if not await self._harness.cancel(remote.response, remote.session):
@@ -101,7 +145,7 @@ class Delegate:
             await self._harness.cancel(response.id, response.session)
             refusal = {"message": "It asked for a secret, which would have been kept in the audit."}
             return await self._finish(response.model_copy(update={"status": "cancelled", "error": refusal}))
-        return await self._ask(str(question["id"]), harness_items.prompt(question), self._usage(response))
+        return await self._ask(str(question["id"]), harness.prompt(question), self._usage(response))
 
     async def _open(self) -> AsyncGenerator[Response, None]:
         # Not the time that is left: a request that is sent again must be the same.
@@ -123,39 +167,39 @@ class Delegate:
         return self._harness.start(self._args["task"], files, seconds, self._key)
 
     async def _report(self, response: Response) -> None:
-        items = harness_items.settled(response.output, ended=response.ended)
+        items = harness.settled(response.output, ended=response.ended)
 
-        def add(job: Job, remote: Delegation) -> None:
+        def add(job: JobChange, remote: Delegation) -> None:
             if remote.response != response.id:
                 self._add(job, "accepted", {"response": response.id, "session": response.session})
                 remote = Delegation()
             for item in items[remote.reported :]:
-                self._add(job, "progress", {"text": harness_items.summary(item)})
+                self._add(job, "progress", {"text": harness.summary(item)})
 
         if self._remote.response != response.id or len(items) > self._remote.reported:
             await self._write(add)
 
     async def _ask(
         self, request: str, prompt: str, usage: dict[str, Any], refusal: HarnessError | None = None
-    ) -> Job:
+    ) -> JobChange:
         # Whoever answers next may not have seen the question, and must know what a "yes" would release.
         message = f"The last answer was not accepted. {refusal}\n\n{prompt}" if refusal else prompt
 
-        def add(job: Job, remote: Delegation) -> None:
+        def add(job: JobChange, remote: Delegation) -> None:
             self._add(job, "question", {"request": request, "prompt": prompt}, usage)
             if not job.state.ending:
                 inbox.ask_for_harness(job, job.state.calls[0], message)
 
         return await self._write(add)
 
-    async def _finish(self, response: Response) -> Job:
-        result = harness_items.result(response)
+    async def _finish(self, response: Response) -> JobChange:
+        result = harness.result(response)
         wanted = self._runtime.spec.workspace and response.status in ("completed", "incomplete")
         if wanted and response.session and "files_output" in await self._harness.capabilities():
             result |= await self._ferry.bring_back(self._harness, response.session, self._remote.accepted_at)
         unfinished = {} if response.status == "completed" else {"unfinished": True}
 
-        def add(job: Job, remote: Delegation) -> None:
+        def add(job: JobChange, remote: Delegation) -> None:
             self._add(job, "ended", {"status": response.status}, self._usage(response))
             if response.status == "failed":
                 why = f"The task failed, perhaps partway: {result.get('reason')}"
@@ -165,22 +209,22 @@ class Delegate:
 
         return await self._write(add)
 
-    async def _stumble(self, error: HarnessError) -> Job:
-        def add(job: Job, remote: Delegation) -> None:
+    async def _stumble(self, error: HarnessError) -> JobChange:
+        def add(job: JobChange, remote: Delegation) -> None:
             if remote.response and error.status in ("refused", "timeout"):
                 # The task was begun and is out of reach. Sending it again is a person's decision.
                 self._add(job, "ended", {"status": "lost"})
                 effects.leave_unknown(job, self._tool, str(error), self._timing())
             else:
                 cause = "error" if remote.response else error.status
-                effects.stumble(job, self._tool, cause, str(error), self._timing())
+                effects.record_failed_attempt(job, self._tool, cause, str(error), self._timing())
 
         try:
             return await self._write(add)
         except _Overtaken:
             return await self._look()
 
-    async def _write(self, add: Callable[[Job, Delegation], None]) -> Job:
+    async def _write(self, add: Callable[[JobChange, Delegation], None]) -> JobChange:
         async def write(edit: Edit) -> None:
             call = edit.job.state.call
             if not call or (call.step, call.phase) != (self._step, "claimed"):
@@ -195,12 +239,12 @@ class Delegate:
             self._remote = replace(job.state.call.delegation)
         return job
 
-    async def _look(self) -> Job:
+    async def _look(self) -> JobChange:
         async with self._runtime.edit(self._ref) as edit:
             return edit.job
 
     def _add(
-        self, job: Job, event: str, content: dict[str, Any], usage: dict[str, Any] | None = None
+        self, job: JobChange, event: str, content: dict[str, Any], usage: dict[str, Any] | None = None
     ) -> None:
         data = {"step": self._step, "tool": self._tool.name, "event": event}
         job.add("delegated", data | self._timing() | (usage or {}), content)

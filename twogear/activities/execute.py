@@ -10,27 +10,27 @@ from typing import Any
 from twogear.activities.delegate import Delegate
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
-from twogear.engine import checks, effects, machine
-from twogear.engine.catalog import Definition, Descriptor, Tool
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import Unavailable
-from twogear.engine.job import Job
-from twogear.engine.state import JobState
-from twogear.store import catalog
+from twogear.engine.job import checks, effects, machine
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.state import JobState
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.spec.catalog import Definition, Descriptor, Tool
+from twogear.store import agents
 from twogear.store import effects as ledger
 from twogear.store.journal import Edit
 from twogear.tools.outcome import Outcome
-from twogear.tools.python import Context
+from twogear.tools.python.declaration import Context
 from twogear.tools.toolbox import Toolbox
 
 _READ_ON_SECONDS = 0.25
 
-Work = Callable[[], Awaitable[Job]]
+Work = Callable[[], Awaitable[JobChange]]
 """A call that is on record, to be made once its transaction has committed."""
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _LiveDescriptor:
     """How a tool described itself just before a claim. Looking may take a while, so no lock is held."""
 
     name: str
@@ -41,9 +41,9 @@ class _Sighting:
 class Executor:
     def __init__(self, runtime: Runtime, toolbox: Toolbox) -> None:
         self._runtime, self._toolbox = runtime, toolbox
-        self._in_flight: dict[JobRef, asyncio.Future[Job]] = {}
+        self._in_flight: dict[JobRef, asyncio.Future[JobChange]] = {}
 
-    async def execute(self, ref: JobRef) -> Job:
+    async def execute(self, ref: JobRef) -> JobChange:
         # Temporal may give up on an attempt that is only slow. The call itself goes on, and its
         # result is recorded; a retry that lands on this worker waits for it.
         if ref not in self._in_flight:
@@ -51,12 +51,12 @@ class Executor:
             self._in_flight[ref].add_done_callback(lambda done: self._forget(ref, done))
         return await asyncio.shield(self._in_flight[ref])
 
-    def _forget(self, ref: JobRef, done: asyncio.Future[Job]) -> None:
+    def _forget(self, ref: JobRef, done: asyncio.Future[JobChange]) -> None:
         del self._in_flight[ref]
         if not done.cancelled():
             done.exception()  # Marks it as seen, or asyncio would log its text.
 
-    async def _execute(self, ref: JobRef) -> Job:
+    async def _execute(self, ref: JobRef) -> JobChange:
         sighting = await self._look(self._runtime.journal.last_seen(ref))
         while True:
             async with self._runtime.edit(ref) as edit:
@@ -74,7 +74,7 @@ class Executor:
                     attach = Delegate(self._runtime, ref, state, tool).run
                     break
                 if call.phase == "claimed":
-                    effects.stumble(job, tool, "interrupted", effects.INTERRUPTED, {})
+                    effects.record_failed_attempt(job, tool, "interrupted", effects.INTERRUPTED, {})
                     return job
                 if sighted := sighting is not None and sighting.name == _next_tool(state, definition):
                     assert sighting is not None
@@ -85,19 +85,21 @@ class Executor:
             sighting = await self._look(state, definition)
         return await attach()
 
-    async def _look(self, state: JobState | None, definition: Definition | None = None) -> _Sighting | None:
+    async def _look(
+        self, state: JobState | None, definition: Definition | None = None
+    ) -> _LiveDescriptor | None:
         name = state and _next_tool(state, definition or self._runtime.definition)
         if not name:
             return None
         tool = self._runtime.definition.tools.get(name)
         if tool is None:
-            return _Sighting(name)
+            return _LiveDescriptor(name)
         if name in self._runtime.spec.harnesses:
-            return _Sighting(name, tool.descriptor)
+            return _LiveDescriptor(name, tool.descriptor)
         try:
-            return _Sighting(name, await self._toolbox.current(tool, fresh=tool.rules.effect != "read"))
+            return _LiveDescriptor(name, await self._toolbox.current(tool, fresh=tool.rules.effect != "read"))
         except Unavailable as error:
-            return _Sighting(name, outage=str(error))
+            return _LiveDescriptor(name, outage=str(error))
 
     async def _is_accepted(self, edit: Edit, offered: Descriptor) -> bool:
         runtime = self._runtime
@@ -105,22 +107,22 @@ class Executor:
         if server is None:
             return True  # A Python tool changes only with a deploy.
         signed_by = runtime.spec.mcp[server].signed_by
-        return await catalog.pinned(edit.connection, runtime.spec.name, offered, signed_by) == offered
+        return await agents.pinned(edit.connection, runtime.spec.name, offered, signed_by) == offered
 
     async def _claim(
-        self, ref: JobRef, edit: Edit, definition: Definition, sighting: _Sighting
+        self, ref: JobRef, edit: Edit, definition: Definition, sighting: _LiveDescriptor
     ) -> Work | None:
         job, call, live = edit.job, edit.job.state.calls[0], sighting.descriptor
         tool = definition.tools[sighting.name]
         twin = (
             None
             if tool.rules.effect == "read"
-            else await ledger.twin(edit.connection, ref.uid, call.fingerprint)
+            else await ledger.duplicate(edit.connection, ref.uid, call.fingerprint)
         )
         if _is_halted(edit, tool):
             machine.hold(job, "halted")
         elif live is None and sighting.outage is None:
-            effects.stumble(job, tool, "refused", f"{tool.name} is no longer on offer", {})
+            effects.record_failed_attempt(job, tool, "refused", f"{tool.name} is no longer on offer", {})
         elif live and not await self._is_accepted(edit, live):
             machine.hold(job, "tool_changed")
         elif live and live != tool.descriptor:
@@ -131,10 +133,10 @@ class Executor:
             job.add("rejudged", {"step": call.step, "has_twin": True})
         elif effects.claim(job, tool, edit.policy_version, edit.tenant):
             if twin:
-                await ledger.dismiss_twins(edit.connection, ref.uid, call.fingerprint)
+                await ledger.dismiss_duplicates(edit.connection, ref.uid, call.fingerprint)
             if sighting.outage is None:
                 return self._call(ref, job.state, tool)
-            effects.stumble(job, tool, "unsent", sighting.outage, {})
+            effects.record_failed_attempt(job, tool, "unsent", sighting.outage, {})
         await judge_due_calls(self._runtime, edit)
         return None
 
@@ -157,7 +159,7 @@ class Executor:
         if tool.name in self._runtime.spec.harnesses:
             return Delegate(self._runtime, ref, state, tool).run
 
-        async def work() -> Job:
+        async def work() -> JobChange:
             until = time.monotonic() + _READ_ON_SECONDS
             job, following = await self._attempt(ref, state, tool, until)
             while following:
@@ -168,7 +170,7 @@ class Executor:
 
     async def _attempt(
         self, ref: JobRef, state: JobState, tool: Tool, until: float
-    ) -> tuple[Job, Tool | None]:
+    ) -> tuple[JobChange, Tool | None]:
         """Make the claimed call. Also gives the tool of a read that was claimed along with its result."""
         call, following = state.calls[0], None
         attempt = (call.step, call.attempts)
@@ -188,7 +190,7 @@ class Executor:
             if outcome.status == "ok":
                 effects.succeed(edit.job, tool, effects.storable(outcome.value), timing | {"late": late})
             elif not late or (outcome.status == "timeout" and now.phase == "unknown"):
-                effects.stumble(edit.job, tool, outcome.status, outcome.error or "", timing)
+                effects.record_failed_attempt(edit.job, tool, outcome.status, outcome.error or "", timing)
             await judge_due_calls(self._runtime, edit)
             if not late and time.monotonic() < until:
                 following = await self._claim_next_read(ref, edit)
@@ -206,11 +208,13 @@ class Executor:
         if tool.rules.effect != "read" or here is None or here.server:
             return None
         return (
-            tool if await self._claim(ref, edit, definition, _Sighting(tool.name, here.descriptor)) else None
+            tool
+            if await self._claim(ref, edit, definition, _LiveDescriptor(tool.name, here.descriptor))
+            else None
         )
 
     async def _begin_check(
-        self, ref: JobRef, edit: Edit, definition: Definition, sighting: _Sighting
+        self, ref: JobRef, edit: Edit, definition: Definition, sighting: _LiveDescriptor
     ) -> Work | None:
         job, state, live = edit.job, edit.job.state, sighting.descriptor
         if edit.switches.stop(sighting.name):
@@ -225,11 +229,11 @@ class Executor:
             return None
         if live is None:
             error = sighting.outage or f"{sighting.name} is no longer on offer"
-            checks.stumble(job, probe, error, {}, transient=sighting.outage is not None)
+            checks.record_failed_check(job, probe, error, {}, transient=sighting.outage is not None)
             return None
         tool, position = definition.tools[state.calls[0].exchange.tool], state.records
 
-        async def work() -> Job:
+        async def work() -> JobChange:
             began = time.perf_counter()
             outcome = await self._sender(ref, state, probe.tool, probe.args)
             timing = {"latency_ms": round((time.perf_counter() - began) * 1000, 2)}
@@ -240,7 +244,7 @@ class Executor:
                 if outcome.status == "ok":
                     checks.conclude(edit.job, tool, probe, effects.storable(outcome.value), timing)
                 else:
-                    checks.stumble(
+                    checks.record_failed_check(
                         edit.job, probe, outcome.error or "", timing, transient=outcome.status != "refused"
                     )
                 await judge_due_calls(self._runtime, edit)

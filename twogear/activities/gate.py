@@ -3,10 +3,10 @@
 import time
 
 from twogear.activities.runtime import Runtime
-from twogear.engine import gate as engine
-from twogear.engine import machine, playing
-from twogear.engine.commands import JobRef
-from twogear.engine.job import Job
+from twogear.engine.job import gate as engine
+from twogear.engine.job import interpreter, machine
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.transitions import JobChange
 from twogear.store.journal import Edit
 
 # A long run of skipped or blocked calls goes on in the next activity, and holds no lock or event loop for long.
@@ -20,7 +20,7 @@ async def judge_due_calls(runtime: Runtime, edit: Edit) -> None:
     deadline = time.monotonic() + _SLICE_SECONDS
     while machine.due(job.state, job.now) == "gate" and time.monotonic() < deadline:
         if job.state.calls[0].phase == "playing":
-            playing.advance(job, await runtime.pinned(edit), edit.policy_version)
+            interpreter.advance(job, await runtime.pinned(edit), edit.policy_version)
             machine.settle(job)
             continue
         policy = await runtime.versions.policy(edit.connection, edit.policy_version)
@@ -28,7 +28,7 @@ async def judge_due_calls(runtime: Runtime, edit: Edit) -> None:
         machine.settle(job)
 
 
-async def gate(runtime: Runtime, ref: JobRef) -> Job:
+async def gate(runtime: Runtime, ref: JobRef) -> JobChange:
     async with runtime.edit(ref) as edit:
         await judge_due_calls(runtime, edit)
     return edit.job

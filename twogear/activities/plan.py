@@ -6,18 +6,18 @@ from typing import Any
 
 from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
-from twogear.engine import decisions, machine
-from twogear.engine.budget import llm_cost
-from twogear.engine.catalog import Definition
-from twogear.engine.commands import JobRef
-from twogear.engine.contracts import Candidate
-from twogear.engine.conversation import with_attachments
-from twogear.engine.effects import backoff
-from twogear.engine.gate import Tenant
-from twogear.engine.job import Job
-from twogear.engine.spec import System2Spec
-from twogear.engine.state import Ending, JobState
+from twogear.engine.job import decisions, machine
+from twogear.engine.job.budget import llm_cost
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.conversation import with_attachments
+from twogear.engine.job.effects import backoff
+from twogear.engine.job.gate import Tenant
+from twogear.engine.job.state import Ending, JobState
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.spec.catalog import Definition
+from twogear.engine.spec.providers import System2Spec
 from twogear.engine.templates import as_text
+from twogear.schemas.system1 import Candidate
 from twogear.store.journal import Edit
 from twogear.system2.planner import Brief, Planner, PlannerFailure, Reply, Request
 
@@ -34,7 +34,7 @@ class _Attempt:
     facts: dict[str, Any]
 
 
-async def plan(runtime: Runtime, planner: Planner | None, ref: JobRef) -> Job:
+async def plan(runtime: Runtime, planner: Planner | None, ref: JobRef) -> JobChange:
     spec = runtime.spec.system2
     async with runtime.edit(ref) as edit:
         if machine.due(edit.job.state, edit.job.now) != "plan":
@@ -134,7 +134,12 @@ def _charge(spec: System2Spec, input_tokens: int, output_tokens: int) -> dict[st
 
 
 def _fail(
-    job: Job, data: dict[str, Any], error: str, *, retryable: bool = True, retry_after: float | None = None
+    job: JobChange,
+    data: dict[str, Any],
+    error: str,
+    *,
+    retryable: bool = True,
+    retry_after: float | None = None,
 ) -> None:
     state = job.state
     failures = state.llm_failures + 1
@@ -149,7 +154,7 @@ def _fail(
 
 
 def _add_reply(
-    job: Job, spec: System2Spec, attempt: _Attempt, reply: Reply, timing: dict[str, float]
+    job: JobChange, spec: System2Spec, attempt: _Attempt, reply: Reply, timing: dict[str, float]
 ) -> None:
     # A provider that reports no usage must not make the budget endless.
     estimated = reply.input_tokens is None or reply.output_tokens is None

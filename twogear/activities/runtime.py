@@ -4,17 +4,58 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from twogear.activities.endings import Endings
-from twogear.engine import machine
-from twogear.engine.catalog import Definition
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import Unavailable
-from twogear.engine.job import Job
-from twogear.engine.spec import AgentSpec
-from twogear.store import agents
+from twogear.engine.job import machine
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.spec.agent import AgentSpec
+from twogear.engine.spec.catalog import Definition
+from twogear.store import agents, jobs
 from twogear.store.agents import Versions
+from twogear.store.database import Database
 from twogear.store.journal import Edit, Journal
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 1.0
+
+
+class Endings:
+    """Whoever is first to look asks for all of its tenant's jobs, so it is one query however many wait."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: dict[asyncio.Future[None], JobRef] = {}
+        self._next_look: dict[str, float] = {}
+
+    async def unless_ended(self, ref: JobRef, work: Awaitable[T]) -> T | None:
+        """Do work that is safe to drop, and drop it if the job is cancelled meanwhile."""
+        task, ended = asyncio.ensure_future(work), asyncio.Future[None]()
+        either: list[asyncio.Future[T] | asyncio.Future[None]] = [task, ended]
+        self._waiting[ended] = ref
+        try:
+            while not (await asyncio.wait(either, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED"))[0]:
+                await self._look(ref.tenant)
+            return task.result() if task.done() else None
+        finally:
+            del self._waiting[ended]
+            task.cancel()
+
+    async def _look(self, tenant: str) -> None:
+        now = asyncio.get_running_loop().time()
+        if now < self._next_look.get(tenant, now):
+            return
+        self._next_look[tenant] = now + _POLL_SECONDS / 2
+        waiting = {ended: ref.uid for ended, ref in self._waiting.items() if ref.tenant == tenant}
+        with suppress(Unavailable):
+            async with self._database.transaction(tenant) as connection:
+                over = await jobs.ended_among(connection, list(waiting.values()))
+            for ended, uid in waiting.items():
+                if uid in over and not ended.done():
+                    ended.set_result(None)
+
 
 _RETRY_SECONDS = 0.5
 _WRITE_TRIES = 600
@@ -48,13 +89,13 @@ class Runtime:
     async def pinned(self, edit: Edit) -> Definition:
         return await self.versions.definition(edit.connection, edit.job.state.agent_version)
 
-    async def insist(self, ref: JobRef, write: Callable[[Edit], Awaitable[None]]) -> Job:
+    async def insist(self, ref: JobRef, write: Callable[[Edit], Awaitable[None]]) -> JobChange:
         """Store an answer that exists only in this process, waiting out a Postgres restart if need be.
 
         A commit may succeed unseen, so `write` must first check that it is still needed.
         """
 
-        async def attempt() -> Job:
+        async def attempt() -> JobChange:
             async with self.edit(ref) as edit:
                 await write(edit)
             return edit.job

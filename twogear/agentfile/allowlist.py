@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from twogear.agentfile.document import KeyPath, suggestion
-from twogear.engine.bindings import Pattern
-from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.errors import ConfigError, SpecError
-from twogear.engine.policy import Condition
-from twogear.engine.schemas import schema_fault
-from twogear.engine.spec import AgentSpec, Check, ToolRules
+from twogear.engine.job.transcript import ASK_USER
+from twogear.engine.policy.rules import Condition
+from twogear.engine.spec.agent import AgentSpec, Check, ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.fields import Pattern
 from twogear.engine.templates import references
-from twogear.engine.transcript import ASK_USER
 from twogear.tools import workspace
 
 _KEYWORDS_THAT_ADD_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties")

@@ -7,15 +7,15 @@ from pydantic import ValidationError
 
 from twogear.agentfile.allowlist import check_template, require_parameter
 from twogear.agentfile.document import KeyPath, suggestion
-from twogear.engine.bindings import Pattern
-from twogear.engine.catalog import Descriptor, Tool
+from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.errors import ConfigError, SpecError
-from twogear.engine.playbook import Generate, Pick, Playbook, Step, form_of
-from twogear.engine.policy import compiled
-from twogear.engine.schemas import argument_fault
-from twogear.engine.spec import RISKS, AgentSpec, ToolRules
+from twogear.engine.job.transcript import ASK_USER
+from twogear.engine.policy.rules import compiled
+from twogear.engine.spec.agent import RISKS, AgentSpec, ToolRules
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.fields import Pattern
+from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, form_of
 from twogear.engine.templates import references
-from twogear.engine.transcript import ASK_USER
 
 _RESERVED = ("inputs", "context", "item", "result")
 
@@ -89,7 +89,7 @@ def _check_step(
         except ValidationError as error:
             first = error.errors()[0]
             raise SpecError(
-                here, f"{first['loc'][0]}: {first['msg']}. See the forms in docs/playbooks.md"
+                here, f"{first['loc'][0]}: {first['msg']}. See the forms in docs/how-to/playbooks.md"
             ) from None
         if isinstance(form, Pick):
             _check_list(here, form.pick, playbook, inside)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from twogear.engine.spec import AgentSpec
+from twogear.engine.spec.agent import AgentSpec
 
 FILE_NAME = "agent.schema.json"
 HEADER = f"# yaml-language-server: $schema={FILE_NAME}\n"

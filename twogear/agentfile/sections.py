@@ -5,12 +5,41 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from twogear.agentfile.document import Document, KeyPath, suggestion
-from twogear.agentfile.environment import expand
+from twogear.agentfile.document import Document, KeyPath, expand, suggestion
 from twogear.agentfile.validation import conform, validate
 from twogear.agentfile.yamlfile import read_yaml
-from twogear.engine.policy import Policy
-from twogear.engine.spec import AgentSpec, PolicySpec, System1Spec
+from twogear.engine.errors import SpecError
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.agent import AgentSpec, PolicySpec, ToolRules
+from twogear.engine.spec.catalog import Descriptor
+from twogear.engine.spec.system1 import System1Spec
+
+# Nobody here sees what the remote agent does, so a person approves each task unless the file says otherwise.
+_DEFAULT_RULES = {"risk": "high", "effect": "idempotent", "timeout": 1800.0}
+
+
+def harness_descriptor(spec: AgentSpec, name: str) -> Descriptor:
+    properties: dict[str, Any] = {
+        "task": {"type": "string", "minLength": 1, "description": "All that the other agent needs to know."}
+    }
+    if spec.workspace:
+        about = "Paths of workspace files to send along. The files that it writes come back to the workspace."
+        properties["files"] = {"type": "array", "items": {"type": "string"}, "description": about}
+    schema = {"type": "object", "properties": properties, "required": ["task"], "additionalProperties": False}
+    return Descriptor(name=name, description=spec.harnesses[name].description, input_schema=schema)
+
+
+def harness_rules(spec: AgentSpec) -> dict[str, ToolRules]:
+    allowed = {}
+    for name in spec.harnesses:
+        listed = spec.tools.get(name, ToolRules())
+        unset = {key: value for key, value in _DEFAULT_RULES.items() if key not in listed.model_fields_set}
+        allowed[name] = listed.model_copy(update=unset)
+        if listed.effect == "read":
+            raise SpecError(
+                ("tools", name, "effect"), "a remote harness may write. Use `idempotent` or `once`"
+            )
+    return allowed
 
 
 def read_mapping(path: Path, example: str = "name: my-agent") -> Document:

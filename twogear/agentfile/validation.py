@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from twogear.agentfile.document import Document, KeyPath, suggestion
-from twogear.engine.fields import NAME_PATTERN
+from twogear.engine.spec.fields import NAME_PATTERN
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -1,22 +1,23 @@
-"""The application, and serving it."""
+"""The HTTP application, and the server that runs it."""
 
+import asyncio
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from importlib.metadata import version
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from twogear.api import audit, console, control, health, insight, jobs, promotion, review, systemone, uhp
-from twogear.api.guards import RequestGuard
+from twogear.api import console, health, systemone, uhp
+from twogear.api.guards import NegotiateVersion, RequestGuard
+from twogear.api.native import audit, control, insight, jobs, promotion, review
 from twogear.api.refusals import Refused, refusal, speaks_protocol
-from twogear.api.server import running
 from twogear.api.service import Service
-from twogear.api.versions import NegotiateVersion
-from twogear.engine.errors import InvalidRequest, TwogearError
+from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
 from twogear.faults import log_fault
 
 
@@ -97,3 +98,42 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
             uhp.wind_down(app)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Whoever runs the server decides when it stops.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --port, or 0 for any."
+        ) from None
+    # Connections inherit this. asyncio sets it only on sockets that it made, and without it each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@asynccontextmanager
+async def running(app: ASGIApp, listener: socket.socket, *, grace_seconds: int) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=grace_seconds,
+    )
+    server = _Server(config)
+    task = asyncio.ensure_future(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

@@ -9,13 +9,45 @@ import sys
 import time
 import zlib
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from twogear.api.refusals import refusal, speaks_protocol, too_large
+from twogear.api.refusals import Refused, refusal, speaks_protocol, too_large
 from twogear.engine import errors
-from twogear.engine.access import Principal
 from twogear.engine.limits import MAX_DEPTH, MAX_REQUEST_BYTES, too_deep
+from twogear.engine.policy.roles import Principal
+
+VERSIONS = ("2026-08-11", "2026-09-12", "2026-09-28", "2026-10-04", "2026-10-19")
+"""The later ones only add optional chapters, so one set of routes serves them all."""
+DEFAULT_VERSION = VERSIONS[-1]
+
+
+class NegotiateVersion:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not speaks_protocol(scope):
+            await self._app(scope, receive, send)
+            return
+        asked = Headers(scope=scope).get("uhp-version") or DEFAULT_VERSION
+
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["UHP-Version"] = asked if asked in VERSIONS else DEFAULT_VERSION
+            await send(message)
+
+        if asked in VERSIONS:
+            await self._app(scope, receive, stamped)
+            return
+        unsupported = Refused(
+            400,
+            "unsupported_protocol_version",
+            f"This server does not speak that UHP-Version. Use one of: {', '.join(VERSIONS)}.",
+            detail={"supported": list(VERSIONS)},
+        )
+        await refusal(scope, unsupported)(scope, receive, stamped)
+
 
 if sys.version_info >= (3, 14):
     from compression import zstd

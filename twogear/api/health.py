@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from twogear.api import probes
 from twogear.api.refusals import refusal
 from twogear.api.service import Caller, Shared, reply
-from twogear.engine.access import OPERATOR
 from twogear.engine.errors import Unavailable
+from twogear.engine.policy.roles import OPERATOR
 from twogear.telemetry import metrics, traces
 
 if TYPE_CHECKING:

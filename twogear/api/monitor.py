@@ -12,7 +12,7 @@ from starlette.routing import Route
 from temporalio.client import Client
 
 from twogear.api import probes
-from twogear.api.server import listen, running
+from twogear.api.app import listen, running
 from twogear.engine.errors import ConfigError
 from twogear.store.database import Database
 

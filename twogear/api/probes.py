@@ -15,7 +15,7 @@ from temporalio.client import Client
 
 from twogear import temporal
 from twogear.engine.errors import Unavailable
-from twogear.engine.records import ItemKind
+from twogear.engine.job.records import ItemKind
 from twogear.store import agents, backlog
 from twogear.store.database import NO_TENANT, Database
 from twogear.telemetry.metrics import REGISTRY

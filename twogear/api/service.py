@@ -14,10 +14,10 @@ from temporalio.client import Client
 
 from twogear import temporal
 from twogear.api.guards import RateLimiter
-from twogear.engine.access import Principal
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import InvalidRequest, NotFound, Unauthenticated, Unavailable
-from twogear.engine.views import to_json
+from twogear.engine.job.commands import JobRef
+from twogear.engine.policy.roles import Principal
+from twogear.schemas.api import to_json
 from twogear.settings import Settings
 from twogear.store import agents, jobs, keys, sign_ins
 from twogear.store.agents import Versions

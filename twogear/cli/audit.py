@@ -13,7 +13,7 @@ from twogear.cli.terminal import one_line, say, say_json, tell
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from twogear.engine.views import Verification
+    from twogear.schemas.api import Verification
 
 app = typer.Typer(help="Show, verify, export and erase the audit.", no_args_is_help=True)
 
@@ -41,8 +41,8 @@ def show(job_id: OptionalJob = None, agent: AgentPath = None, as_json: AsJson = 
 
 
 def _verify_file(file: Path, public_key: str | None) -> "Verification":
-    from twogear.engine.export import verify_export
-    from twogear.engine.views import Verification
+    from twogear.engine.audit.export import verify_export
+    from twogear.schemas.api import Verification
 
     try:
         with file.open("rb") as lines:

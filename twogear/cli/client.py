@@ -1,7 +1,7 @@
 """What commands need of a client beyond its public methods."""
 
-from twogear.client import Client
-from twogear.engine.views import Job
+from twogear.client.api import Client
+from twogear.schemas.api import Job
 
 
 class CommandClient(Client):

@@ -10,7 +10,7 @@ from twogear.cli.terminal import say, say_json, say_table
 from twogear.engine.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
-    from twogear.engine.views import CatalogTool, Halt
+    from twogear.schemas.api import CatalogTool, Halt
 
 app = typer.Typer()
 policy = typer.Typer(help="Publish and list policy versions.", no_args_is_help=True)

@@ -14,8 +14,8 @@ from twogear.cli.terminal import say_json, tell
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from twogear.engine.contracts import AgentState, DecisionOutput
-    from twogear.engine.policy import Policy
+    from twogear.engine.policy.rules import Policy
+    from twogear.schemas.system1 import AgentState, DecisionOutput
     from twogear.system1.preflight import Preflight
 
 app = typer.Typer()
@@ -32,9 +32,9 @@ def decide(
     as_json: AsJson = False,
 ) -> None:
     """Ask System 1 alone. Prints one decision a line, as JSON. No tool runs."""
-    from twogear.engine.policy import Policy
-    from twogear.system1.examples import state_from
-    from twogear.system1.rows import read_rows
+    from twogear.engine.policy.rules import Policy
+    from twogear.system1.data.examples import state_from
+    from twogear.system1.data.rows import read_rows
 
     states = read_rows(file, ("text",), state_from)
     if not states:
@@ -80,12 +80,12 @@ def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Prefl
     import asyncio
 
     from twogear.agent import Agent
-    from twogear.engine.catalog import Definition
-    from twogear.engine.policy import Policy
+    from twogear.engine.policy.rules import Policy
+    from twogear.engine.spec.catalog import Definition
+    from twogear.serving.loading import router_of
     from twogear.settings import read_settings
     from twogear.system1.preflight import Preflight
     from twogear.tools.toolbox import Toolbox
-    from twogear.worker.system1 import router_of
 
     agent = Agent.load(path)
     if agent.spec.system1.remote:

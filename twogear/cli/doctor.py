@@ -15,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def doctor(agent: AgentPath = None, as_json: AsJson = False) -> None:
     """Check the services, model, device, tools and LLM. Exit 1 if there is a fault."""
-    from twogear.local.doctor import examine
+    from twogear.launch.doctor import examine
 
     findings = []
     with redirect_stdout(sys.stderr):  # The agent's modules may print as they are imported.

@@ -17,7 +17,7 @@ from twogear.cli.timeline import call_text
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from twogear.engine.insights import Draft, Replay, Report
+    from twogear.schemas.insights import Draft, Replay, Report
 
 app = typer.Typer()
 playbook_app = typer.Typer(help="Draft playbooks from past jobs.", no_args_is_help=True)

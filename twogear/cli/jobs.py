@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from twogear.cli.inbox import ask
 from twogear.cli.options import AgentPath, AsJson, JobId, client
-from twogear.cli.prompts import ask
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
 from twogear.cli.timeline import record_lines, report, summary_lines
 from twogear.engine.errors import ConfigError

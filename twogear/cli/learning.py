@@ -10,7 +10,7 @@ from twogear.cli.terminal import say, say_json, tell
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from twogear.engine.learning_views import Judgement, Learning, Model
+    from twogear.schemas.learning import Judgement, Learning, Model
 
 app = typer.Typer()
 

@@ -64,14 +64,14 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fit and calibrate a System 1 bundle, or a head for one question."""
-    from twogear.learning import training
+    from twogear.learning.train import bundles
     from twogear.settings import read_settings
-    from twogear.system1.examples import read_examples
-    from twogear.system1.lessons import Lessons
-    from twogear.system1.toolsfile import read_tools
+    from twogear.system1.data.examples import read_examples
+    from twogear.system1.data.toolsfile import read_tools
+    from twogear.system1.data.training_set import TrainingSet
 
     if question and not tools:
-        from twogear.learning.questions import train_question
+        from twogear.learning.train.questions import train_question
 
         if epochs or out_of_scope is not None:
             raise ConfigError("--epochs and --out-of-scope are for tools. Leave them out with --question.")
@@ -93,9 +93,9 @@ def train(
     rows, held_out = read_examples(examples, names), read_examples(calibration, names) if calibration else []
     if calibration and not held_out:
         raise ConfigError(f"{calibration}: the file has no rows. Add some, or leave --calibration out.")
-    lessons = Lessons(catalog, rows, max_error, out_of_scope, held_out)
+    lessons = TrainingSet(catalog, rows, max_error, out_of_scope, held_out)
     with redirect_stdout(sys.stderr):
-        report = training.train(
+        report = bundles.train(
             lessons, out, read_settings().cache, encoder=encoder, epochs=epochs, progress=_progress
         )
     if as_json:
@@ -117,11 +117,11 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle's accuracy, calibration, coverage and error."""
-    from twogear.learning.evaluation import figures_of, outcomes_of
-    from twogear.learning.plots import draw_plots
-    from twogear.system1.asking.folder import MANIFEST as QUESTION_MANIFEST
+    from twogear.learning.train.evaluation import figures_of, outcomes_of
+    from twogear.learning.train.plots import draw_plots
     from twogear.system1.bundle import Bundle
-    from twogear.system1.examples import read_examples
+    from twogear.system1.data.examples import read_examples
+    from twogear.system1.questions.files import MANIFEST as QUESTION_MANIFEST
 
     if (model / QUESTION_MANIFEST).is_file():
         _evaluate_question(model, file, plots, as_json)
@@ -148,7 +148,7 @@ def evaluate(
 
 
 def _evaluate_question(model: Path, file: Path, plots: Path | None, as_json: bool) -> None:
-    from twogear.learning.questions import evaluate_question
+    from twogear.learning.train.questions import evaluate_question
 
     if plots:
         raise ConfigError("Plots are drawn for bundles only. Leave --plots out.")

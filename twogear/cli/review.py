@@ -14,8 +14,8 @@ from twogear.cli.timeline import call_text
 from twogear.engine.errors import ConfigError, Conflict, InvalidRequest
 
 if TYPE_CHECKING:
-    from twogear.client import Client
-    from twogear.engine.learning_views import LabelExport, ReviewItem
+    from twogear.client.api import Client
+    from twogear.schemas.learning import LabelExport, ReviewItem
 
 app = typer.Typer()
 

@@ -24,9 +24,9 @@ DEFAULT_PORT = 8420
 def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = False) -> None:
     """Run Temporal, Postgres, a worker, the API and the console until stopped."""
     from twogear.agent import Agent
-    from twogear.api.server import listen
-    from twogear.local.home import Connection, Home
-    from twogear.local.stack import LocalStack
+    from twogear.api.app import listen
+    from twogear.launch.home import Connection, Home
+    from twogear.launch.stack import LocalStack
     from twogear.settings import read_settings
     from twogear.store.keys import new_key
 
@@ -89,7 +89,7 @@ def serve(
 ) -> None:
     """Run the API and the console, on your own Temporal and Postgres."""
     from twogear.agent import read_agent_name
-    from twogear.local import production
+    from twogear.launch import production
 
     name = None if agent is None else read_agent_name(agent)
     _until_stopped(production.serve(host, port, name, lambda url: _announce({"url": url}, as_json)))
@@ -111,7 +111,7 @@ def worker(
 ) -> None:
     """Run an agent's worker, on your own Temporal and Postgres."""
     from twogear.agent import Agent
-    from twogear.local import production
+    from twogear.launch import production
 
     def ready(system1: str) -> None:
         tell(system1)
@@ -127,9 +127,9 @@ def migrate(agent: AgentPath = None, as_json: AsJson = False) -> None:
     """Bring the database's schema up to date."""
     import asyncio
 
+    from twogear.launch.embedded import Services
     from twogear.settings import read_settings
     from twogear.store.migrate import migrate
-    from twogear.worker.services import Services
 
     settings = read_settings()
     if settings.database_url is None:

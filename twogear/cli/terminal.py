@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from twogear.engine.unseen import reveal
+from twogear.engine.invisible import reveal
 
 
 def safe(text: str) -> str:
@@ -29,7 +29,7 @@ def tell(text: str, *, color: str | None = None) -> None:
 
 
 def say_json(value: Any) -> None:
-    from twogear.engine.views import to_json
+    from twogear.schemas.api import to_json
 
     say(to_json(value))
 

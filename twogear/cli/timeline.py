@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from twogear.cli.terminal import one_line, say, say_json, tell
-from twogear.engine.unseen import exact_json
+from twogear.engine.invisible import exact_json
 
 if TYPE_CHECKING:
-    from twogear.engine.views import AuditRecord, Item, Job
+    from twogear.schemas.api import AuditRecord, Item, Job
 
 _WHO = {"system1": "System 1", "system2": "System 2", "human": "person", "code": "code"}
 _WIDTH = 140

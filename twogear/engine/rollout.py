@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from twogear.engine.canonical import digest, version_of
-from twogear.engine.catalog import Tool
 from twogear.engine.errors import Conflict
+from twogear.engine.spec.catalog import Tool
 
 IN_FORCE_SECONDS = 1.0
 """No decision begins on a view of the rollouts that is older than this."""

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from twogear.engine.learning_views import LiveError
+from twogear.schemas.learning import LiveError
 from twogear.store import alerts, labels, rollouts
 from twogear.store.database import Connection
 from twogear.store.labels import Sampled

@@ -4,20 +4,22 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from twogear.engine.learning_tasks import Training
+from twogear.engine.job.commands import Training
 from twogear.learning import judging
-from twogear.learning.holdout import Labelled, usable
-from twogear.learning.lineups import Lineups
-from twogear.store import keys, labels, register, rollouts
+from twogear.learning.judging import Labelled, usable
+from twogear.serving.model_sets import ModelSets
+from twogear.store import keys, labels, links, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.labels import StoredLabel
-from twogear.system1.fitted import Fitted
-from twogear.system1.lessons import Lessons
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import RememberingEncoder
+from twogear.system1.trained import TrainedModel
 
 
 class Retrainer:
-    def __init__(self, database: Database, lineups: Lineups, file_lessons: Callable[[], Lessons]) -> None:
+    def __init__(
+        self, database: Database, lineups: ModelSets, file_lessons: Callable[[], TrainingSet]
+    ) -> None:
         """`file_lessons` gives what the agent file's own model is fitted from."""
         self._database, self._lineups, self._file_lessons = database, lineups, file_lessons
         self._agent = lineups.definition.name
@@ -50,7 +52,7 @@ class Retrainer:
             if version in (before.champion or self._lineups.file_router.version, before.challenger):
                 return "unchanged"
             # Not through the cache of heads, which every tenant shares and no erasure reaches.
-            fitted = await asyncio.to_thread(Fitted.fit, RememberingEncoder(encoder), lessons)
+            fitted = await asyncio.to_thread(TrainedModel.fit, RememberingEncoder(encoder), lessons)
         await self._lineups.registry.store(self._agent, fitted.router(encoder, lessons), tenant=tenant)
         async with self._database.transaction(tenant) as connection:
             now = await rollouts.standing(connection, self._agent, to_change=True)
@@ -62,7 +64,7 @@ class Retrainer:
                 connection, self._agent, replace(now.stored, challenger=version, canary=0.0)
             )
             about = {"agent": self._agent, "model_version": version, "labels": len(rows), "by": by}
-            await register.enter(connection, "challenger_trained", about)
+            await links.enter(connection, "challenger_trained", about)
         return "trained"
 
     async def judge(self, tenant: str) -> None:

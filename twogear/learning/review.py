@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from twogear.engine.learning_views import Why
-from twogear.learning.holdout import wording_of
-from twogear.store.feedback import Observed
+from twogear.learning.judging import wording_of
+from twogear.schemas.learning import Why
+from twogear.store.labels import Observed
 
 Key = tuple[str, int]
 

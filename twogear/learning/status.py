@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
-from twogear.engine.feedback import Observation, Signal
-from twogear.engine.learning_views import Alert, Judgement, Learning, Model
+from twogear.engine.audit.feedback import Observation, Signal
 from twogear.learning import live_error
-from twogear.store import alerts, feedback, labels, rollouts
+from twogear.schemas.learning import Alert, Judgement, Learning, Model
+from twogear.store import alerts, labels, rollouts
 from twogear.store.database import Connection
 from twogear.store.rollouts import Standing
 
@@ -46,7 +46,7 @@ async def _model(
 
 async def status(connection: Connection, agent: str) -> Learning:
     standing = await rollouts.standing(connection, agent)
-    recent = [each.decision for each in await feedback.observed(connection, agent, goals=False)]
+    recent = [each.decision for each in await labels.observed(connection, agent, goals=False)]
     on = standing.file.version is not None
     versions = [standing.champion, standing.in_force.challenger] if on else [None, None]
     raised = [Alert(**row) for row in await alerts.standing(connection, agent, list(filter(None, versions)))]

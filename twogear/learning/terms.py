@@ -5,19 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from twogear.engine.catalog import Definition
-from twogear.engine.choice import Choice
-from twogear.engine.contracts import AgentState, Decision
+from twogear.engine.audit.replay import PastRecord, System1, asked_a_model
 from twogear.engine.errors import ConfigError
-from twogear.engine.policy import Policy
-from twogear.engine.replay import PastRecord, System1, asked_a_model
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.catalog import Definition
 from twogear.faults import log
-from twogear.learning.registry import Registry
+from twogear.schemas.system1 import AgentState, Choice, Decision
+from twogear.serving.registry import Registry
+from twogear.serving.remote_tier import EquippedRouter, opinion_in
 from twogear.store.agents import Versions
 from twogear.store.database import Database
-from twogear.system1.choosing import choose
-from twogear.system1.equipped import EquippedRouter
-from twogear.system1.remote.tier import opinion_in
+from twogear.system1.heads.choosing import choose
 from twogear.system1.router import Router
 
 

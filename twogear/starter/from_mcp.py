@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from twogear.agentfile.document import Document
-from twogear.agentfile.environment import expand
+from twogear.agentfile.document import Document, expand
+from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.errors import ConfigError
-from twogear.engine.schemas import schema_fault
-from twogear.engine.spec import McpSpec
-from twogear.engine.transcript import ASK_USER
+from twogear.engine.job.transcript import ASK_USER
+from twogear.engine.spec.servers import McpSpec
 from twogear.tools.toolbox import Offer, Toolbox
 
 _DESCRIPTION_CHARACTERS = 100

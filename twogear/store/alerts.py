@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from twogear.faults import log
-from twogear.store import register
+from twogear.store import links
 from twogear.store.database import Connection
 
 _TENANT = "current_setting('twogear.tenant')"
@@ -24,7 +24,7 @@ async def sound(connection: Connection, agent: str, version: str, kind: str, mes
     insert = f"INSERT INTO alerts VALUES ({_TENANT}, $1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING tenant"
     if tenant := await connection.fetchval(insert, agent, version, kind, message):
         about = {"agent": agent, "model_version": version, "alert": kind, "message": message}
-        await register.enter(connection, "alert_raised", about)
+        await links.enter(connection, "alert_raised", about)
         log.warning("Alert for %s, tenant %s: %s", agent, tenant, message)
 
 
@@ -35,7 +35,7 @@ async def withdraw(connection: Connection, agent: str, version: str, kind: str) 
 
 async def clear(connection: Connection, agent: str, version: str, kind: str) -> None:
     if await withdraw(connection, agent, version, kind):
-        await register.enter(
+        await links.enter(
             connection, "alert_cleared", {"agent": agent, "model_version": version, "alert": kind}
         )
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from twogear.store import keys, register
+from twogear.store import keys, links
 from twogear.store.database import NO_TENANT, Database
 
 _OF_A_TENANT = """
@@ -39,7 +39,7 @@ async def read(database: Database) -> Backlog:
         for tool, system1 in await connection.fetch("SELECT tool, system1 FROM every_halt()"):
             found.halts["system1" if system1 else "tool" if tool else "everything"] += 1
         for tenant in await keys.tenants(connection):
-            await register.act_as(connection, tenant)
+            await links.act_as(connection, tenant)
             for table, agent, kind, count, age in await connection.fetch(_OF_A_TENANT):
                 if table == "inbox":
                     found.inbox[agent, kind] += count

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 
-from twogear.engine.conversation import after
-from twogear.engine.records import Record, Status
-from twogear.engine.task import Message
+from twogear.engine.job.conversation import after
+from twogear.engine.job.records import Record, Status
+from twogear.engine.job.transcript import Message
 from twogear.store.database import Connection
 
 _TITLE_CHARACTERS = 80

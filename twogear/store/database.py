@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import asyncpg
 
 from twogear.engine.errors import ConfigError, InvalidRequest, Unavailable
-from twogear.engine.fields import NAME_PATTERN
+from twogear.engine.spec.fields import NAME_PATTERN
 
 if TYPE_CHECKING:
     Connection: TypeAlias = (

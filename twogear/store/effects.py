@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from twogear.engine.chain import Link
-from twogear.engine.state import JobState
+from twogear.engine.audit.chain import Link
+from twogear.engine.job.state import JobState
 from twogear.store.database import Connection
 
 _AFTER_RESULT = {"ok": "done", "failed": "not_done", "unknown": "unknown"}
@@ -42,7 +42,7 @@ async def project(connection: Connection, link: Link, state: JobState) -> None:
         )
 
 
-async def twin(connection: Connection, job: str, fingerprint: str) -> Literal["open", "ended"] | None:
+async def duplicate(connection: Connection, job: str, fingerprint: str) -> Literal["open", "ended"] | None:
     """Whether another job sent this call with no known outcome, and whether it can still resolve that."""
     still_open = await connection.fetchval(
         """SELECT bool_or(ended_at IS NULL) FROM effects JOIN jobs ON uid = job
@@ -52,7 +52,7 @@ async def twin(connection: Connection, job: str, fingerprint: str) -> Literal["o
     return None if still_open is None else "open" if still_open else "ended"
 
 
-async def dismiss_twins(connection: Connection, job: str, fingerprint: str) -> None:
+async def dismiss_duplicates(connection: Connection, job: str, fingerprint: str) -> None:
     """A person has approved the call in full knowledge of them."""
     await connection.execute(
         "UPDATE effects SET fingerprint = NULL WHERE fingerprint = $1 AND job <> $2", fingerprint, job

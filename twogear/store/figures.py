@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import get_args
 
-from twogear.engine.insights import Avoided, Latency, Overrides, Report
-from twogear.engine.records import Source
+from twogear.engine.job.records import Source
+from twogear.schemas.insights import Avoided, Latency, Overrides, Report
 from twogear.store.database import Connection
 
 _SOURCES: tuple[str, ...] = get_args(Source)

@@ -1,17 +1,42 @@
-"""Many jobs' records in order, a batch at a time. No transaction stays open while a batch is in use."""
+"""Reading many jobs' records in order: for verification, export, replay and learning."""
 
 import json
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from twogear.engine.chain import Link
-from twogear.engine.records import Kind
-from twogear.engine.replay import PastRecord
+from twogear.engine.audit.chain import Link
+from twogear.engine.audit.replay import PastRecord
+from twogear.engine.audit.verification import Heading
+from twogear.engine.job.records import Kind
 from twogear.store import links
 from twogear.store.database import Database
+
+
+async def entries(
+    database: Database, tenant: str, job_id: str | None = None
+) -> AsyncGenerator[Heading | Link, None]:
+    """The register, then each job, all from one snapshot."""
+    async with database.transaction(tenant, "snapshot") as connection:
+        headings = await connection.fetch(
+            "SELECT id, register::text, NULL, NULL, records, head, NULL, NULL FROM tenants"
+        )
+        after = 0
+        while headings:
+            for row in headings:
+                heading = Heading(*tuple(row)[:8])
+                yield heading
+                async for link in links.read(connection, heading.chain):
+                    yield link
+                after = row.get("number", after)
+            headings = await connection.fetch(
+                """SELECT tenant, uid::text, id, status, records, head, agent, usage, number FROM jobs
+                   WHERE number > $1 AND ($2::text IS NULL OR id = $2) ORDER BY number LIMIT 500""",
+                *(after, job_id),
+            )
+
 
 _BATCH_RECORDS = 500
 _BATCH_BYTES = 8 * 2**20

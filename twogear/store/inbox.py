@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from twogear.engine.chain import Link
-from twogear.engine.commands import JobRef
+from twogear.engine.audit.chain import Link
 from twogear.engine.errors import NotFound
+from twogear.engine.job.commands import JobRef
 from twogear.store.database import Connection
 
 

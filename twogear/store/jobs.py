@@ -5,9 +5,9 @@ from typing import Any
 
 import asyncpg
 
-from twogear.engine.commands import JobRef, Outcome
 from twogear.engine.errors import Conflict, NotFound
-from twogear.store import inbox, register, workspace
+from twogear.engine.job.commands import JobRef, Outcome
+from twogear.store import inbox, links, workspace
 from twogear.store.database import Connection
 
 _GOAL_PREVIEW = 200
@@ -134,4 +134,4 @@ async def erase(connection: Connection, ref: JobRef, by: str) -> None:
     await connection.execute("DELETE FROM uploads WHERE used_by && $1::uuid[]", uids)
     delete = "DELETE FROM content WHERE chain = $1"
     for row in [row for row in rows if await connection.execute(delete, row["uid"]) != "DELETE 0"]:
-        await register.enter(connection, "job_erased", {"uid": row["uid"], "job": row["id"], "by": by})
+        await links.enter(connection, "job_erased", {"uid": row["uid"], "job": row["id"], "by": by})

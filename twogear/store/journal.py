@@ -11,17 +11,16 @@ from datetime import datetime
 from typing import Any, cast
 
 from twogear import telemetry
-from twogear.engine import machine
-from twogear.engine.access import Principal
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import Conflict, NotFound
-from twogear.engine.gate import Tenant
-from twogear.engine.job import Job
-from twogear.engine.records import Kind, Record
-from twogear.engine.state import JobState
-from twogear.engine.task import Task
-from twogear.engine.transitions import apply
-from twogear.store import effects, inbox, links, register, workspace
+from twogear.engine.job import machine
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.gate import Tenant
+from twogear.engine.job.records import Kind, Record
+from twogear.engine.job.state import JobState
+from twogear.engine.job.transcript import Task
+from twogear.engine.job.transitions import JobChange, apply
+from twogear.engine.policy.roles import Principal
+from twogear.store import effects, inbox, links, workspace
 from twogear.store.database import Connection, Database
 from twogear.store.switches import Switches
 
@@ -46,7 +45,7 @@ class JobEnded(Conflict):
 class Edit:
     """A locked job, and the live controls as they stand until this transaction ends."""
 
-    job: Job
+    job: JobChange
     connection: Connection
     tenant: Tenant
     policy_version: str
@@ -103,7 +102,7 @@ class Journal:
             if conversation:
                 data["conversation"] = conversation
             content |= {"goal": start.goal, "context": start.context, "salt": secrets.token_hex(16)}
-            job = Job(JobState(ref.tenant, ref.uid), start.at.timestamp())
+            job = JobChange(JobState(ref.tenant, ref.uid), start.at.timestamp())
             job.add("started", {"job": job_id, "agent": agent, "by": who.name, **data}, content)
             await self.write(connection, job, row["head"], start.at, wake=True)
         telemetry.committed(job)
@@ -127,7 +126,7 @@ class Journal:
                 state = JobState(ref.tenant, ref.uid)
             if state.records < row["records"]:
                 await _catch_up(connection, state)
-            job = Job(state, row["now"].timestamp())
+            job = JobChange(state, row["now"].timestamp())
             switches = Switches(frozenset(row["halted_tools"]), row["system1_halted"])
             machine.settle(job)
             tenant = Tenant(ref.tenant, row["scope"])
@@ -146,7 +145,9 @@ class Journal:
             if len(self._states) > _CACHED_STATES:
                 self._states.popitem(last=False)
 
-    async def write(self, connection: Connection, job: Job, head: str, now: datetime, *, wake: bool) -> None:
+    async def write(
+        self, connection: Connection, job: JobChange, head: str, now: datetime, *, wake: bool
+    ) -> None:
         state = job.state
         first = state.records - len(job.new_records)
         new = links.seal(state.tenant, state.uid, first, head, now, job.new_records)
@@ -172,9 +173,9 @@ class Journal:
             await effects.project(connection, added, state)
         listing = {"uid": state.uid, "job": state.id, "head": head}
         if first == 0:
-            await register.enter(connection, "job_started", listing)
+            await links.enter(connection, "job_started", listing)
         elif state.ended:
-            await register.enter(
+            await links.enter(
                 connection, "job_ended", listing | {"records": state.records, "status": state.status}
             )
 

@@ -1,12 +1,17 @@
-"""API keys. Only their hashes are stored."""
+"""API keys, of which only hashes are stored, and the private keys on disk that sign exports."""
 
 import hashlib
+import os
 import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from twogear.engine.access import EVERY_ROLE, OPERATOR, Principal
-from twogear.engine.errors import Conflict, NotFound
-from twogear.store import register
+from twogear.engine.audit.chain import Signer, new_private_key
+from twogear.engine.errors import ConfigError, Conflict, NotFound
+from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Principal
+from twogear.store import links
 from twogear.store.database import NO_TENANT, Connection, Database
 
 
@@ -44,11 +49,11 @@ async def create(
             )
         if scope:
             await connection.execute("UPDATE tenants SET scope = $1", scope)
-            await register.enter(connection, "scope_set", {"scope": scope, **by})
+            await links.enter(connection, "scope_set", {"scope": scope, **by})
         # Also in its maker's register, which then shows that the tenant exists.
         for keeper in sorted({tenant, who.tenant}):
-            await register.act_as(connection, keeper)
-            await register.enter(
+            await links.act_as(connection, keeper)
+            await links.enter(
                 connection, "key_created", {"tenant": tenant, "name": name, "roles": roles, **by}
             )
     return key
@@ -61,7 +66,7 @@ async def revoke(connection: Connection, who: Principal, name: str) -> None:
     if roles is None:
         raise NotFound(f"This tenant has no live key named {name!r}. `twogear keys list` shows its keys.")
     _require_operator_for(who, roles)
-    await register.enter(connection, "key_revoked", {"name": name, "by": who.name, "by_tenant": who.tenant})
+    await links.enter(connection, "key_revoked", {"name": name, "by": who.name, "by_tenant": who.tenant})
 
 
 async def listing(connection: Connection) -> list[dict[str, Any]]:
@@ -73,3 +78,23 @@ async def listing(connection: Connection) -> list[dict[str, Any]]:
 
 async def tenants(connection: Connection) -> list[str]:
     return [row[0] for row in await connection.fetch("SELECT tenant_ids()")]
+
+
+_REMEDY = "Name an unencrypted Ed25519 key in PEM form: `openssl genpkey -algorithm ed25519` makes one."
+
+
+def load_signer(path: Path, *, create: bool = False) -> Signer:
+    try:
+        if create and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A link appears whole or not at all, and of two processes only the first makes it.
+            with tempfile.NamedTemporaryFile(dir=path.parent) as draft, suppress(FileExistsError):
+                draft.write(new_private_key())
+                draft.flush()
+                os.fsync(draft.fileno())
+                os.link(draft.name, path)
+        return Signer(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"The signing key {path} cannot be used: {error.strerror}. {_REMEDY}") from None
+    except ValueError:
+        raise ConfigError(f"{path} is not a signing key. {_REMEDY}") from None

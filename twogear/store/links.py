@@ -1,4 +1,4 @@
-"""Writing and reading the links of a chain."""
+"""Writing and reading the links of a job's chain, and of the tenant's register, which holds all the rest."""
 
 import json
 import os
@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from twogear.engine.chain import Link, link
-from twogear.engine.records import Record
+from twogear.engine.audit.chain import Link, link
+from twogear.engine.job.records import Kind, Record
 from twogear.store.database import Connection
 
 _BATCH_RECORDS = 500
@@ -85,3 +85,24 @@ async def read(connection: Connection, chain: str, start: int = 0) -> AsyncItera
         for found in links:
             yield found
         start = links[-1].seq + 1
+
+
+async def act_as(connection: Connection, tenant: str) -> None:
+    """Move the transaction to another tenant. For an operator's changes, once they are authorized."""
+    await connection.execute("SELECT set_config('twogear.tenant', $1, true)", tenant)
+
+
+async def enter(connection: Connection, kind: Kind, data: dict[str, Any]) -> None:
+    """Append to the current tenant's register. Call it last: it holds the tenant's lock until commit."""
+    row = await connection.fetchrow(
+        "SELECT id, register::text, records, head, clock_timestamp() FROM tenants FOR NO KEY UPDATE"
+    )
+    assert row is not None
+    tenant, chain, records, head, now = row
+    new = seal(tenant, chain, records, head, now, [Record(kind, data)])
+    await insert(connection, new, "UPDATE tenants SET records = $12, head = $13", records + 1, new[0].hash)
+
+
+async def chain(connection: Connection) -> str:
+    found: str = await connection.fetchval("SELECT register::text FROM tenants")
+    return found

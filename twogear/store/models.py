@@ -1,7 +1,9 @@
-"""Fitted models and their encoders, as bytes. A transaction sees the shared ones and its own tenant's."""
+"""Trained models and their encoders, as bytes, and a remote model's votes and calibrations."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from twogear.store.database import Connection
 
@@ -69,3 +71,27 @@ async def write_encoder(connection: Connection, identity: str, folder: Path) -> 
         with (folder / file).open("wb") as out:
             async for row in parts:
                 out.write(row[0])
+
+
+async def votes(connection: Connection, question: str, served_by: str) -> dict[str, Any]:
+    query = "SELECT example, vote FROM remote_votes WHERE (question, served_by) = ($1, $2)"
+    return {row["example"]: row["vote"] for row in await connection.fetch(query, question, served_by)}
+
+
+async def save_votes(connection: Connection, question: str, served_by: str, new: Mapping[str, Any]) -> None:
+    await connection.executemany(
+        "INSERT INTO remote_votes VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        [(question, served_by, example, new[example]) for example in sorted(new)],
+    )
+
+
+async def calibrations(connection: Connection, basis: str) -> dict[str, Any]:
+    """By the model that answered, oldest first."""
+    query = "SELECT served_by, body FROM remote_calibrations WHERE basis = $1 ORDER BY stored_at"
+    return {row["served_by"]: row["body"] for row in await connection.fetch(query, basis)}
+
+
+async def save_calibration(connection: Connection, basis: str, served_by: str, body: dict[str, Any]) -> None:
+    await connection.execute(
+        "INSERT INTO remote_calibrations VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", basis, served_by, body
+    )

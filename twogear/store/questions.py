@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from twogear.store import register
+from twogear.store import links
 from twogear.store.database import Connection
 
 
@@ -46,4 +46,4 @@ async def record(connection: Connection, batch: dict[str, Any], *, again: bool) 
             *(chain, batch["batch"]),
         ):
             return
-    await register.enter(connection, "questions_answered", batch)
+    await links.enter(connection, "questions_answered", batch)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from twogear.engine.chain import encode_content
-from twogear.engine.commands import JobRef
+from twogear.engine.audit.chain import encode_content
+from twogear.engine.job.commands import JobRef
 from twogear.store.database import Connection
 
 

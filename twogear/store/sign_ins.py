@@ -5,10 +5,10 @@ import secrets
 from dataclasses import dataclass
 from datetime import timedelta
 
-from twogear.engine.access import DEFAULT_TENANT, Principal
 from twogear.engine.canonical import version_of
-from twogear.engine.fields import NAME_PATTERN
-from twogear.store import register
+from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
+from twogear.engine.spec.fields import NAME_PATTERN
+from twogear.store import links
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.keys import hash_of
 
@@ -72,4 +72,4 @@ async def end(database: Database, token: str) -> None:
 async def installation(database: Database) -> str:
     """A name that every process on this database agrees on, and that other databases do not share."""
     async with database.transaction(DEFAULT_TENANT) as connection:
-        return version_of(await register.chain(connection))[:8]
+        return version_of(await links.chain(connection))[:8]

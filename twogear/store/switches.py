@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from twogear.engine.access import OPERATOR, Principal
 from twogear.engine.errors import Forbidden, NotFound
-from twogear.store import jobs, register
+from twogear.engine.policy.roles import OPERATOR, Principal
+from twogear.store import jobs, links
 from twogear.store.database import NO_TENANT, Connection, Database
 
 _EVERY_TOOL = ""
@@ -51,7 +51,7 @@ async def flip(
             if any(row["by_operator"] for row in changed) and not who.has(OPERATOR):
                 raise Forbidden("An operator set this halt. Ask an operator to lift it.")
             await jobs.wake_held(connection, tenant=switch[0])
-        await register.act_as(connection, tenant or who.tenant)
+        await links.act_as(connection, tenant or who.tenant)
         if changed:
             data = {
                 "tenant": tenant,
@@ -60,7 +60,7 @@ async def flip(
                 "by": who.name,
                 "by_tenant": who.tenant,
             }
-            await register.enter(connection, "halted" if halt else "resumed", data)
+            await links.enter(connection, "halted" if halt else "resumed", data)
         return await halts(connection, who)
 
 

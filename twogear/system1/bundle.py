@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from twogear.engine.catalog import catalog_version
 from twogear.engine.errors import ConfigError
-from twogear.system1.encoder import Encoder, encoder_in
-from twogear.system1.examples import Example, read_examples
-from twogear.system1.fitted import Fitted
-from twogear.system1.lessons import RECIPE, Lessons
+from twogear.engine.spec.catalog import catalog_version
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.toolsfile import entry_of, read_tools
+from twogear.system1.data.training_set import RECIPE, TrainingSet
+from twogear.system1.encoder.model import Encoder, RememberingEncoder, encoder_in
 from twogear.system1.router import Router
 from twogear.system1.tensors import pack, unpack
-from twogear.system1.toolsfile import entry_of, read_tools
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.trained import TrainedModel
 
 FORMAT = 1
 _MANIFEST = "bundle.json"
@@ -30,8 +29,8 @@ _TRAIN_AGAIN = "Copy it again, or make it anew with `twogear train`."
 class Bundle:
     folder: Path
     encoder: Encoder
-    lessons: Lessons
-    fitted: Fitted
+    lessons: TrainingSet
+    fitted: TrainedModel
     stale: str | None
     """Why its calibration no longer holds, if it does not."""
 
@@ -46,7 +45,7 @@ class Bundle:
                 for name in ("examples.jsonl", "calibration.jsonl")
             )
             limits = manifest["max_error"], manifest["out_of_scope"]
-            lessons = Lessons(tools, examples, *limits, calibration)
+            lessons = TrainingSet(tools, examples, *limits, calibration)
             encoder, bound_to = encoder_in(folder / "encoder"), manifest["encoder"]
             if encoder.identity != bound_to["identity"]:
                 stale = f"its encoder is not the {bound_to['precision']} one that it was calibrated with"
@@ -55,15 +54,17 @@ class Bundle:
             else:
                 stale = None
             if stale or lessons.version(encoder) == manifest["version"]:
-                fitted = Fitted.from_parts(json.loads(facts), unpack(heads)[0])
+                fitted = TrainedModel.from_parts(json.loads(facts), unpack(heads)[0])
             else:  # A release with another recipe made it. All that a fit needs is here.
-                fitted = Fitted.fit(RememberingEncoder(encoder, known_vectors(folder, encoder)), lessons)
+                fitted = TrainedModel.fit(
+                    RememberingEncoder(encoder, known_vectors(folder, encoder)), lessons
+                )
         except (OSError, ValueError, KeyError, TypeError, ConfigError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition(". ")[0]
             raise ConfigError(f"The bundle {folder} is damaged ({cause}). {_TRAIN_AGAIN}") from None
         return cls(folder, encoder, lessons, fitted, stale)
 
-    def router(self, lessons: Lessons, cache: Path | None, encoder: Encoder | None = None) -> Router:
+    def router(self, lessons: TrainingSet, cache: Path | None, encoder: Encoder | None = None) -> Router:
         """For its own lessons, or else refitted for these. The folder is never changed.
 
         `encoder` is its own on some back end. One that computes other numbers is calibrated anew.
@@ -77,7 +78,7 @@ class Bundle:
             )
             return self.fitted.router(encoder, lessons, why)
         remembering = RememberingEncoder(encoder, known_vectors(self.folder, encoder))
-        return Fitted.cached(remembering, lessons, cache).router(encoder, lessons)
+        return TrainedModel.cached(remembering, lessons, cache).router(encoder, lessons)
 
 
 def known_vectors(folder: Path, encoder: Encoder) -> dict[str, Any] | None:
@@ -104,7 +105,7 @@ def prepare_folder(folder: Path) -> None:
 
 
 def save_bundle(
-    folder: Path, name: str, encoder: RememberingEncoder, lessons: Lessons, fitted: Fitted
+    folder: Path, name: str, encoder: RememberingEncoder, lessons: TrainingSet, fitted: TrainedModel
 ) -> None:
     facts, arrays = fitted.to_parts()
     files = {

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from twogear.engine.contracts import AgentState, Event
+from twogear.schemas.system1 import AgentState, Event
 from twogear.system1 import wording
-from twogear.system1.examples import Example
-from twogear.system1.masking import encoder_text
+from twogear.system1.data.examples import Example
+from twogear.system1.data.masking import encoder_text
 
 MAX_CHARACTERS = 4096
 """No more than this of a request goes to the encoder or to a word rule. A longer one escalates."""

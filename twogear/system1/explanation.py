@@ -1,11 +1,11 @@
 """What a fitted System 1 will do, in a few sentences."""
 
-from twogear.system1.bound import ASSURANCE, Bound
-from twogear.system1.model import Model
-from twogear.system1.skills import Skills
+from twogear.system1.heads.classifier import ToolClassifier
+from twogear.system1.heads.threshold import ASSURANCE, Bound
+from twogear.system1.heads.training import Heads
 
 
-def explain(model: Model, skills: Skills, max_error: float) -> str:
+def explain(model: ToolClassifier, skills: Heads, max_error: float) -> str:
     if not model.tools:
         return "System 1 has no tools, so it escalates every request."
     limit = f"{max_error * 100:g}%"

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from twogear.engine.canonical import version_of
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.contracts import AgentState, CatalogEntry, Decision, DecisionOutput
-from twogear.engine.gate import Proposal, Tenant, judge, unsure
-from twogear.engine.policy import Policy
-from twogear.engine.risk import higher
+from twogear.engine.job.gate import Proposal, Tenant, judge, unsure
+from twogear.engine.policy.risk import higher
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.schemas.system1 import AgentState, CatalogEntry, Decision, DecisionOutput
 from twogear.system1 import limits
-from twogear.system1.encoder import load_encoder
-from twogear.system1.fitted import fit_router
+from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.encoder.model import RememberingEncoder, load_encoder
 from twogear.system1.router import Router
-from twogear.system1.toolsfile import tools_from
-from twogear.system1.vectors import RememberingEncoder
+from twogear.system1.trained import fit_router
 
 _VERDICTS: dict[str, dict[str, Any]] = {
     "block": {"decision": "block", "fallback": "none"},

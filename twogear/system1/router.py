@@ -5,25 +5,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from twogear.engine.arguments import Arguments, Learned, bind
-from twogear.engine.catalog import Tool
-from twogear.engine.contracts import AgentState, Candidate, Decision
-from twogear.engine.risk import higher, raised_risk
-from twogear.engine.schemas import normalize
-from twogear.engine.spec import Risk
-from twogear.engine.values.words import points_back
+from twogear.engine.arguments.filling import Arguments, Learned, bind
+from twogear.engine.arguments.validation import normalize
+from twogear.engine.arguments.words import points_back
+from twogear.engine.policy.risk import higher, raised_risk
+from twogear.engine.spec.agent import Risk
+from twogear.engine.spec.catalog import Tool
+from twogear.schemas.system1 import AgentState, Candidate, Decision
 from twogear.system1 import limits, wording
-from twogear.system1.bound import Bound
 from twogear.system1.compiler import MAX_CHARACTERS, Compiled, compile_state
-from twogear.system1.encoder import Encoder
+from twogear.system1.data.masking import encoder_text
+from twogear.system1.encoder.model import Encoder
 from twogear.system1.explanation import explain
-from twogear.system1.instructions import holds_instructions
-from twogear.system1.masking import encoder_text
-from twogear.system1.model import Model, Opinion, Reading
-from twogear.system1.outputs import Refusal, output_of, refused
-from twogear.system1.skills import Skills
-from twogear.system1.two_part import asks_for_more
-from twogear.system1.validation import proposed_call, validate
+from twogear.system1.heads.classifier import Prediction, Reading, ToolClassifier
+from twogear.system1.heads.injection import holds_instructions
+from twogear.system1.heads.threshold import Bound
+from twogear.system1.heads.training import Heads
+from twogear.system1.limits import Refusal, output_of, proposed_call, refused, validate
+from twogear.system1.wording import asks_for_more
 
 _CANDIDATES = 5
 _NOTHING_TO_CALL = Refusal("nothing_to_call", "noop")
@@ -54,8 +53,8 @@ class Router:
         self,
         encoder: Encoder,
         tools: Sequence[Tool],
-        model: Model,
-        skills: Skills,
+        model: ToolClassifier,
+        skills: Heads,
         *,
         version: str,
         max_error: float,
@@ -81,7 +80,7 @@ class Router:
         return explain(self.model, self.skills, self.max_error)
 
     def decide(
-        self, state: AgentState, *, audit_id: str, policy_version: str, opinion: Opinion | None = None
+        self, state: AgentState, *, audit_id: str, policy_version: str, opinion: Prediction | None = None
     ) -> Decision:
         """An `opinion` stands in for the tool head at a first step. Every other check is the same."""
         stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
@@ -118,7 +117,7 @@ class Router:
         named = [*self._tools, *(entry.name for entry in state.tool_catalog), *state.policy.forbidden_tools]
         return holds_instructions(state, named)
 
-    def _open(self, state: AgentState, opinion: Opinion | None) -> _Case:
+    def _open(self, state: AgentState, opinion: Prediction | None) -> _Case:
         compiled, steps, bound = compile_state(state), self.skills.steps, self.model.bound
         narrowed = state.tool_catalog or state.policy.forbidden_tools
         text, offered = compiled.text, limits.offered(state, self._names) if narrowed else self._names

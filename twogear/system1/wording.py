@@ -4,7 +4,10 @@ They know English only, and lean towards doubt: a false alarm costs one escalati
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from twogear.engine.spec.catalog import Tool
+from twogear.system1.heads.classifier import Reading
 
 _VERBS = (
     "add|approve|book|call|cancel|change|charge|check|close|commit|create|delete|disable|email|enable|"
@@ -140,3 +143,33 @@ def is_plain_request(text: str) -> bool:
     # With no question mark, ", which is broken" goes on with the clause before it.
     asides = [part for part in parts[1:] if "?" not in text and f", {part}" in text and _RELATIVE.match(part)]
     return not any(_INQUIRY.match(part) for part in parts if part not in polite + asides)
+
+
+_MAX_CLAUSES = 12
+_SURE_OF_CLAUSE = 0.8
+
+
+def asks_for_more(
+    text: str, tool: Tool, done: Collection[str], tools: Mapping[str, Tool], read: Callable[[str], Reading]
+) -> bool:
+    """`done` are the tools that have already run for this request. Costs an encoder pass for each clause."""
+    parts = clauses(text)
+    if len(parts) < 2:
+        return False
+    if len(parts) > _MAX_CLAUSES:
+        return True
+    # In "The lamp is cracked, refund it", the last words alone read as the step that the playbook will take.
+    served = {tool.name, *tool.writes, *done}
+    readings = [(read(part), asks_for_something(part)) for part in parts]
+    asked = [reading for reading, asks in readings if asks]
+    # Beside a write, a request that only resembles it is taken for another one.
+    same = 0.0 if tool.rules.effect == "read" else _SURE_OF_CLAUSE
+    if len(asked) > 1 and any(entry.tool not in served or entry.confidence < same for entry in asked):
+        return True
+    # A clause that is not worded as a request is most often the reason for one. It counts only if
+    # it is a sure sign of a write: "a refund would be nice".
+    return any(
+        asks or tools[entry.tool].rules.effect != "read"
+        for entry, asks in readings
+        if entry.tool and entry.tool not in served and entry.confidence >= _SURE_OF_CLAUSE
+    )

@@ -5,14 +5,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from twogear.engine.errors import SpecError
-from twogear.engine.spec import System2Spec
+from twogear.engine.spec.providers import System2Spec
 from twogear.system2.brief import Brief, Reply, Request
-from twogear.system2.chat import Chat
-from twogear.system2.dialect import Dialect
-from twogear.system2.failures import PlannerFailure
+from twogear.system2.dialects import Chat, Dialect, Responses
 from twogear.system2.prompt import encode, write_request
-from twogear.system2.replies import read_reply
-from twogear.system2.responses import Responses
+from twogear.system2.replies import PlannerFailure, read_reply
 
 if TYPE_CHECKING:
     from twogear.system2.provider import Provider

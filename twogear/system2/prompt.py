@@ -6,13 +6,11 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from twogear.engine.catalog import Descriptor
-from twogear.engine.spec import System2Spec
-from twogear.engine.task import Message
-from twogear.engine.transcript import ASK_USER, Turn
-from twogear.system2.brief import Brief, Request
-from twogear.system2.dialect import Dialect, Item
-from twogear.system2.names import ToolNames
+from twogear.engine.job.transcript import ASK_USER, Message, Turn
+from twogear.engine.spec.catalog import Descriptor
+from twogear.engine.spec.providers import System2Spec
+from twogear.system2.brief import Brief, Request, ToolNames
+from twogear.system2.dialects import Dialect, Item
 
 BYTES_PER_TOKEN = 4
 _MIN_RESULT_BYTES = 200

@@ -9,8 +9,8 @@ import httpx2
 import openai
 
 from twogear import tls
-from twogear.engine.spec import System2Spec
-from twogear.system2.failures import PlannerFailure, http_failure
+from twogear.engine.spec.providers import System2Spec
+from twogear.system2.replies import PlannerFailure, http_failure
 
 _CONNECT_SECONDS = 10.0
 

@@ -1,11 +1,11 @@
 """Metrics, traces and logs. All three follow from committed records, and none reads a record's content."""
 
-from twogear.engine.job import Job
+from twogear.engine.job.transitions import JobChange
 from twogear.faults import log_fault
 from twogear.telemetry import logs, metrics, traces
 
 
-def committed(job: Job) -> None:
+def committed(job: JobChange) -> None:
     """Called once `job.new_records` are stored."""
     try:
         metrics.count(job)

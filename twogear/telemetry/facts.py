@@ -1,7 +1,7 @@
 """The part of a record that may leave Postgres."""
 
-from twogear.engine.records import Record
-from twogear.engine.state import JobState
+from twogear.engine.job.records import Record
+from twogear.engine.job.state import JobState
 
 Facts = dict[str, str | int | float | bool]
 

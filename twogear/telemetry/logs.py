@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from twogear.engine.job import Job
-from twogear.engine.records import Record
+from twogear.engine.job.records import Record
+from twogear.engine.job.transitions import JobChange
 from twogear.faults import log
 from twogear.settings import Settings
 from twogear.telemetry import facts, traces
@@ -41,7 +41,7 @@ def about(job: facts.Facts) -> Iterator[None]:
         _subject.reset(token)
 
 
-def narrate(job: Job) -> None:
+def narrate(job: JobChange) -> None:
     # A worker that meets a job for the first time knows only its uid, until it has read the chain.
     if (subject := _subject.get()) and subject["job_uid"] == job.state.uid:
         subject["job_id"] = job.state.id

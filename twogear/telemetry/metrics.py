@@ -7,8 +7,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 
-from twogear.engine.job import Job
-from twogear.engine.records import Kind
+from twogear.engine.job.records import Kind
+from twogear.engine.job.transitions import JobChange
 
 # Not the library's global one, which belongs to the program that imports Twogear.
 REGISTRY = CollectorRegistry()
@@ -58,7 +58,7 @@ def expect(agent: str) -> None:
         _ended(agent, status)
 
 
-def count(job: Job) -> None:
+def count(job: JobChange) -> None:
     agent = job.state.agent
     for record in job.new_records:
         if counter := _COUNTERS.get(record.kind):

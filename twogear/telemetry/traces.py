@@ -13,8 +13,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from twogear.engine.errors import ConfigError
-from twogear.engine.job import Job
-from twogear.engine.records import Record
+from twogear.engine.job.records import Record
+from twogear.engine.job.transitions import JobChange
 from twogear.faults import log
 from twogear.telemetry import facts
 
@@ -96,7 +96,7 @@ def current_ids() -> facts.Facts:
     return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"} if ids.is_valid else {}
 
 
-def describe(job: Job) -> None:
+def describe(job: JobChange) -> None:
     """One activity may take many steps. Each timed record becomes a span inside it, and each other an event."""
     if not (tracing := tracer()):
         return

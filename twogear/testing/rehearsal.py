@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from twogear.agent import Agent
 from twogear.agentfile.document import suggestion
-from twogear.engine import decisions, gate, machine
-from twogear.engine.access import DEFAULT_TENANT
-from twogear.engine.catalog import Definition
-from twogear.engine.contracts import Origin
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.job import Job
-from twogear.engine.policy import Policy
-from twogear.engine.records import Source
-from twogear.engine.state import JobState
+from twogear.engine.job import decisions, gate, machine
+from twogear.engine.job.records import Source
+from twogear.engine.job.state import JobState
+from twogear.engine.job.transitions import JobChange
+from twogear.engine.policy.roles import DEFAULT_TENANT
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.catalog import Definition
+from twogear.schemas.system1 import Origin
 from twogear.settings import read_settings
 from twogear.tools.toolbox import Offer, Toolbox
 
@@ -111,18 +111,18 @@ class Rehearsal:
 
     @cached_property
     def _system1(self) -> "tuple[Router | None, bool]":
-        from twogear.worker.system1 import load_system1
+        from twogear.serving.loading import load_system1
 
         return load_system1(self._agent, self._definition, read_settings())[:2]
 
-    def _job(self, request: str, context: Mapping[str, Any] | None, tenant: str) -> Job:
-        job = Job(JobState(tenant, "rehearsal"), now=0.0)
+    def _job(self, request: str, context: Mapping[str, Any] | None, tenant: str) -> JobChange:
+        job = JobChange(JobState(tenant, "rehearsal"), now=0.0)
         content = {"goal": request, "context": dict(context or {}), "salt": "00"}
         job.add("started", {"job": "rehearsal", "agent": self._agent.name, "by": "tester"}, content)
         machine.pin(job, self._definition)
         return job
 
-    def _judge(self, job: Job, scope: str) -> Verdict:
+    def _judge(self, job: JobChange, scope: str) -> Verdict:
         call, before = job.state.calls[0], len(job.new_records)
         gate.gate(job, self._definition, self._policy, gate.Tenant(job.state.tenant, scope))
         record = job.new_records[before]

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from twogear.agent import Agent
-from twogear.client import Client
-from twogear.engine.views import Job
-from twogear.local.stack import LocalStack
+from twogear.client.api import Client
+from twogear.launch.stack import LocalStack
+from twogear.schemas.api import Job
 from twogear.settings import Settings, read_settings
 
 

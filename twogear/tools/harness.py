@@ -1,4 +1,4 @@
-"""A client of the Unified Harness Protocol, for one task at a time. It keeps no state."""
+"""A client of the Unified Harness Protocol, for one task at a time. It keeps no state of its own."""
 
 import asyncio
 import base64
@@ -6,6 +6,7 @@ import json
 import mimetypes
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 from urllib.parse import quote
 
@@ -13,8 +14,10 @@ import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
 from twogear import tls
+from twogear.engine.job.effects import excerpt
 from twogear.engine.limits import MAX_RESULT_BYTES
-from twogear.engine.spec import HarnessSpec
+from twogear.engine.spec.servers import HarnessSpec
+from twogear.engine.templates import as_text
 from twogear.tools.outcome import Status
 
 _POLL_SECONDS = 1.0
@@ -223,3 +226,55 @@ async def _require_success(reply: httpx2.Response) -> None:
     busy = reply.status_code == 429 or code in ("session_busy", "harness_busy")
     status: Status = "unsent" if busy else "error" if reply.status_code >= 500 else "refused"
     raise HarnessError(status, f"The harness answered {reply.status_code} {code}: {message}", code)
+
+
+Item = dict[str, Any]
+
+_PROGRESS_CHARACTERS = 2000
+# Keeps a talkative harness from filling the audit. The result is complete regardless.
+_MOST_REPORTED = 2000
+
+
+def settled(items: list[Item], *, ended: bool) -> list[Item]:
+    """Those that will not change any more."""
+    return list(takewhile(lambda item: ended or item.get("status") != "in_progress", items))[:_MOST_REPORTED]
+
+
+def _parts(item: Item, key: str) -> list[Item]:
+    parts = item.get(key)
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+
+
+def _text(item: Item, key: str = "content") -> str:
+    return "".join(as_text(part.get("text", "")) for part in _parts(item, key))
+
+
+def summary(item: Item) -> str:
+    match kind := item.get("type"):
+        case "message":
+            text = _text(item)
+        case "reasoning":
+            text = _text(item, "summary")
+        case "function_call":
+            text = f"calls {item.get('name')}({as_text(item.get('arguments', ''))})"
+        case "function_call_output":
+            text = f"got {as_text(item.get('output', ''))}"
+        case "input_request":
+            text = f"asks {item.get('prompt')}"
+        case _:
+            text = str(kind)
+    return excerpt(text, _PROGRESS_CHARACTERS)
+
+
+def prompt(question: Item) -> str:
+    options = [f"{option.get('id')} ({option.get('label')})" for option in _parts(question, "options")]
+    if not options and question.get("kind") == "confirm":
+        options = ["yes", "no"]
+    return as_text(question.get("prompt", "")) + (f"\nAnswer one of: {', '.join(options)}" if options else "")
+
+
+def result(response: Response) -> dict[str, Any]:
+    messages = [_text(item) for item in response.output if item.get("type") == "message"]
+    reason = (response.error or {}).get("message") or (response.incomplete_details or {}).get("reason")
+    outcome = {"status": response.status, "output": messages[-1] if messages else ""}
+    return outcome | {"reason": as_text(reason)} if reason else outcome

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from twogear.engine.catalog import Descriptor, Tool
-from twogear.engine.spec import McpSpec
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.servers import McpSpec
 from twogear.tools.outcome import Outcome, failed
-from twogear.tools.python import Context, PythonTool
-from twogear.tools.python_call import call_function
+from twogear.tools.python.call import call_function
+from twogear.tools.python.declaration import Context, PythonTool
 
 if TYPE_CHECKING:
-    from twogear.tools.mcp_server import McpServer
+    from twogear.tools.mcp.server import McpServer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Toolbox:
     async def __aenter__(self) -> Self:
         if not self._specs:
             return self
-        from twogear.tools.mcp_server import McpServer  # mcp is slow to import.
+        from twogear.tools.mcp.server import McpServer  # mcp is slow to import.
 
         self._servers = {name: McpServer(name, spec, self._folder) for name, spec in self._specs.items()}
         try:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from twogear.engine.errors import InvalidRequest, NotFound, TooLarge, ToolError
-from twogear.engine.files import WRITTEN, File
-from twogear.tools.python import Context, PythonTool, as_python_tool
+from twogear.engine.limits import WRITTEN, File
+from twogear.tools.python.declaration import Context, PythonTool, as_python_tool
 
 _RULES: dict[str, dict[str, Any]] = {
     "read_file": {"risk": "low", "effect": "read"},

@@ -15,19 +15,19 @@ from twogear.activities.boundary import DecisionActivities
 from twogear.activities.decide import Decider
 from twogear.activities.runtime import Runtime
 from twogear.agent import Agent
-from twogear.engine.catalog import Definition
-from twogear.engine.commands import decision_queue
 from twogear.engine.errors import ConfigError, Unavailable
+from twogear.engine.job.commands import decision_queue
+from twogear.engine.spec.catalog import Definition
 from twogear.faults import log
-from twogear.learning.lineups import REFRESH_SECONDS, Lineups
+from twogear.serving.loading import close_system1, load_system1
+from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.settings import Settings
 from twogear.store import agents, decision_workers
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
+from twogear.temporal import Running, running
 from twogear.tools.toolbox import Offer
 from twogear.worker.reconciler import every
-from twogear.worker.running import Running, running
-from twogear.worker.system1 import close_system1, load_system1
 
 # Longer than a job worker goes on believing that this one is here.
 _PARTING_SECONDS = 1.0
@@ -66,7 +66,7 @@ async def decision_worker(
         raise ConfigError(
             f"{agent.name} has `system1.mode: off`, so there is nothing to decide. Remove that line."
         )
-    lineups = await Lineups.open(database, definition, router, shadow=shadow, mode=agent.spec.system1.mode)
+    lineups = await ModelSets.open(database, definition, router, shadow=shadow, mode=agent.spec.system1.mode)
     runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
     activities = DecisionActivities(runtime, Decider(runtime, lineups.of, dedicated=True))
     worker = Worker(

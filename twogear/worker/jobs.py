@@ -14,26 +14,26 @@ from twogear.activities.decide import Decider
 from twogear.activities.execute import Executor
 from twogear.activities.runtime import Runtime
 from twogear.agent import Agent
-from twogear.engine.access import DEFAULT_TENANT, Principal
-from twogear.engine.catalog import Definition, Descriptor
-from twogear.engine.commands import task_queue
-from twogear.engine.policy import Policy
+from twogear.engine.job.commands import task_queue
+from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
+from twogear.engine.policy.rules import Policy
 from twogear.engine.rollout import basis_of
-from twogear.learning.lineups import Lineups
+from twogear.engine.spec.catalog import Definition, Descriptor
+from twogear.serving.loading import close_system1, load_system1
+from twogear.serving.model_sets import ModelSets
 from twogear.settings import Settings
-from twogear.store import agents, catalog, rollouts
+from twogear.store import agents, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
 from twogear.store.rollouts import FileModel
 from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router
 from twogear.system2.planner import Planner
+from twogear.temporal import Running, running
 from twogear.tools import workspace
 from twogear.tools.toolbox import Toolbox
 from twogear.worker.learning import LearningActivities
 from twogear.worker.reconciler import Reconciler
-from twogear.worker.running import Running, running
-from twogear.worker.system1 import close_system1, load_system1
 from twogear.workflows.job import JobWorkflow
 from twogear.workflows.learning import LearningWorkflow
 
@@ -49,7 +49,7 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
         for name, tool in sorted(definition.tools.items()):
             if tool.server:
                 signed_by = agent.spec.mcp[tool.server].signed_by
-                pinned = await catalog.pinned(connection, agent.name, tool.descriptor, signed_by)
+                pinned = await agents.pinned(connection, agent.name, tool.descriptor, signed_by)
                 if pinned != tool.descriptor:
                     definition = definition.describing(pinned or Descriptor(name=name))
         await agents.announce(connection, definition)
@@ -58,12 +58,12 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
 
 async def _register_model(
     database: Database, agent: Agent, definition: Definition, router: Router | None, *, shadow: bool
-) -> Lineups | None:
+) -> ModelSets | None:
     spec = agent.spec.system1
     max_error, version = (router.max_error, router.version) if router else (spec.max_error, None)
     basis = basis_of(definition.tools.values(), max_error)
     lineups = (
-        await Lineups.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
+        await ModelSets.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
     )
     async with database.transaction(NO_TENANT) as connection:
         model = FileModel(version, basis, max_error, spec.mode, acts=bool(router) and not shadow)

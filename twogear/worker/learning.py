@@ -21,15 +21,14 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from twogear.activities.boundary import with_heartbeats
 from twogear.agent import Agent
-from twogear.engine.commands import FAULT, task_queue
 from twogear.engine.errors import Unavailable
-from twogear.engine.learning_tasks import LEARNING_WORKFLOW, LearningTask
+from twogear.engine.job.commands import FAULT, LEARNING_WORKFLOW, LearningTask, task_queue
 from twogear.faults import log_fault
-from twogear.learning.lineups import Lineups
+from twogear.learning.drift import DriftWatch
 from twogear.learning.retraining import Retrainer
-from twogear.learning.watching import DriftWatch
+from twogear.serving.loading import file_lessons
+from twogear.serving.model_sets import ModelSets
 from twogear.store.database import Database
-from twogear.worker.system1 import file_lessons
 
 T = TypeVar("T")
 
@@ -37,7 +36,7 @@ T = TypeVar("T")
 class LearningActivities:
     """The names of these methods are in stored histories, and never change."""
 
-    def __init__(self, agent: Agent, database: Database, lineups: Lineups) -> None:
+    def __init__(self, agent: Agent, database: Database, lineups: ModelSets) -> None:
         self._retrainer = Retrainer(
             database, lineups, cache(partial(file_lessons, agent, lineups.definition))
         )

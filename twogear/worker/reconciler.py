@@ -12,11 +12,11 @@ from temporalio.service import RPCError
 from twogear import temporal
 from twogear.activities.record import abandon
 from twogear.activities.runtime import Runtime
-from twogear.engine.commands import Abandon, JobRef, task_queue
 from twogear.engine.errors import NotFound, Unavailable
+from twogear.engine.job.commands import Abandon, JobRef, task_queue
 from twogear.faults import log, log_fault
-from twogear.learning.lineups import REFRESH_SECONDS
-from twogear.learning.watching import CHECK_SECONDS
+from twogear.learning.drift import CHECK_SECONDS
+from twogear.serving.model_sets import REFRESH_SECONDS
 from twogear.store import jobs
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import JobEnded

@@ -11,7 +11,7 @@ from contextlib import suppress
 import httpx2
 
 from twogear import tls
-from twogear.engine.spec import Webhook
+from twogear.engine.spec.agent import Webhook
 from twogear.faults import log
 from twogear.store import inbox
 from twogear.store.database import NO_TENANT, Database

@@ -15,7 +15,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
-    from twogear.engine.commands import FAULT, WORKFLOW, Abandon, Command, JobRef, Outcome
+    from twogear.engine.job.commands import FAULT, WORKFLOW, Abandon, Command, JobRef, Outcome
 
 _RETRIES = RetryPolicy(
     initial_interval=timedelta(milliseconds=250), maximum_interval=timedelta(seconds=2), maximum_attempts=5

@@ -9,8 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 with workflow.unsafe.imports_passed_through():
-    from twogear.engine.commands import FAULT
-    from twogear.engine.learning_tasks import LEARNING_WORKFLOW, LearningTask
+    from twogear.engine.job.commands import FAULT, LEARNING_WORKFLOW, LearningTask
 
 _RETRIES = RetryPolicy(maximum_attempts=5, non_retryable_error_types=[FAULT])
 

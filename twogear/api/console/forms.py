@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import InvalidRequest
+from twogear.engine.invisible import exact_json, reveal
 from twogear.engine.limits import MAX_DEPTH, too_deep
-from twogear.engine.unseen import exact_json, reveal
 
 Control = Literal["text", "number", "choice", "json"]
 

@@ -10,12 +10,12 @@ from twogear.api.console.pages import by_script, go_to, page_router
 from twogear.api.console.text import segment
 from twogear.api.console.visit import Visit, Visitor
 from twogear.api.console.words import say
-from twogear.api.jobs import NewAnswer, answer_item
+from twogear.api.native.jobs import NewAnswer, answer_item
 from twogear.api.service import reply
-from twogear.engine.catalog import Definition, Tool
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.views import Item
+from twogear.engine.job.commands import JobRef
+from twogear.engine.spec.catalog import Definition, Tool
+from twogear.schemas.api import Item
 from twogear.store import browsing, inbox, jobs, links
 from twogear.store.database import Connection
 

@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Depends, Query, Response
 
-from twogear.api import audit
 from twogear.api.console import spreadsheet, timeline
 from twogear.api.console.forms import parse_json
 from twogear.api.console.pages import go_to, page_router
 from twogear.api.console.text import segment
 from twogear.api.console.visit import Visit, Visitor
-from twogear.api.jobs import NewJob, cancel_job, start_job
+from twogear.api.native import audit
+from twogear.api.native.jobs import NewJob, cancel_job, start_job
 from twogear.engine.errors import Conflict, InvalidRequest
-from twogear.engine.records import Source, Status
-from twogear.engine.unseen import exact_json
-from twogear.engine.views import Job, Verification
+from twogear.engine.invisible import exact_json
+from twogear.engine.job.records import Source, Status
+from twogear.schemas.api import Job, Verification
 from twogear.store import browsing, jobs, links
 from twogear.store.browsing import Search
 

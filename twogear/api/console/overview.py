@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 from fastapi import Response
 
-from twogear.api import control, promotion
 from twogear.api.console import charts
 from twogear.api.console.charts import Chart, Period
 from twogear.api.console.pages import address, go_to, page_router
 from twogear.api.console.visit import Visit, Visitor
+from twogear.api.native import control, promotion
 from twogear.engine.errors import InvalidRequest, NotFound
-from twogear.engine.learning_views import Learning
 from twogear.learning.status import status
-from twogear.store import agents, browsing, feedback, figures
+from twogear.schemas.learning import Learning
+from twogear.store import agents, browsing, figures, labels
 
 router = page_router()
 
@@ -42,7 +42,9 @@ class Calibration:
 
 def _calibration(labelled: list[tuple[str | None, dict[str, Any]]], learning: Learning) -> Calibration | None:
     """Of one model: the champion, or while it has too few labels the latest that has enough."""
-    from twogear.learning import evaluation  # It brings System 1's libraries, which no other page needs.
+    from twogear.learning.train import (
+        evaluation,  # It brings System 1's libraries, which no other page needs.
+    )
 
     by_model: dict[str, list[evaluation.Outcome]] = (
         {learning.champion.version: []} if learning.champion else {}
@@ -75,7 +77,7 @@ async def _figures(visit: Visit, agent: str, wanted: str | None) -> dict[str, An
         with suppress(NotFound):  # Its worker is still starting.
             learning = await status(connection, agent)
         labelled, definition = (
-            await feedback.labelled(connection, agent),
+            await labels.labelled(connection, agent),
             await agents.registered(connection, agent),
         )
         checked_at = await browsing.drift_checked_at(connection, agent)

@@ -5,9 +5,9 @@ from fastapi import Response
 from twogear.api.console.pages import by_script, go_to, page_router
 from twogear.api.console.timeline import call_text
 from twogear.api.console.visit import Visit, Visitor
-from twogear.api.review import NewLabel, ReviewRequest, give_label, may_review, offer
+from twogear.api.native.review import NewLabel, ReviewRequest, give_label, may_review, offer
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.learning_views import ReviewItem
+from twogear.schemas.learning import ReviewItem
 from twogear.store import agents, labels
 
 router = page_router()

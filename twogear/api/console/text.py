@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from markupsafe import Markup, escape
 
-from twogear.engine.unseen import exact_json, reveal
+from twogear.engine.invisible import exact_json, reveal
 
 _LATIN, _LOOK_ALIKES = "A-Za-z", "\u0370-\u03ff\u0400-\u052f"
 _MIXED = re.compile(f"[{_LATIN}][{_LOOK_ALIKES}]|[{_LOOK_ALIKES}][{_LATIN}]")

@@ -8,9 +8,9 @@ from typing import Any
 
 from twogear.api.console.text import count, cut, duration, percent, usd
 from twogear.api.console.words import say
-from twogear.engine.chain import Link
+from twogear.engine.audit.chain import Link
+from twogear.engine.invisible import exact_json
 from twogear.engine.templates import as_text
-from twogear.engine.unseen import exact_json
 
 LARGEST_CONTENT = 256 * 2**10
 """Larger contents are left in the database. The signed export has them."""

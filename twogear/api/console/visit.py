@@ -11,8 +11,8 @@ from fastapi.responses import HTMLResponse
 
 from twogear.api.console.pages import html
 from twogear.api.service import Service, Shared
-from twogear.engine.access import Principal
 from twogear.engine.errors import Forbidden, InvalidRequest, Unauthenticated
+from twogear.engine.policy.roles import Principal
 from twogear.store import agents, browsing, sign_ins, switches
 
 _MOST_FIELDS = 2000

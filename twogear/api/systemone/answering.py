@@ -8,15 +8,17 @@ from typing import Any
 from twogear.api.service import Service
 from twogear.api.systemone.models import Models, Panel
 from twogear.api.systemone.request import Inquiry, invalid
-from twogear.engine.access import Principal
-from twogear.system1.asking.described import Describer
-from twogear.system1.asking.forms import TOOL_QUESTION, TextQuestion, no_tool_option
-from twogear.system1.asking.passages import Passages
-from twogear.system1.asking.trained import QuestionHead
-from twogear.system1.batcher import CAPACITY, Question, QueueFull
-from twogear.system1.encoder import Encoder
+from twogear.engine.policy.roles import Principal
+from twogear.serving.batcher import CAPACITY, InferenceRequest, QueueFull, shared_by
+from twogear.system1.encoder.model import Encoder
+from twogear.system1.questions.described import Describer, Passages
+from twogear.system1.questions.forms import (
+    TOOL_QUESTION,
+    TextQuestion,
+    no_tool_option,
+)
+from twogear.system1.questions.trained import QuestionHead
 from twogear.system1.router import Router
-from twogear.system1.sharing import shared_by
 
 MAX_DESCRIBED_OPTIONS = 255
 MAX_DESCRIBED_OPTIONS_IN_ALL = 1024
@@ -54,7 +56,7 @@ class Answerer:
                 state, find = work[name]
                 texts = partial(getattr, state, "masked") if not answers else tuple
                 finding, tokens = await self._batcher.ask(
-                    Question(state.encoder, partial(_counted, find, state), texts)
+                    InferenceRequest(state.encoder, partial(_counted, find, state), texts)
                 )
                 marks = {"source": finding.source, "calibrated": finding.calibrated}
                 answers[name] = question.answer(finding.probabilities) | marks

@@ -14,15 +14,15 @@ from twogear.api.systemone.request import ALIASES, OWN_NAME, invalid
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.engine.rollout import IN_FORCE_SECONDS
-from twogear.learning.registry import Registry
+from twogear.serving.batcher import shared_by
+from twogear.serving.registry import Registry
 from twogear.store import questions, rollouts
 from twogear.store.questions import Offer
-from twogear.system1.asking.entailment import Entailment
-from twogear.system1.asking.trained import QuestionHead
-from twogear.system1.encoder import Encoder, load_encoder
-from twogear.system1.placement import place
+from twogear.system1.encoder.model import Encoder, load_encoder
+from twogear.system1.encoder.placement import place
+from twogear.system1.questions.entailment import Entailment
+from twogear.system1.questions.trained import QuestionHead
 from twogear.system1.router import Router
-from twogear.system1.sharing import shared_by
 
 T = TypeVar("T")
 

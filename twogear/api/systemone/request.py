@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from twogear.api.refusals import Refused
-from twogear.system1.asking.forms import (
+from twogear.system1.questions.forms import (
     ChoiceQuestion,
     Content,
     ScoreQuestion,
@@ -18,10 +18,17 @@ from twogear.system1.asking.forms import (
 )
 
 OWN_NAME = "twogear"
+
+
 ALIASES = (OWN_NAME, "jev-latest", "jev-preview")
 
+
 MAX_BYTES = 2**20
+
+
 MAX_QUESTIONS = 64
+
+
 MAX_STATE_CHARACTERS = 32_000
 
 

@@ -14,9 +14,9 @@ from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
 from twogear.api.uhp.inputs import file_name, within_limit
 from twogear.api.uhp.sessions import session_named
-from twogear.engine.access import Principal
-from twogear.engine.files import File
-from twogear.store import uploads, workspace
+from twogear.engine.limits import File
+from twogear.engine.policy.roles import Principal
+from twogear.store import workspace
 
 router = APIRouter()
 
@@ -66,8 +66,8 @@ async def upload_file(
     """Tasks can attach it by its id for 24 hours."""
     name, body = file_name(file.filename or "upload", "file"), within_limit(await file.read())
     async with service.transaction(who) as connection:
-        upload, at = await uploads.save(connection, who.tenant, name, body)
-    times = {"created_at": int(at.timestamp()), "expires_at": int((at + uploads.KEPT_FOR).timestamp())}
+        upload, at = await workspace.save(connection, who.tenant, name, body)
+    times = {"created_at": int(at.timestamp()), "expires_at": int((at + workspace.KEPT_FOR).timestamp())}
     return reply(
         {"id": upload, "object": "file", "filename": name, "bytes": len(body), "purpose": purpose, **times}
     )
@@ -77,7 +77,7 @@ async def upload_file(
 async def delete_upload(file_id: str, who: Caller, service: Shared) -> Response:
     """A session that it was attached to keeps its copy."""
     async with service.transaction(who) as connection:
-        if not await uploads.delete(connection, file_id):
+        if not await workspace.delete(connection, file_id):
             raise Refused(404, "file_not_found", "There is no such upload. It may have expired.")
     return reply({"id": file_id, "object": "file", "deleted": True})
 

@@ -12,8 +12,8 @@ from fastapi import Depends, Request
 from twogear.api.refusals import Refused
 from twogear.api.service import Service
 from twogear.api.uhp.projection import Json, Projection
-from twogear.engine.commands import JobRef
 from twogear.engine.errors import Unavailable
+from twogear.engine.job.commands import JobRef
 from twogear.faults import log_fault
 from twogear.store import jobs, links
 

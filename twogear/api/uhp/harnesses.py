@@ -12,12 +12,12 @@ from fastapi import APIRouter, Response
 
 from twogear import temporal
 from twogear.api import systemone
+from twogear.api.guards import DEFAULT_VERSION, VERSIONS
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
-from twogear.api.versions import DEFAULT_VERSION, VERSIONS
-from twogear.engine.catalog import Definition
 from twogear.engine.errors import Unavailable
+from twogear.engine.spec.catalog import Definition
 from twogear.store import agents
 from twogear.store.database import NO_TENANT
 

@@ -1,7 +1,9 @@
 """The body of POST /v1/responses."""
 
 import base64
+import json
 import mimetypes
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
@@ -9,9 +11,77 @@ from urllib.parse import unquote_to_bytes
 from pydantic import BaseModel, ConfigDict, Field
 
 from twogear.api.refusals import Refused, too_large
+from twogear.api.uhp import ids
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.files import MAX_FILE_BYTES, confined
-from twogear.engine.task import Message
+from twogear.engine.job.answers import Action, Answer
+from twogear.engine.job.conversation import with_attachments
+from twogear.engine.job.records import ItemKind
+from twogear.engine.job.transcript import Message
+from twogear.engine.limits import MAX_FILE_BYTES, confined
+
+# Each option's id, with its action and label. The other kinds are answered with text.
+_OPTIONS: dict[ItemKind, dict[str, tuple[Action, str]]] = {
+    "approval": {"yes": ("approve", "Approve"), "no": ("reject", "Reject")},
+    "quarantine": {"yes": ("approve", "Release"), "no": ("reject", "Stop the task")},
+    "unknown_outcome": {
+        "done": ("done", "It took effect"),
+        "retry": ("retry", "It did not: send it again"),
+        "failed": ("failed", "It did not: go on without it"),
+    },
+}
+
+
+def _prompt(data: dict[str, Any], content: dict[str, Any]) -> str:
+    # As ASCII, so that no character in an argument can hide or reorder what is being approved.
+    call, message = f"{data.get('tool')}({json.dumps(content.get('args'))})", content.get("message") or ""
+    match data["kind"]:
+        case "approval":
+            role = f" It takes the role {data['role']}." if data["role"] else ""
+            return f"Approve {call}? It waits because {message}.{role}"
+        case "unknown_outcome":
+            return f"Did {call} take effect? {message}"
+        case "quarantine":
+            return f"Release this task from quarantine?\n{message}"
+        case "escalation":
+            return f"A person must take this task over ({data['reason']}). What is its final answer? {message}".strip()
+    return str(message)
+
+
+def input_request(data: dict[str, Any], content: dict[str, Any]) -> dict[str, Any]:
+    """The output item for an `asked` record."""
+    options = _OPTIONS.get(data["kind"], {})
+    about = {"item": data["item"], "kind": data["kind"], "role": data["role"]}
+    item: dict[str, Any] = {
+        "id": ids.input_request(data["item"]),
+        "type": "input_request",
+        "kind": "confirm" if "yes" in options else "choice" if options else "free_text",
+        "prompt": _prompt(data, content),
+        "twogear": about | {"tool": data.get("tool"), "args": content.get("args")},
+    }
+    if options:
+        item["options"] = [{"id": option, "label": label} for option, (_, label) in options.items()]
+    return item if data["expires_at"] is None else item | {"expires_at": int(data["expires_at"])}
+
+
+def as_answer(kind: ItemKind, given: str, text: str, files: Sequence[str]) -> Answer:
+    """`text` and `files` are whatever was sent along with the answer."""
+    options, remark = _OPTIONS.get(kind), with_attachments(text, files)
+    if options is None and given.strip():
+        return Answer("answer", text=f"{given}\n\n{remark}" if remark else given)
+    remedy = f"Answer with one of: {', '.join(options)}" if options else "Answer with some text"
+    if options and given in options:
+        action = options[given][0]
+        # The call that is released may read them, and nobody else would have seen that change.
+        if not (files and action in ("approve", "retry")):
+            return Answer(action, reason=remark or None)
+        remedy = "It would release the call as it was shown, so send it without files"
+    raise Refused(
+        422,
+        "input_response_invalid",
+        f"This answer does not fit. {remedy}. The request still waits.",
+        param="input",
+    )
+
 
 MAX_ATTACHMENTS = 100
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from twogear.api.uhp import ids
-from twogear.api.uhp.input_requests import input_request
-from twogear.engine.chain import Link
-from twogear.engine.files import WRITTEN
+from twogear.api.uhp.inputs import input_request
+from twogear.engine.audit.chain import Link
+from twogear.engine.limits import WRITTEN
 from twogear.store.responses import Stretch
 
 Json = dict[str, Any]

@@ -7,14 +7,14 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from twogear.api.jobs import cancel
+from twogear.api.native.jobs import cancel
 from twogear.api.refusals import Refused, refusal
 from twogear.api.service import Caller, Shared, reply
 from twogear.api.uhp import tasks
 from twogear.api.uhp.following import Watcher, Watching
 from twogear.api.uhp.inputs import NewTask, invalid
 from twogear.api.uhp.projection import Projection
-from twogear.engine.views import to_json
+from twogear.schemas.api import to_json
 from twogear.store import responses
 
 router = APIRouter()

@@ -4,15 +4,15 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from twogear.api.jobs import cancel
+from twogear.api.native.jobs import cancel
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
 from twogear.api.uhp.following import Watching
 from twogear.api.uhp.inputs import invalid
 from twogear.api.uhp.projection import Projection
-from twogear.engine.access import Principal
-from twogear.engine.commands import JobRef
+from twogear.engine.job.commands import JobRef
+from twogear.engine.policy.roles import Principal
 from twogear.store import conversations, responses
 from twogear.store.conversations import Conversation
 

@@ -4,29 +4,62 @@ import asyncio
 import secrets
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from twogear.api.jobs import take_answer
+from twogear.api.native.jobs import take_answer
 from twogear.api.refusals import Refused
 from twogear.api.service import Service
-from twogear.api.uhp import attachments, harnesses, ids
+from twogear.api.uhp import harnesses, ids
 from twogear.api.uhp.following import no_response
 from twogear.api.uhp.harnesses import Harness
-from twogear.api.uhp.input_requests import as_answer
-from twogear.api.uhp.inputs import Input, Metadata, NewTask, invalid, read_input
-from twogear.engine import machine
-from twogear.engine.access import Principal
+from twogear.api.uhp.inputs import Attachment, Input, Metadata, NewTask, as_answer, invalid, read_input
 from twogear.engine.canonical import digest
-from twogear.engine.commands import JobRef
-from twogear.engine.conversation import remembered
 from twogear.engine.errors import NotFound, TwogearError
-from twogear.engine.task import Task
-from twogear.store import conversations, inbox, responses
+from twogear.engine.job import machine
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.conversation import remembered
+from twogear.engine.job.transcript import Task
+from twogear.engine.limits import require_room
+from twogear.engine.policy.roles import Principal
+from twogear.store import conversations, inbox, responses, workspace
 from twogear.store.database import Connection
 from twogear.store.journal import JobEnded
 from twogear.store.responses import Stretch
+
+
+def _no_upload() -> Refused:
+    return Refused(
+        404, "file_not_found", "A file_id is unknown or has expired. Upload the file again.", param="input"
+    )
+
+
+async def paths(connection: Connection, conversation: str | None, given: Sequence[Attachment]) -> list[str]:
+    """Where they will go. Whatever is wrong with them shows here, before anything has changed."""
+    sizes: dict[str, int] = {}
+    for each in given:
+        name, size = await _uploaded(connection, each.upload) if each.upload else ("", len(each.body or b""))
+        sizes[each.name or name] = size
+    if len(sizes) < len(given):
+        raise invalid("input", "has two files of the same name. Give each its own `filename`.")
+    require_room(await workspace.listing(connection, conversation) if conversation else [], sizes)
+    return list(sizes)
+
+
+async def _uploaded(connection: Connection, upload: str) -> tuple[str, int]:
+    if ids.could_be_file(upload) and (found := await workspace.name_and_size(connection, upload)):
+        return found
+    raise _no_upload()
+
+
+async def put(connection: Connection, conversation: str, job_uid: str, path: str, given: Attachment) -> None:
+    body = await workspace.use(connection, given.upload, job_uid) if given.upload else given.body
+    if body is None:
+        raise _no_upload()
+    await workspace.put(connection, conversation, job_uid, path, body)
+
 
 _VOIDING_SECONDS = 30.0
 _FOR_THE_PLANNER = ("instructions", "max_output_tokens")
@@ -199,7 +232,7 @@ class _Order:
                 "input", f"has a file, and {self.harness.name} has no workspace. Set `workspace: true`."
             )
         async with self.service.transaction(self.who) as connection:
-            return await attachments.paths(
+            return await paths(
                 connection, previous.conversation if previous else None, self.given.attachments
             )
 
@@ -217,7 +250,7 @@ class _Order:
                 409, "idempotency_key_reused", "Another request has this Idempotency-Key. Use a new one."
             )
         for each, path in zip(self.given.attachments, paths, strict=True):
-            await attachments.put(connection, conversation, ref.uid, path, each)
+            await put(connection, conversation, ref.uid, path, each)
 
     def _echo(self, without_effect: tuple[str, ...]) -> dict[str, Any]:
         """What the response repeats of the request, and says about it."""

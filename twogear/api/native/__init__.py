@@ -1,0 +1,1 @@
+"""Twogear's own routes, under /api."""

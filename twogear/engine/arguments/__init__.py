@@ -1,0 +1,1 @@
+"""Filling, validating and repairing a call's arguments."""

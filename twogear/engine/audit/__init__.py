@@ -1,0 +1,1 @@
+"""The audit: its chain, export, verification and replay."""

@@ -1,0 +1,1 @@
+"""A job: its records, its state, and what is due next."""

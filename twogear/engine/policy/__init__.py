@@ -1,0 +1,1 @@
+"""The gate: rules, risk, origins and roles."""

@@ -1,0 +1,1 @@
+"""An agent as types: tools, playbooks, policy and budget."""

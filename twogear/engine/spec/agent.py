@@ -1,0 +1,111 @@
+"""The agent file, as types. Unknown keys are errors."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from twogear.engine.spec.fields import Binding, Name, Regex, Seconds, Share, Spec, Usd
+from twogear.engine.spec.playbook import Playbook
+from twogear.engine.spec.providers import System2Spec
+from twogear.engine.spec.servers import HarnessSpec, McpSpec
+from twogear.engine.spec.system1 import System1Spec
+
+Risk = Literal["low", "medium", "high", "critical"]
+Effect = Literal["read", "idempotent", "once"]
+
+RISKS: tuple[Risk, ...] = ("low", "medium", "high", "critical")
+
+
+class Approval(Spec):
+    role: Name | None = None
+    expires: Seconds | None = None
+    four_eyes: bool = False
+
+
+class Check(Spec):
+    """A read that finds out whether a call with an unknown outcome took effect."""
+
+    tool: str
+    args: dict[str, Any] = {}
+    done_if: str
+
+
+class ToolRules(Spec):
+    """One entry of the allowlist."""
+
+    risk: Risk = "medium"
+    effect: Effect = "once"
+    args: dict[str, Binding] = {}
+    trusted: list[str] = []
+    reply: str | None = None
+    approval: Approval | Literal["none"] | None = None
+    harmless_errors: list[Regex] = []
+    check: Check | None = None
+    scope: str = "default"
+    owner: str | None = None
+    cost_usd: Usd = 0.0
+    timeout: Seconds | None = None
+    """Unset: the MCP server's `timeout`, or 30 s."""
+    retries: int = Field(default=2, ge=0, le=100)
+
+    @model_validator(mode="after")
+    def _critical_needs_approval(self) -> Self:
+        if self.risk == "critical" and self.approval == "none":
+            raise ValueError(
+                "a critical tool always needs approval. Remove `approval: none`, or lower the risk"
+            )
+        return self
+
+    @property
+    def needs_approval(self) -> bool:
+        if self.approval is None:
+            return self.risk in ("high", "critical")
+        return self.approval != "none"
+
+
+class Rule(Spec):
+    condition: str = Field(alias="if")
+    then: Literal["block", "escalate_human", "escalate_system2"]
+
+
+class Floors(Spec):
+    low: Share = 0.82
+    medium: Share = 0.95
+
+    def for_risk(self, risk: Risk) -> float:
+        return self.low if risk == "low" else self.medium
+
+
+class PolicySpec(Spec):
+    policy_id: str | None = None
+    confidence_floor: Floors = Floors()
+    rules: list[Rule] = []
+
+
+class Budget(Spec):
+    steps: int = Field(default=20, ge=1)
+    cost_usd: Usd = 0.5
+    tokens: int = Field(default=100_000, ge=0)
+    time: Seconds = 600.0
+
+
+class Webhook(Spec):
+    url: str = Field(pattern="^https?://", repr=False)
+    secret: str = Field(min_length=16, repr=False)
+
+
+class AgentSpec(Spec):
+    name: Name
+    instructions: str = ""
+    system1: System1Spec = System1Spec()
+    system2: System2Spec | None = None
+    mcp: dict[str, McpSpec] = {}
+    python: list[str] = []
+    workspace: bool = False
+    harnesses: dict[Name, HarnessSpec] = {}
+    tools: dict[str, ToolRules] = {}
+    playbooks: dict[Name, Playbook] = {}
+    policy: PolicySpec = PolicySpec()
+    """The loader reads a policy that is given as a path."""
+    budget: Budget = Budget()
+    webhook: Webhook | None = None

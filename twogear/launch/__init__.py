@@ -1,0 +1,1 @@
+"""Composing a process: the local stack, the API alone, or a worker alone."""

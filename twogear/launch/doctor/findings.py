@@ -1,0 +1,72 @@
+"""What the doctor reports."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from twogear.engine.errors import TwogearError
+from twogear.engine.spec.catalog import Descriptor
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "fault"]
+    """A fault keeps jobs from running as the agent file says."""
+    message: str
+    """For a warning or a fault, the cause and then the remedy."""
+
+
+@dataclass
+class Patient:
+    """What the checks of the agent learn, for the checks of the installation."""
+
+    name: str | None = None
+    offered: dict[str, Descriptor] = field(default_factory=dict)
+    """The allowed MCP tools, as their servers describe them now."""
+
+
+NO_AGENT = Finding(
+    "worker", "fault", "No worker has registered an agent yet. Start `twogear worker --agent PATH`."
+)
+
+
+def fault(check: str, error: Exception) -> Finding:
+    if isinstance(error, TwogearError):
+        return Finding(check, "fault", f"{str(error).rstrip('.')}.")
+    return Finding(
+        check, "fault", f"The check itself failed ({type(error).__name__}: {error}). Correct what that names."
+    )
+
+
+def guarded(check: str, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """An error ends this one check, and is its finding."""
+    try:
+        yield from findings
+    except Exception as error:
+        yield fault(check, error)
+
+
+def of_workers(agent: str, count: float) -> Finding:
+    if count:
+        return Finding("worker", "ok", f"Workers asking for {agent}'s jobs: {count:g}.")
+    remedy = "Start `twogear worker --agent PATH`, on the same Temporal namespace"
+    return Finding(
+        "worker", "fault", f"No worker is asking for {agent}'s jobs, so they would wait. {remedy}."
+    )
+
+
+def of_catalog(pins: Iterable[Mapping[str, Any]], patient: Patient) -> Iterator[Finding]:
+    review = "Review it with `twogear catalog show`, then `twogear catalog accept`."
+    for pin in pins:
+        tool, offered = pin["tool"], patient.offered.get(pin["tool"])
+        if offered and offered.version != pin["version"]:
+            cause = f"{tool} has changed since a worker last saw it, so its next call will be held."
+            yield Finding("catalog", "fault", f"{cause} Restart the worker. {review}")
+        elif pin["held"] and (offered or not patient.offered):  # Else the file no longer allows it.
+            yield Finding("catalog", "fault", f"{tool} is held: it has changed, or is not signed. {review}")
+
+
+def of_halts(count: int) -> Iterator[Finding]:
+    if count:
+        yield Finding("halts", "warning", f"Halts that stand: {count}. `twogear resume` lifts one.")

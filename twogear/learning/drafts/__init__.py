@@ -1,0 +1,1 @@
+"""Drafting playbooks from past jobs."""

@@ -1,0 +1,109 @@
+"""What a job that went well did, in the form that a playbook can be drafted from."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from twogear.engine.audit.replay import PastRecord
+
+_FEWEST_CALLS, _MOST_CALLS = 2, 20
+_TRACES_OF_A_SHAPE = 200
+_MOST_LEAVES = 1000
+_LONGEST_TEXT = 2000
+_PLAIN_KEY = re.compile(r"[\w-]+")
+
+Path = tuple[str | int, ...]
+Shape = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+@dataclass
+class TracedCall:
+    tool: str
+    args: dict[str, Any]
+    writes: bool
+    fields: dict[Path, Any]
+    """The result's parts, by where they lie."""
+
+
+@dataclass
+class Trace:
+    job: str
+    goal: str
+    context: dict[Path, Any]
+    calls: list[TracedCall] = field(default_factory=list)
+    answer: str = ""
+    llm_calls: int = 0
+    cost_usd: float = 0.0
+
+    @property
+    def shape(self) -> Shape:
+        return tuple((call.tool, tuple(sorted(call.args))) for call in self.calls)
+
+
+def _parts(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            if _PLAIN_KEY.fullmatch(key):
+                yield from _parts(part, (*path, key))
+    elif isinstance(value, list):
+        if len(repr(value)) <= _LONGEST_TEXT:
+            yield path, value
+        for index, part in enumerate(value):
+            yield from _parts(part, (*path, index))
+    elif not isinstance(value, str) or len(value) <= _LONGEST_TEXT:
+        yield path, value
+
+
+def _fields(value: Any) -> dict[Path, Any]:
+    return dict(islice(_parts(value, ()), _MOST_LEAVES))
+
+
+def _went_wrong(past: PastRecord) -> bool:
+    """Or went in a way that a fixed sequence of calls cannot repeat."""
+    data = past.data
+    match past.kind:
+        case "verdict":
+            return data["outcome"] == "block" or bool(data.get("playbook"))
+        case "result":
+            return data["outcome"] == "failed" or "settled_by" in data
+        case "answered":
+            return (
+                data["action"] == "reject"
+                or bool(data.get("edited"))
+                or data["kind"] in ("question", "quarantine")
+            )
+    return past.kind == "expired"
+
+
+class Traces:
+    """Sorts jobs by their shape: the same tools in the same order, given the same parameters."""
+
+    def __init__(self) -> None:
+        self.by_shape: defaultdict[Shape, list[Trace]] = defaultdict(list)
+        self._trace: Trace | None = None
+        self._args: dict[str, Any] = {}
+
+    def feed(self, past: PastRecord) -> None:
+        data, content = past.data, past.content or {}
+        if past.seq == 0:
+            goal = content.get("goal")
+            usable = goal and len(goal) <= _LONGEST_TEXT
+            self._trace = Trace(past.job, str(goal), _fields(content["context"])) if usable else None
+        trace = self._trace
+        if trace is None or past.content is None or _went_wrong(past) or len(trace.calls) > _MOST_CALLS:
+            self._trace = None
+        elif past.kind == "verdict":
+            self._args = content["args"]
+        elif past.kind == "result" and data["outcome"] == "ok":
+            writes = data["effect"] != "read"
+            trace.calls.append(TracedCall(data["tool"], self._args, writes, _fields(content["result"])))
+        elif past.kind == "decision" and data["source"] == "system2":
+            trace.llm_calls, trace.cost_usd = trace.llm_calls + 1, trace.cost_usd + data["cost_usd"]
+        elif past.kind == "ended" and data["status"] == "completed" and len(trace.calls) >= _FEWEST_CALLS:
+            trace.answer = (content["output"] or "")[:_LONGEST_TEXT]
+            alike = self.by_shape[trace.shape]
+            alike.append(trace)
+            del alike[:-_TRACES_OF_A_SHAPE]

@@ -1,0 +1,118 @@
+"""From tools and examples to a bundle."""
+
+import hashlib
+import tempfile
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from twogear.engine.errors import ConfigError
+from twogear.system1.bundle import known_vectors, prepare_folder, save_bundle
+from twogear.system1.compiler import is_follow_up
+from twogear.system1.data.negatives import BACKGROUND
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.download import DEFAULT_ENCODER, NoGraph
+from twogear.system1.encoder.model import (
+    Encoder,
+    Progress,
+    RememberingEncoder,
+    encoder_in,
+    load_encoder,
+    silently,
+)
+from twogear.system1.train import describe, first_steps
+from twogear.system1.trained import TrainedModel
+
+_DEFAULT_IN_TORCH = "sentence-transformers/all-MiniLM-L6-v2"
+_HOLD_OUT_EVERY = 4
+_PARITY_TEXTS = 32
+
+
+def train(
+    lessons: TrainingSet,
+    out: Path,
+    cache: Path,
+    *,
+    encoder: str | None = None,
+    epochs: int = 0,
+    progress: Progress = silently,
+) -> dict[str, Any]:
+    """Writes the bundle, and returns what there is to say of it."""
+    prepare_folder(out)
+    if epochs and not lessons.calibration:
+        lessons = hold_out(lessons)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
+        plain, parity = _encoder(encoder, lessons, epochs, Path(scratch), cache, progress)
+        remembering = RememberingEncoder(plain, known_vectors(out, plain), progress)
+        fitted = TrainedModel.fit(remembering, lessons, progress)
+        save_bundle(out, encoder or DEFAULT_ENCODER, remembering, lessons, fitted)
+    return {
+        "model": str(out),
+        "version": fitted.version,
+        "tools": len(lessons.tools),
+        "examples": len(lessons.examples),
+        "calibration_rows": len(lessons.calibration),
+        "encoder": encoder or DEFAULT_ENCODER,
+        "precision": plain.precision,
+        "parity": parity,
+        "max_error": lessons.max_error,
+        **asdict(fitted.model.bound),
+        "summary": fitted.router(plain, lessons).explain(),
+    }
+
+
+def hold_out(lessons: TrainingSet) -> TrainingSet:
+    """Cross-validation cannot hide a row from an encoder that was tuned on it, so some are kept back."""
+    by_label = defaultdict(list)
+    for row in first_steps(lessons.tools, lessons.examples):
+        by_label[row.label].append(row)
+    kept_back = {
+        row.words
+        for rows in by_label.values()
+        for row in sorted(rows, key=lambda row: hashlib.sha256(row.words.encode()).digest())[
+            1::_HOLD_OUT_EVERY
+        ]
+    }
+    if not kept_back:
+        raise ConfigError(
+            "Fine-tuning needs at least two examples of a tool. Add some, or leave --epochs out."
+        )
+    rows = [row for rows in by_label.values() for row in rows]
+    examples = [row.example for row in rows if row.words not in kept_back]
+    return replace(
+        lessons,
+        examples=examples + [example for example in lessons.examples if is_follow_up(example)],
+        calibration=[row.example for row in rows if row.words in kept_back],
+    )
+
+
+def _encoder(
+    name: str | None, lessons: TrainingSet, epochs: int, folder: Path, cache: Path, progress: Progress
+) -> tuple[Encoder, float | None]:
+    """The encoder, and its parity with torch if it had to be exported."""
+    need = "Fine-tuning"
+    if not epochs:
+        try:
+            return load_encoder(name, cache), None
+        except NoGraph:
+            need = f"The encoder {name} has no ONNX file, and exporting one"
+    try:
+        from twogear.learning.train.export import export
+        from twogear.learning.train.finetuning import Pretrained, fine_tune
+    except ImportError as error:
+        raise ConfigError(
+            f"{need} needs {error.name}. In a clone of Twogear, run: pip install '.[train]'"
+        ) from None
+
+    model = Pretrained(
+        _DEFAULT_IN_TORCH if name in (None, DEFAULT_ENCODER, "all-MiniLM-L6-v2") else str(name)
+    )
+    tools = sorted(lessons.tools, key=lambda tool: tool.name)
+    rows = [row for row in first_steps(tools, lessons.examples) if row.label < len(tools)]
+    texts = [row.text for row in rows] + [describe(tool) for tool in tools]
+    if epochs:
+        fine_tune(model, texts, [row.label for row in rows] + list(range(len(tools))), epochs, progress)
+    sample = [*texts[:: len(texts) // _PARITY_TEXTS + 1], *BACKGROUND[-4:]]
+    (parity,) = (export(model, sample, folder) for _ in progress("Exporting to ONNX", [None]))
+    return encoder_in(folder), parity.cosine

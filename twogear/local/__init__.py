@@ -1,1 +1,0 @@
-"""Running Twogear's parts in this process."""

@@ -1,0 +1,148 @@
+"""What the API returns, and so what `Client` returns and `--json` prints."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from twogear.engine.job.records import ItemKind, Source, Status
+from twogear.schemas.system1 import Candidate
+
+
+class View(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Item(View):
+    """Something that waits for a person."""
+
+    id: str
+    kind: ItemKind
+    job: str
+    agent: str
+    step: int | None = None
+    tool: str | None = None
+    args: dict[str, Any] | None = None
+    origin: dict[str, str] | None = None
+    reason: str | None = None
+    message: str | None = None
+    """The question, or why the job stopped here."""
+    goal: str | None = None
+    candidates: list[Candidate] | None = None
+    idempotency_key: str | None = None
+    role: str | None = None
+    created_at: datetime
+    expires_at: datetime | None = None
+
+
+class Usage(View):
+    steps: int
+    decided_by: dict[str, int]
+    tokens: int
+    cost_usd: float
+
+
+class Job(View):
+    id: str
+    status: Status
+    output: str | None
+    stop_reason: str | None
+    pending: list[Item]
+    usage: Usage
+    agent: str
+    goal: str | None
+    """None once it is erased. Lists show only its start."""
+    completed_by: Source | None
+    verified: bool
+    """Whether a playbook's postcondition held at the end."""
+    error: str | None
+    held: str | None
+    """Why a job waits with nothing in the inbox."""
+    unresolved_step: int | None
+    """A write whose outcome was still unknown when the job ended."""
+    records: int
+    chain_head: str
+    created_at: datetime
+    ended_at: datetime | None
+
+
+class AuditRecord(View):
+    seq: int
+    at: datetime
+    kind: str
+    data: dict[str, Any]
+    content: dict[str, Any] | None
+    """None if there is none, it is erased, or it is large and `full` was not asked for."""
+    content_digest: str | None
+    previous: str
+    hash: str
+
+
+class RecordPage(View):
+    records: list[AuditRecord]
+    status: Status | None
+    more: bool
+
+
+class Break(View):
+    job: str | None
+    seq: int | None
+    message: str
+
+
+class Verification(View):
+    ok: bool
+    jobs: int
+    records: int
+    broken: Break | None
+    signed_by: str | None = None
+
+
+class Halt(View):
+    tenant: str | None
+    tool: str | None
+    system1: bool
+    halted_by: str
+    halted_at: datetime
+
+
+class Key(View):
+    tenant: str
+    name: str
+    roles: list[str]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewKey(View):
+    api_key: str
+
+
+class PolicyVersion(View):
+    agent: str
+    version: str
+    published_by: str
+    published_at: datetime
+    policy: dict[str, Any]
+
+
+class CatalogTool(View):
+    agent: str
+    tool: str
+    held: bool
+    diff: str | None
+    version: str | None
+    descriptor: dict[str, Any] | None
+    """As it is offered now."""
+    accepted_by: str | None
+    signed_by: str | None
+
+
+def to_json(value: Any, *, indent: int | None = None) -> str:
+    """Unlike pydantic's writer, this takes any string, and as ASCII it is safe on any terminal."""
+
+    def plain(part: Any) -> Any:
+        return part.isoformat() if isinstance(part, datetime) else part.model_dump()
+
+    return json.dumps(value, default=plain, indent=indent)

@@ -1,0 +1,151 @@
+"""Answering many callers' requests to System 1 off the event loop, in batches where the device gains by it."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from twogear.engine.errors import Unavailable
+from twogear.schemas.system1 import AgentState, Choice, Decision
+from twogear.system1.compiler import compile_state
+from twogear.system1.encoder.interface import cores
+from twogear.system1.encoder.model import Encoder
+from twogear.system1.heads.choosing import choose
+from twogear.system1.heads.classifier import Prediction
+from twogear.system1.router import Router
+
+Answer = TypeVar("Answer")
+Answer_co = TypeVar("Answer_co", covariant=True)
+
+CAPACITY = 512
+# The Python part of a decision holds the interpreter's lock, which more threads would only queue for.
+_MAX_CPU_THREADS = 4
+# One thread finishes a batch's decisions while the device reads the next batch.
+_GPU_THREADS = 2
+
+
+class QueueFull(Unavailable):
+    code = "system1_overloaded"
+
+
+@dataclass(frozen=True)
+class InferenceRequest(Generic[Answer_co]):
+    encoder: Encoder
+    answer: Callable[[], Answer_co]
+    texts: Callable[[], Sequence[str]] = tuple
+    """What `answer` is expected to encode. It may encode others too, at the price of a pass of their own."""
+
+
+_Waiting = tuple[InferenceRequest[Any], Future[Any]]
+
+
+class Batcher:
+    """There is no timer: a free thread takes at once whatever has gathered while it was busy."""
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        """`capacity` is how many questions may wait for each encoder."""
+        self._capacity = capacity
+        self._lines: dict[Encoder, _Line] = {}
+
+    async def ask(self, question: InferenceRequest[Answer]) -> Answer:
+        """Raises QueueFull at once if too many wait. A question that is cancelled while it waits is not run."""
+        if (line := self._lines.get(question.encoder)) is None:
+            line = self._lines[question.encoder] = _Line(question.encoder, self._capacity)
+        future: Future[Answer] = Future()
+        line.join((question, future))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            line.leave((question, future))
+            raise
+
+
+class _Line:
+    """The questions for one encoder, whichever routers they are for, oldest first."""
+
+    def __init__(self, encoder: Encoder, capacity: int) -> None:
+        self._encoder, self._capacity = encoder, capacity
+        self._waiting: deque[_Waiting] = deque()
+        self._idle = _GPU_THREADS if encoder.batch_size > 1 else min(cores(), _MAX_CPU_THREADS)
+        self._threads = ThreadPoolExecutor(self._idle, thread_name_prefix="system1")
+        self._lock = threading.Lock()
+
+    def join(self, entry: _Waiting) -> None:
+        with self._lock:
+            if len(self._waiting) >= self._capacity:
+                raise QueueFull(
+                    f"System 1 has {self._capacity} requests waiting. Try again, or add a decision worker."
+                )
+            self._waiting.append(entry)
+            if self._idle:
+                self._idle -= 1
+                self._threads.submit(self._work)
+
+    def leave(self, entry: _Waiting) -> None:
+        with self._lock, suppress(ValueError):
+            self._waiting.remove(entry)
+
+    def _work(self) -> None:
+        while batch := self._take():
+            batch = [entry for entry in batch if entry[1].set_running_or_notify_cancel()]
+            with self._encoder.holding(self._read_together([question for question, _ in batch])):
+                for question, future in batch:
+                    try:
+                        future.set_result(question.answer())
+                    except BaseException as error:  # A Rust library's panic is no Exception.
+                        future.set_exception(error)
+
+    def _take(self) -> list[_Waiting]:
+        with self._lock:
+            count = min(len(self._waiting), self._encoder.batch_size)
+            if not count:
+                self._idle += 1
+            return [self._waiting.popleft() for _ in range(count)]
+
+    def _read_together(self, questions: list[InferenceRequest[Any]]) -> dict[str, Any]:
+        if len(questions) > 1:
+            # If this fails, each question encodes for itself, so that only the one at fault fails.
+            with suppress(BaseException):
+                texts = list(dict.fromkeys(text for question in questions for text in question.texts()))
+                return dict(zip(texts, self._encoder.layers(texts), strict=True))
+        return {}
+
+
+def next_call(
+    router: Router,
+    state: AgentState,
+    *,
+    audit_id: str,
+    policy_version: str,
+    opinion: Prediction | None = None,
+) -> InferenceRequest[Decision]:
+    decide = partial(router.decide, state, audit_id=audit_id, policy_version=policy_version, opinion=opinion)
+    return InferenceRequest(router.encoder, decide, lambda: [compile_state(state).text])
+
+
+def one_of(
+    router: Router, text: str, options: Sequence[Sequence[str]], *, pick: bool
+) -> InferenceRequest[Choice]:
+    """Its text and options are a batch already."""
+    return InferenceRequest(router.encoder, partial(choose, router.encoder, text, options, pick=pick))
+
+
+@dataclass(frozen=True)
+class Inference:
+    batcher: Batcher = field(default_factory=Batcher)
+    encoders: dict[str, Encoder] = field(default_factory=dict)
+    """By identity."""
+
+
+_SHARED: WeakKeyDictionary[object, Inference] = WeakKeyDictionary()
+
+
+def shared_by(database: object) -> Inference:
+    """The parts of a process have their `Database` in common, and the models are freed with it."""
+    return _SHARED.setdefault(database, Inference())

@@ -1,0 +1,89 @@
+"""Getting an agent's System 1 ready."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from twogear.agent import Agent
+from twogear.engine.spec.catalog import Definition
+from twogear.serving.remote_tier import EquippedRouter, RemoteTier
+from twogear.settings import Settings
+from twogear.system1.bundle import Bundle
+from twogear.system1.data.training_set import TrainingSet
+from twogear.system1.encoder.model import load_encoder
+from twogear.system1.encoder.placement import place
+from twogear.system1.questions.entailment import EntailmentFiles
+from twogear.system1.questions.files import QuestionFolder
+from twogear.system1.router import Router
+from twogear.system1.trained import fit_router
+
+_REMOTE = {
+    "first": "The first tool of a job is chosen by the remote model instead, under a bound of its own.",
+    "second": "Where it is unsure of a first tool, the remote model is asked, under a bound of its own.",
+}
+
+
+def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tuple[Router | None, bool, str]:
+    """The router, whether it only shadows, and what it will do and where. No remote model is called."""
+    spec = agent.spec.system1
+    if spec.mode == "off":
+        return None, False, "System 1 is off (`system1.mode`)."
+    router, lessons, where = _placed_router(agent, definition, settings, None)
+    router = EquippedRouter(
+        router,
+        RemoteTier(spec.remote, router, lessons, agent.spec.policy.confidence_floor) if spec.remote else None,
+        {name: QuestionFolder.load(Path(folder)) for name, folder in spec.questions.items()},
+        EntailmentFiles.find(spec.entailment, settings.cache) if spec.entailment else None,
+    )
+    if spec.remote:
+        where += f" {_REMOTE[spec.remote.tier]}"
+    if spec.mode == "shadow" or (spec.mode is None and not spec.model and not agent.examples()):
+        why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
+        return router, True, f"System 1 only shadows, and takes no call: {why}. {where}"
+    return router, False, f"{router.explain()} {where}"
+
+
+async def close_system1(router: Router | None) -> None:
+    if isinstance(router, EquippedRouter) and router.remote:
+        await router.remote.client.close()
+
+
+def router_of(agent: Agent, definition: Definition, settings: Settings, model: Path | None = None) -> Router:
+    """`model` stands in for the agent's `system1.model`."""
+    return _placed_router(agent, definition, settings, model)[0]
+
+
+def file_lessons(agent: Agent, definition: Definition) -> TrainingSet:
+    """What the agent file's router is fitted from."""
+    folder = agent.spec.system1.model
+    return _lessons(agent, definition, Bundle.load(Path(folder)) if folder else None)
+
+
+def _lessons(agent: Agent, definition: Definition, bundle: Bundle | None) -> TrainingSet:
+    spec, tools = agent.spec.system1, list(definition.tools.values())
+    if bundle is None:
+        return TrainingSet(tools, agent.examples(), spec.max_error, spec.out_of_scope)
+    limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
+    return replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
+
+
+def _placed_router(
+    agent: Agent, definition: Definition, settings: Settings, model: Path | None
+) -> tuple[Router, TrainingSet, str]:
+    spec, tools = agent.spec.system1, list(definition.tools.values())
+    if not (folder := model or spec.model):
+        encoder, where = place(load_encoder(spec.encoder, settings.cache), settings.device, settings.backend)
+        router = fit_router(
+            encoder,
+            tools,
+            agent.examples(),
+            max_error=spec.max_error,
+            out_of_scope=spec.out_of_scope,
+            cache=settings.cache,
+        )
+        return router, _lessons(agent, definition, None), where
+    bundle = Bundle.load(Path(folder))
+    if spec.encoder and load_encoder(spec.encoder, settings.cache).identity != bundle.encoder.identity:
+        bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
+    lessons = _lessons(agent, definition, bundle)
+    encoder, where = place(bundle.encoder, settings.device, settings.backend)
+    return bundle.router(lessons, settings.cache, encoder), lessons, where

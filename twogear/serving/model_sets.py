@@ -1,0 +1,115 @@
+"""A worker's view of which models decide each job."""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from twogear.engine.errors import ConfigError
+from twogear.engine.job.commands import JobRef
+from twogear.engine.rollout import IN_FORCE_SECONDS, Rollout, basis_of
+from twogear.engine.spec.catalog import Definition
+from twogear.faults import log
+from twogear.serving.batcher import shared_by
+from twogear.serving.registry import Registry
+from twogear.serving.remote_calibration import Calibrator
+from twogear.serving.remote_tier import EquippedRouter, RemoteTier
+from twogear.store import agents, rollouts
+from twogear.store.database import NO_TENANT, Database
+from twogear.system1.router import Router
+
+REFRESH_SECONDS = IN_FORCE_SECONDS / 2
+_KEPT_ROUTERS = 256
+_NO_ROLLOUT = Rollout()
+
+
+@dataclass(frozen=True)
+class ModelSet:
+    """The models of one job."""
+
+    router: Router
+    shadow: bool
+    shadowed_tools: Collection[str]
+    beside: Router | None
+    """The challenger, or in a canary job the champion. Its answer is recorded, and nothing follows from it."""
+    remote: RemoteTier | None = None
+
+
+class ModelSets:
+    def __init__(
+        self, database: Database, definition: Definition, router: Router, *, shadow: bool, mode: str | None
+    ) -> None:
+        """`router` and `shadow` are the agent file's. A promoted model acts unless `mode` forbids it."""
+        self.file_router, self.definition = router, definition
+        self.registry = Registry(database, encoders=shared_by(database).encoders)
+        self._remote = router.remote if isinstance(router, EquippedRouter) else None
+        self._calibrator = Calibrator(database, self._remote) if self._remote else None
+        self.basis = basis_of(definition.tools.values(), router.max_error)
+        self._database, self._file_shadows, self._all_shadow = database, shadow, mode == "shadow"
+        self._rollouts: dict[str, Rollout] = {}
+        self._read_at = -math.inf
+        self._routers: OrderedDict[tuple[str, str], Router | None] = OrderedDict()
+        self._reading, self._loading = asyncio.Lock(), asyncio.Lock()
+
+    @classmethod
+    async def open(
+        cls, database: Database, definition: Definition, router: Router, *, shadow: bool, mode: str | None
+    ) -> Self:
+        """Stores the router and its definition first, so that all that it decides can be replayed."""
+        lineups = cls(database, definition, router, shadow=shadow, mode=mode)
+        async with database.transaction(NO_TENANT) as connection:
+            await agents.save(connection, definition)
+        await lineups.registry.store(definition.name, router)
+        offered = (router.questions, router.entailment) if isinstance(router, EquippedRouter) else ({}, None)
+        await lineups.registry.offer(definition.name, *offered)
+        if lineups._calibrator:
+            await lineups._calibrator.keep_up()
+        return lineups
+
+    async def refresh(self) -> None:
+        """Called every REFRESH_SECONDS, it spares the steps a query of their own."""
+        await self._read(older_than=0)
+        if self._calibrator:
+            await self._calibrator.keep_up()
+
+    async def of(self, ref: JobRef) -> ModelSet:
+        if time.monotonic() - self._read_at > IN_FORCE_SECONDS:
+            await self._read(older_than=IN_FORCE_SECONDS)
+        rollout = self._rollouts.get(ref.tenant, _NO_ROLLOUT)
+        champion = await self.router(ref.tenant, rollout.champion) or self.file_router
+        challenger = await self.router(ref.tenant, rollout.challenger)
+        router, beside = champion, challenger
+        if challenger and rollout.is_canary(ref.uid):
+            router, beside = challenger, champion
+        shadow = self._file_shadows if router is self.file_router else self._all_shadow
+        return ModelSet(router, shadow, rollout.shadowed.get(router.version, ()), beside, self._remote)
+
+    async def router(self, tenant: str, version: str | None) -> Router | None:
+        if version is None:
+            return None
+        if (key := (tenant, version)) not in self._routers:
+            async with self._loading:
+                if key not in self._routers:
+                    self._routers[key] = await self._load(tenant, version)
+                if len(self._routers) > _KEPT_ROUTERS:
+                    self._routers.popitem(last=False)
+        self._routers.move_to_end(key)
+        return self._routers[key]
+
+    async def _load(self, tenant: str, version: str) -> Router | None:
+        tools = list(self.definition.tools.values())
+        try:
+            return await self.registry.load(self.definition.name, version, tools, tenant=tenant)
+        except ConfigError as error:
+            log.error("A model of the tenant %s decides nothing: %s", tenant, error)
+            return None
+
+    async def _read(self, *, older_than: float) -> None:
+        async with self._reading:
+            if (began := time.monotonic()) - self._read_at > older_than:
+                async with self._database.transaction(NO_TENANT) as connection:
+                    self._rollouts = await rollouts.in_force(connection, self.definition.name, self.basis)
+                self._read_at = began

@@ -1,0 +1,1 @@
+"""What System 1 is trained on."""

@@ -1,0 +1,66 @@
+"""The encoder's own graph on ONNX Runtime's CPU provider. Every other back end is checked against this one."""
+
+import os
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twogear.system1.encoder.interface import Floats, Texts, threads_a_pass
+from twogear.system1.encoder.onnx_format import field
+
+
+def onnx_runtime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library is imported.
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def session_options(threads: int) -> Any:
+    options = onnx_runtime().SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+MIDDLE_OUTPUT = "middle_hidden_state"
+_BERT_LAYER = re.compile(rb"/encoder/layer\.(\d+)/output/LayerNorm/Add_1_output_0")
+
+
+class OnnxOnCpu:
+    name, device, batch_size = "onnx", "cpu", 1
+
+    def __init__(self, graph: bytes) -> None:
+        self.precision = "int8" if b"MatMulInteger" in graph or b"QuantizeLinear" in graph else "fp32"
+        graph, middle = _with_middle_layer(graph)
+        options = session_options(threads_a_pass())
+        self._session = onnx_runtime().InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._inputs = [entry.name for entry in self._session.get_inputs()]
+        outputs = [entry.name for entry in self._session.get_outputs()]
+        self._outputs = [outputs[0], *(name for name in outputs[1:] if name == middle)]
+
+    def pooled(self, texts: Texts) -> Floats:
+        # One text a run: int8 scales are computed over the whole batch, so batch-mates would move a
+        # vector and break replay. On a CPU, padding costs about what batching gains.
+        return np.array([self._means(np.array([text], dtype=np.int64)) for text in texts])
+
+    def _means(self, ids: NDArray[np.int64]) -> list[Floats]:
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        outputs = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
+        return [
+            output[0].sum(axis=0) / output.shape[1] if output.ndim == 3 else output[0] for output in outputs
+        ]
+
+
+def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:
+    """The graph, with its middle layer among the outputs where that can be found, and that output's name."""
+    layers = {int(found[1]): found[0] for found in _BERT_LAYER.finditer(graph)}
+    # The last layer has another name, so it is not among these.
+    if (name := layers.get((len(layers) - 1) // 2)) is None:
+        return graph, MIDDLE_OUTPUT
+    # Protocol buffers merge when they are joined, so this adds `graph {output {name}}`.
+    return graph + field(7, field(12, field(1, name))), name.decode()

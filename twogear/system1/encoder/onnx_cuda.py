@@ -1,0 +1,124 @@
+"""ONNX Runtime with inputs and outputs bound to fixed buffers, one set and one CUDA graph for each shape."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from twogear.system1.encoder.interface import GPU_BATCH, LENGTHS, ROWS, Floats, Texts, Unusable, buckets
+from twogear.system1.encoder.network import Network
+from twogear.system1.encoder.onnx_cpu import onnx_runtime, session_options
+from twogear.system1.encoder.onnx_graph import graph_of
+
+_RUNS_TO_CAPTURE = 3
+# Without CUDA's libraries, all that the error speaks of is nodes that were left to the CPU.
+_SIGNS_OF_NO_PROVIDER = ("fallback to CPU EP", "install TensorRT libraries")
+
+
+def providers_for(name: str, device: str) -> list[tuple[str, dict[str, str]]]:
+    if device == "cpu":
+        return [("CPUExecutionProvider", {})]
+    if name == "onnx":
+        return [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
+    # One engine covers every shape, so that none is built while a request waits.
+    extremes = {"min": (ROWS[0], LENGTHS[0]), "opt": (16, 32), "max": (ROWS[-1], LENGTHS[-1])}
+    options = {
+        f"trt_profile_{which}_shapes": f"ids:{rows}x{tokens},mask:{rows}x{tokens},positions:{tokens}"
+        for which, (rows, tokens) in extremes.items()
+    }
+    return [
+        ("TensorrtExecutionProvider", options | {"trt_fp16_enable": "True"}),
+        ("CUDAExecutionProvider", {}),
+    ]
+
+
+class OnnxOnCuda:
+    def __init__(self, network: Network, name: str, device: str, precision: str) -> None:
+        self.name, self.device, self.precision = name, device, precision
+        self.batch_size = GPU_BATCH if device == "cuda" else 1
+        self._vector_shape = network.depth, network.width
+        self._bindings: dict[tuple[int, int], _Binding] = {}
+        # ONNX Runtime keeps captured graphs by thread, and the buffers serve one run at a time.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
+        graph = graph_of(network, np.float16 if precision == "fp16" else np.float32)
+        self._thread.submit(self._start, graph).result()
+
+    def pooled(self, texts: Texts) -> Floats:
+        return self._thread.submit(self._pooled, texts).result()
+
+    def _start(self, graph: bytes) -> None:
+        runtime, options = onnx_runtime(), session_options(1)
+        providers = providers_for(self.name, self.device)
+        wanted = providers[0][0]
+        if wanted not in runtime.get_available_providers():
+            raise Unusable(f"this build of ONNX Runtime has no {wanted}")
+        with redirect_stdout(sys.stderr):  # The library prints its troubles.
+            if self.device == "cuda":
+                runtime.preload_dlls()
+                options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            try:
+                self._session = runtime.InferenceSession(
+                    graph, options, providers=providers, enable_fallback=0
+                )
+            except Exception as error:  # The library's errors share no narrower base.
+                if not any(sign in str(error) for sign in _SIGNS_OF_NO_PROVIDER):
+                    raise
+                raise Unusable(
+                    f"ONNX Runtime could not use its {wanted}, most often for want of NVIDIA's libraries; "
+                    "its own lines on stderr say which"
+                ) from None
+        # A provider that fails to load is dropped with no more than a log line.
+        if self._session.get_providers()[0] != wanted:
+            raise Unusable(f"ONNX Runtime could not load its {wanted}")
+        if self.device == "cuda":
+            # Largest first, so that the arena has its full size before the first capture.
+            for rows, tokens in product(ROWS[::-1], LENGTHS[::-1]):
+                for _ in range(_RUNS_TO_CAPTURE):
+                    self._pooled([[0] * tokens] * rows)
+
+    def _pooled(self, texts: Texts) -> Floats:
+        sums = np.empty((len(texts), *self._vector_shape), dtype=np.float32)
+        for shape, members in buckets(texts):
+            if shape not in self._bindings:
+                self._bindings[shape] = _Binding(self._session, self.device, shape, self._vector_shape)
+            sums[members] = self._bindings[shape].run([texts[index] for index in members])
+        return sums
+
+
+class _Binding:
+    def __init__(
+        self, session: Any, device: str, shape: tuple[int, int], vector_shape: tuple[int, int]
+    ) -> None:
+        runtime, (rows, tokens) = onnx_runtime(), shape
+        self._session, self._shape = session, shape
+        first = {
+            "ids": np.zeros(shape, dtype=np.int64),
+            "mask": np.zeros(shape, dtype=np.float32),
+            "positions": np.arange(tokens, dtype=np.int64),
+        }
+        self._inputs = {name: runtime.OrtValue.ortvalue_from_numpy(first[name], device, 0) for name in first}
+        self._sums = runtime.OrtValue.ortvalue_from_shape_and_type(
+            [rows, *vector_shape], np.float32, device, 0
+        )
+        self._binding = session.io_binding()
+        for name, value in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, value)
+        self._binding.bind_ortvalue_output(session.get_outputs()[0].name, self._sums)
+        self._options = runtime.RunOptions()
+        graph_id = 1 + ROWS.index(rows) * len(LENGTHS) + LENGTHS.index(tokens)
+        self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
+
+    def run(self, texts: Texts) -> Floats:
+        ids, mask = np.zeros(self._shape, dtype=np.int64), np.zeros(self._shape, dtype=np.float32)
+        for row, text in enumerate(texts):
+            ids[row, : len(text)], mask[row, : len(text)] = text, 1
+        self._inputs["ids"].update_inplace(ids)
+        self._inputs["mask"].update_inplace(mask)
+        # The copies are on another stream than the graph.
+        self._binding.synchronize_inputs()
+        self._session.run_with_iobinding(self._binding, self._options)
+        self._binding.synchronize_outputs()
+        return np.asarray(self._sums.numpy()[: len(texts)])

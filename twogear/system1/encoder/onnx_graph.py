@@ -1,0 +1,104 @@
+"""A network as an ONNX graph for a GPU, where the int8 graph's operators would fall back to the CPU.
+
+It computes no shapes, since a CUDA graph needs every node on the device. It keeps to standard
+operators, so that TensorRT takes all of it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from twogear.system1.encoder.interface import Floats
+from twogear.system1.encoder.network import Affine, Attention, Network
+from twogear.system1.encoder.onnx_format import GraphWriter, type_code
+from twogear.system1.encoder.tokens import WINDOW
+
+_UNSEEN = -10_000.0
+"""Two of these add up within fp16's range."""
+
+
+def graph_of(network: Network, dtype: DTypeLike) -> bytes:
+    """Takes `ids` and `mask`, rows by tokens, and `positions`. Gives each row's sums in fp32."""
+    ops = _Operations(network, dtype)
+    return ops.graph.model(network.forward(ops), ["rows", network.depth, network.width])
+
+
+class _Operations:
+    def __init__(self, network: Network, dtype: DTypeLike) -> None:
+        self.graph, self._network, self._dtype = GraphWriter(), network, dtype
+        self._node = self.graph.node
+        self._ids = self.graph.input("ids", np.int64, ["rows", "tokens"])
+        self._mask = self.graph.input("mask", np.float32, ["rows", "tokens"])
+        self._positions = self.graph.input("positions", np.int64, ["tokens"])
+        padding = self._node("Sub", self._floats(1), self._node("Cast", self._mask, to=type_code(dtype)))
+        unseen = self._reshaped(self._node("Mul", padding, self._floats(_UNSEEN)), 0, 1, 1, -1)
+        self._biases: dict[int | None, str] = {None: unseen}
+        self._rotations: dict[float, list[str]] = {}
+
+    def embed(self, words: Floats, positions: Floats | None) -> str:
+        hidden = self._node("Gather", self._floats(words), self._ids)
+        return hidden if positions is None else self.add(hidden, self._by_position(positions))
+
+    def project(self, hidden: str, by: Affine) -> str:
+        product = self._node("MatMul", hidden, self._floats(by.weight))
+        return product if by.bias is None else self.add(product, self._floats(by.bias))
+
+    def normalize(self, hidden: str, by: Affine) -> str:
+        bias = np.zeros_like(by.weight) if by.bias is None else by.bias
+        weights = self._floats(by.weight), self._floats(bias)
+        return self._node("LayerNormalization", hidden, *weights, axis=-1, epsilon=self._network.epsilon)
+
+    def add(self, left: str, right: str) -> str:
+        return self._node("Add", left, right)
+
+    def gelu(self, hidden: str) -> str:
+        # The form that ONNX Runtime fuses into one kernel.
+        erf = self._node("Erf", self._node("Div", hidden, self._floats(math.sqrt(2))))
+        return self._node("Mul", self._node("Mul", hidden, self.add(erf, self._floats(1))), self._floats(0.5))
+
+    def gated_gelu(self, hidden: str) -> str:
+        values, gates = self.graph.node_of_several("Split", 2, hidden, axis=2)
+        return self._node("Mul", self.gelu(values), gates)
+
+    def attend(self, joined: str, how: Attention) -> str:
+        size = self._network.head_size
+        heads = self._node("Transpose", self._reshaped(joined, 0, 0, -1, size), perm=[0, 2, 1, 3])
+        query, key, value = self.graph.node_of_several("Split", 3, heads, axis=1)
+        if how.theta:
+            query, key = self._rotated(query, how.theta), self._rotated(key, how.theta)
+        query = self._node("Mul", query, self._floats(size**-0.5))
+        scores = self._node("MatMul", query, self._node("Transpose", key, perm=[0, 1, 3, 2]))
+        shares = self._node("Softmax", self.add(scores, self._bias(how.reach)), axis=-1)
+        attended = self._node("Transpose", self._node("MatMul", shares, value), perm=[0, 2, 1, 3])
+        return self._reshaped(attended, 0, 0, self._network.width)
+
+    def pool(self, layers: list[str]) -> str:
+        mask, exact = self._reshaped(self._mask, 0, 1, -1), type_code(np.float32)
+        sums = [self._node("MatMul", mask, self._node("Cast", layer, to=exact)) for layer in layers]
+        return self._node("Concat", *sums, axis=1)
+
+    def _rotated(self, heads: str, theta: float) -> str:
+        if theta not in self._rotations:
+            self._rotations[theta] = [self._by_position(table) for table in self._network.rotation(theta)]
+        cosines, sines = self._rotations[theta]
+        swapped = self._node("Concat", *self.graph.node_of_several("Split", 2, heads, axis=3)[::-1], axis=3)
+        return self.add(self._node("Mul", heads, cosines), self._node("Mul", swapped, sines))
+
+    def _bias(self, reach: int | None) -> str:
+        if reach is not None and reach not in self._biases:
+            far = np.abs(np.subtract.outer(np.arange(WINDOW), np.arange(WINDOW))) > reach
+            band = self._node("Gather", self._by_position(far * _UNSEEN), self._positions, axis=1)
+            self._biases[reach] = self.add(self._biases[None], band)
+        return self._biases[reach]
+
+    def _by_position(self, table: Any) -> str:
+        return self._node("Gather", self._floats(table), self._positions)
+
+    def _reshaped(self, value: str, *shape: int) -> str:
+        """0 keeps a size."""
+        return self._node("Reshape", value, self.graph.constant(np.array(shape, dtype=np.int64)))
+
+    def _floats(self, values: Any) -> str:
+        return self.graph.constant(np.asarray(values, dtype=self._dtype))

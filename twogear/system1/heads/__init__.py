@@ -1,0 +1,1 @@
+"""The small models that read the encoder's vectors."""

@@ -1,1 +1,0 @@
-"""A remote System 1: any server of the System One API, asked for the first tool."""

@@ -1,0 +1,137 @@
+"""One MCP server of an agent: keeps a working connection to it, and sends each call once."""
+
+import asyncio
+import json
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import mcp_types
+from mcp.shared.exceptions import SessionNotFoundError
+
+from twogear.engine.errors import Unavailable
+from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.engine.spec.servers import McpSpec
+from twogear.tools.mcp import results
+from twogear.tools.mcp.connection import Connection
+from twogear.tools.mcp.transport import Http, Stdio, silence_library_logs
+from twogear.tools.outcome import Outcome, Overdue, failed, timed_out, within
+from twogear.tools.python.parameters import IDEMPOTENCY_KEY, Context
+
+LISTING_LIFE_SECONDS = 3.0
+PROBE_SECONDS = 5.0
+"""A server that cannot list its tools in this time counts as hung."""
+MIN_START_SECONDS = 20.0
+"""A short `timeout` is meant for calls; starting an interpreter on a busy machine takes longer."""
+
+
+class McpServer:
+    def __init__(self, name: str, spec: McpSpec, folder: Path) -> None:
+        silence_library_logs()
+        self._name, self._spec, self._folder = name, spec, folder
+        self._connection: Connection | None = None
+        self._unfinished: set[Connection] = set()
+        self._refreshing: asyncio.Task[Connection | str] | None = None
+        self._closed = False
+
+    async def start(self) -> None:
+        await self._connected()
+
+    async def close(self) -> None:
+        self._closed = True
+        tasks: list[asyncio.Task[Any]] = [connection.task for connection in self._unfinished]
+        for connection in self._unfinished:
+            connection.close()
+        if self._refreshing:
+            tasks.append(self._refreshing)
+        if tasks:
+            await asyncio.wait(tasks)  # Unlike gather, it lets them finish if we are cancelled.
+
+    def offered(self) -> list[tuple[Descriptor, dict[str, Any]]]:
+        listing = self._connection.tools.values() if self._connection else ()
+        return [(results.descriptor_of(listed), results.hints_of(listed)) for listed in listing]
+
+    async def current(self, name: str, *, fresh: bool) -> Descriptor | None:
+        connection = await self._connected(time.monotonic() - (0 if fresh else LISTING_LIFE_SECONDS))
+        listed = connection.tools.get(name)
+        return results.descriptor_of(listed) if listed else None
+
+    async def call(self, tool: Tool, args: dict[str, Any], context: Context) -> Outcome:
+        try:
+            # What the transport cannot encode would end the connection, and every call on it.
+            json.dumps(args, ensure_ascii=False, allow_nan=False).encode()
+        except (ValueError, TypeError, RecursionError):
+            return failed("refused", "Invalid arguments: they are not JSON in valid Unicode")
+        try:
+            async with asyncio.timeout(tool.timeout):
+                connection = await self._connected()
+        except Unavailable as error:
+            return failed("unsent", str(error))
+        except TimeoutError:
+            return failed("unsent", f"MCP server {self._name} was not ready within {tool.timeout:g} s")
+        listed = connection.tools.get(tool.name)
+        if listed is None:
+            connection.doubt_listing()
+            return failed("unsent", f"MCP server {self._name} no longer offers {tool.name}")
+        with connection.in_use():
+            try:
+                result = await within(tool.timeout, _send(connection, listed, args, context))
+            except Overdue:
+                # Slow or hung? The listing that must now precede the next call finds out.
+                connection.doubt_listing()
+                return timed_out(tool)
+            except Exception as error:
+                connection.doubt_listing()
+                if isinstance(error, SessionNotFoundError):
+                    connection.retire()
+                return results.outcome_of_error(tool, error, over_http=self._spec.url is not None)
+        return results.outcome_of_result(tool, listed, result)
+
+    async def _connected(self, listed_since: float = float("-inf")) -> Connection:
+        """A working connection, whose listing is no older than `listed_since` or the last doubt."""
+        connection = self._connection
+        if connection:
+            listed_since = max(listed_since, connection.changed_at)
+        while not (connection and connection.usable and connection.listed_at >= listed_since):
+            # One task serves all who wait, and goes on if they give up.
+            if self._refreshing is None or self._refreshing.done():
+                self._refreshing = asyncio.create_task(self._refresh())
+            refreshed = await asyncio.shield(self._refreshing)
+            if isinstance(refreshed, str) or not refreshed.usable:
+                cause = refreshed if isinstance(refreshed, str) else "it keeps closing. Check its logs"
+                raise Unavailable(f"MCP server {self._name} is unavailable: {cause}")
+            connection = refreshed
+        return connection
+
+    async def _refresh(self) -> Connection | str:
+        """Lists again, on a new connection if the old one cannot. Returns the cause if neither works."""
+        if (old := self._connection) and old.usable:
+            try:
+                await old.relist(PROBE_SECONDS)
+            except Exception:
+                old.retire()
+            if old.usable:
+                return old
+        if self._closed:
+            return "the worker is stopping. Try again once it is back"
+        transport = Stdio(self._spec, self._folder) if self._spec.command else Http(self._spec)
+        new = Connection(transport, max(self._spec.timeout, MIN_START_SECONDS))
+        self._unfinished.add(new)
+        new.task.add_done_callback(lambda _: self._unfinished.discard(new))
+        if error := await new.opened():
+            return transport.explain(error)
+        self._connection = new
+        return new
+
+
+async def _send(
+    connection: Connection, listed: mcp_types.Tool, args: dict[str, Any], context: Context
+) -> Any:
+    if results.takes_key(listed):
+        args = args | {IDEMPOTENCY_KEY: context.idempotency_key}
+    meta = {IDEMPOTENCY_KEY: context.idempotency_key, "job_id": context.job_id, "tenant": context.tenant}
+    # The session's method sends once. Client.call_tool sends again when the server asks for input
+    # or reports a header mismatch.
+    return await connection.client.session.call_tool(
+        listed.name, args, meta=cast(Any, meta), allow_input_required=True
+    )

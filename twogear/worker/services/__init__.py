@@ -1,5 +1,0 @@
-"""The embedded Postgres and Temporal servers, shared by every process that holds the same home."""
-
-from twogear.worker.services.stack import Services
-
-__all__ = ["Services"]
