@@ -5,7 +5,7 @@ import hmac
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
@@ -37,6 +37,8 @@ class Service:
     versions: Versions = field(default_factory=Versions)
 
     def __post_init__(self) -> None:
+        if self.local_key:
+            self.local_key = self.local_key[0], replace(self.local_key[1], local=True)
         self.journal = Journal(self.database)
         self.rate_limiter = RateLimiter(self.settings.rate_limit)
         self.long_reads = asyncio.Semaphore(2)

@@ -1,6 +1,7 @@
 """Who is asking, and what they may do."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from twogear.engine.errors import Forbidden
 
@@ -11,12 +12,18 @@ OPERATOR = "operator"
 """Manages the installation: every tenant's keys and switches, policy, the catalog."""
 EVERY_ROLE = "*"
 
+Only = Literal["read", "calls"]
+
 
 @dataclass(frozen=True)
 class Principal:
     tenant: str
     name: str
     roles: frozenset[str] = frozenset()
+    local: bool = False
+    """The local stack's own key. One person plays every part there, so it may approve what it started."""
+    only: Only | None = None
+    """Confines a key to some routes. The API enforces it when it authenticates a request."""
 
     def has(self, role: str) -> bool:
         return bool(self.roles & {role, EVERY_ROLE}) or (role == ADMIN and OPERATOR in self.roles)
