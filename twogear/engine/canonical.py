@@ -1,18 +1,139 @@
-"""One byte form for each JSON value, and digests of it."""
+"""JSON that keeps every digit of a number, one byte form for each value, and digests of it."""
 
 import hashlib
 import json
-from typing import Any
+import math
+import operator
+import secrets
+from collections.abc import Callable
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
+from typing import Any, Self
 
 import rfc8785
 
+_UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+
+
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["ExactNumber", object], bool]:
+    def method(self: "ExactNumber", other: object) -> bool:
+        if isinstance(other, float) and math.isfinite(other):
+            return compare(Decimal(self.text), exact_decimal(other))
+        return compare(Decimal(self.text), other)
+
+    return method
+
+
+class ExactNumber(float):
+    """A JSON number with more digits than a float holds. It prints and compares by all of them.
+
+    It is a float, so that code which only needs its size takes it as one. `json.dumps` and pydantic's
+    JSON mode round it, so arguments and results are written with `dumps`.
+    """
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        self = super().__new__(cls, text)
+        self.text = text
+        return self
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExactNumber, (self.text,)
+
+    def __hash__(self) -> int:
+        return hash(Decimal(self.text))
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+
+def number(text: str) -> float:
+    """The number that a JSON literal with a fraction or an exponent names: a plain float, if that loses nothing."""
+    value = float(text)
+    if repr(value) == text or not math.isfinite(value):
+        return value
+    try:
+        return value if Decimal(text) == Decimal(repr(value)) else ExactNumber(text)
+    except InvalidOperation:
+        raise ValueError("a number's exponent is out of range") from None
+
+
+def loads(text: str | bytes, **options: Any) -> Any:
+    """`json.loads`, keeping every digit."""
+    return json.loads(text, parse_float=number, **options)
+
+
+def dumps(value: Any, *, default: Callable[[Any], Any] | None = None, **options: Any) -> str:
+    """`json.dumps`, keeping every digit."""
+    marks = _Marks(repr)
+    hook = None if default is None else lambda part: marks.put(default(part))
+    return marks.remove(json.dumps(marks.put(value), default=hook, **options))
+
+
+class _Marks:
+    """Carries exact numbers through an encoder that has no hook for floats, as strings with a random prefix."""
+
+    def __init__(self, digits: Callable[[ExactNumber], str]) -> None:
+        self._digits = digits
+        self._prefix = ""
+
+    def put(self, value: Any) -> Any:
+        if not holds_exact_number(value):
+            return value
+        self._prefix = self._prefix or secrets.token_hex(16)
+        return self._marked(value)
+
+    def _marked(self, part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: self._marked(each) for key, each in part.items()}
+        if isinstance(part, list | tuple):
+            return [self._marked(each) for each in part]
+        return self._prefix + self._digits(part) if isinstance(part, ExactNumber) else part
+
+    def remove(self, text: str) -> str:
+        if not self._prefix:
+            return text
+        first, *rest = text.split(f'"{self._prefix}')
+        return first + "".join(piece.replace('"', "", 1) for piece in rest)
+
+
+def exact_decimal(value: float) -> Decimal:
+    """The decimal that a JSON number names, such as 19.99, rather than the nearest binary fraction."""
+    return Decimal(str(value))
+
+
+def holds_exact_number(value: Any) -> bool:
+    """Whether `json.dumps` would round something in the value."""
+    pending, seen = [[value]], set()
+    while pending:
+        for part in pending.pop():
+            if (kind := type(part)) is str or kind is int:
+                continue
+            if kind is ExactNumber:
+                return True
+            if isinstance(part, (dict, list, tuple)) and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part.values() if isinstance(part, dict) else part)  # type: ignore[arg-type]
+    return False
+
 
 def canonical(value: Any) -> bytes:
-    """RFC 8785, or sorted ASCII JSON for what it cannot write: huge integers and lone surrogates."""
+    """RFC 8785, or sorted ASCII JSON for what it cannot write: huge integers and lone surrogates.
+
+    A number that RFC 8785 would round is written with all its digits.
+    """
+    marks = _Marks(lambda exact: str(Decimal(exact.text).normalize(_UNROUNDED)))
+    value = marks.put(value)
     try:
-        return rfc8785.dumps(value)
+        text = rfc8785.dumps(value).decode()
     except (rfc8785.CanonicalizationError, UnicodeError):
-        return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+        text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return marks.remove(text).encode()
 
 
 def digest(value: Any) -> str:
