@@ -23,7 +23,13 @@ class RemoteSpec(Spec):
 
 class System1Spec(Spec):
     examples: str | None = None
+    calibration: str | None = None
+    """Labelled rows drawn at random from real traffic. They can certify a model, and never train one."""
     max_error: float = Field(default=0.05, gt=0, lt=1)
+    sample: float = Field(default=0.05, ge=0, le=1)
+    """The share of decisions that keeps going to the planner, or with none to review, as a check."""
+    promote: Literal["manual", "auto"] = "manual"
+    """`auto`: a challenger that is certified takes over by itself."""
     mode: Literal["active", "shadow", "off"] | None = None
     """Unset: active with examples or a promoted model, shadow without."""
     encoder: str | None = None
@@ -34,7 +40,7 @@ class System1Spec(Spec):
     out_of_scope: float | None = Field(default=None, ge=0, lt=1)
     """The expected share of requests that no tool fits. Unset: as among the examples."""
     retrain: Annotated[Seconds, Field(ge=60)] | None = None
-    """How often a challenger is trained for each tenant whose labels have changed. Unset: only on demand."""
+    """How often a challenger is trained for each tenant whose labels have changed, besides as they gather."""
     remote: RemoteSpec | None = None
     questions: dict[Name, str] = {}
     """For /v1/systemone: each question's name, and its folder from `twogear train --question`."""

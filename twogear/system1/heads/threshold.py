@@ -1,8 +1,16 @@
-"""The confidence threshold that keeps wrong routes within `max_error`."""
+"""The test behind a certificate: from which confidence up a model's calls keep within `max_error`.
+
+Each threshold on a fixed grid gets an exact binomial test, in a fixed order (Learn then Test; Angelopoulos
+et al., 2021). A test that passes hands its significance level on to the next, and one that fails loses it
+(the fallback procedure; Wiens, 2003). So the chance that any threshold passes wrongly is at most the level.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -12,6 +20,133 @@ ASSURANCE = 0.95
 """The level of the one-sided Clopper-Pearson bound."""
 _MORE_LIKELY_THAN_NOT = 0.5
 _SURE = 0.9
+
+Against = Literal["calibration", "planner", "people", "planner_and_people"]
+
+_GRID = (0.999, 0.995, 0.99, 0.98, *(step / 100 for step in range(97, 49, -1)))
+# Few calls may reach the top of the grid, so the sequence also starts further down.
+_STARTS = {0.999: 0.05, 0.99: 0.15, 0.95: 0.4, 0.9: 0.3, 0.5: 0.1}
+_FEWEST_OF_A_KIND = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call that a certificate would let the model make, for a request that it was not trained on."""
+
+    tool: str
+    confidence: float
+    right: bool
+    """Whether the whole call was right: the tool and every argument."""
+    inferred: bool = False
+    """Whether an argument was inferred."""
+    follow_up: bool = False
+
+
+@dataclass(frozen=True)
+class Certificate:
+    threshold: float
+    """With 95% confidence, at most `max_error` of the calls at or above this confidence are wrong."""
+    calls: int
+    wrong: int
+    against: Against
+    """Whose choices the calls were compared with."""
+    inferred: tuple[str, ...] = ()
+    """The tools whose inferred arguments were among the evidence."""
+    follow_ups: bool = False
+    """Whether steps after a job's first were among it."""
+
+    def covers(
+        self, tool: str, confidence: float, *, inferred: bool = False, follow_up: bool = False
+    ) -> bool:
+        return (
+            confidence >= self.threshold
+            and (not inferred or tool in self.inferred)
+            and (not follow_up or self.follow_ups)
+        )
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> Self:
+        """Reads `asdict` of one, back from JSON."""
+        return cls(**{**facts, "inferred": tuple(facts["inferred"])})
+
+
+def certify(
+    trials: Sequence[Trial], max_error: float, against: Against, level: float = 1 - ASSURANCE
+) -> Certificate | None:
+    """One test of a random sample. Whoever tests again as it grows must share `level` among the tests."""
+    confidence = np.array([trial.confidence for trial in trials], dtype=float)
+    right = np.array([trial.right for trial in trials], dtype=bool)
+    if (threshold := lowest_threshold(confidence, right, max_error, level)) is None:
+        return None
+    taken = [trial for trial in trials if trial.confidence >= threshold]
+    # Calls of a kind that was rare, or often wrong, must not hide behind the many others.
+    inferred = Counter(trial.tool for trial in taken if trial.inferred)
+    tools = [
+        tool
+        for tool in sorted(inferred)
+        if _is_shown([trial for trial in taken if trial.inferred and trial.tool == tool], max_error)
+    ]
+    follow_ups = _is_shown([trial for trial in taken if trial.follow_up], max_error)
+    wrong = sum(not trial.right for trial in taken)
+    return Certificate(threshold, len(taken), wrong, against, tuple(tools), follow_ups)
+
+
+def _is_shown(kind: Sequence[Trial], max_error: float) -> bool:
+    wrong = sum(not trial.right for trial in kind)
+    refuted = 1 - chance_of_at_most(wrong - 1, len(kind), max_error) < 1 - ASSURANCE
+    return len(kind) >= _FEWEST_OF_A_KIND and not refuted
+
+
+def lowest_threshold(
+    confidence: Doubles, right: Flags, max_error: float, level: float = 1 - ASSURANCE
+) -> float | None:
+    """None if no threshold is shown to keep the bound."""
+    lowest, share, reached = None, 0.0, 0
+    every, mistaken = np.sort(confidence), np.sort(confidence[~right])
+    calls, wrong = (len(side) - np.searchsorted(side, _GRID) for side in (every, mistaken))
+    for threshold, count, errors in zip(_GRID, calls.tolist(), wrong.tolist(), strict=True):
+        share += _STARTS.get(threshold, 0.0)
+        if not (share and _passes(errors, count, max_error, share * level)):
+            share = 0.0
+        elif count > reached or threshold >= _SURE:  # It claims no low range in which it saw nothing.
+            lowest, reached = threshold, count
+    return lowest
+
+
+def calls_needed(trials: Sequence[Trial], max_error: float, level: float = 1 - ASSURANCE) -> int:
+    """About how many more calls, all confident and right, would lead to a certificate."""
+    needed = []
+    for start, share in _STARTS.items():
+        taken = [trial.right for trial in trials if trial.confidence >= start]
+        wrong, too_few, enough = taken.count(False), 0, math.ceil((2 * taken.count(False) + 20) / max_error)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            passes = _passes(wrong, middle, max_error, share * level)
+            too_few, enough = (too_few, middle) if passes else (middle, enough)
+        needed.append(max(enough - len(taken), 0))
+    return min(needed)
+
+
+def _passes(wrong: int, calls: int, max_error: float, level: float) -> bool:
+    return wrong < max_error * calls and chance_of_at_most(wrong, calls, max_error) <= level
+
+
+def chance_of_at_most(events: int, trials: int, rate: float) -> float:
+    """The binomial distribution's lower tail."""
+    if events < 0 or events >= trials or rate >= 1:
+        return float(events >= trials)
+    before = np.arange(events)
+    ratios = np.log((trials - before) / (before + 1) * (rate / (1 - rate)))
+    return float(np.exp(trials * math.log1p(-rate) + np.concatenate([[0], np.cumsum(ratios)])).sum())
+
+
+def error_at_most(wrong: int, calls: int) -> float:
+    """The one-sided Clopper-Pearson bound."""
+    low, high = 0.0, 1.0
+    for _ in range(20):
+        rate = (low + high) / 2
+        low, high = (rate, high) if chance_of_at_most(wrong, calls, rate) > 1 - ASSURANCE else (low, rate)
+    return high
 
 
 @dataclass(frozen=True)
