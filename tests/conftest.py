@@ -4,9 +4,9 @@ import os
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.servers import throwaway_services
+from tests.support.shortcuts import EncoderMemory
 from tests.support.world import World
-from twogear.launch.embedded import Services
-from twogear.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -27,7 +27,7 @@ def _own_settings():
 def services(tmp_path_factory):
     """TEST_SERVICES_HOME names a home whose servers several runs share, which saves starting them."""
     home = os.environ.get("TEST_SERVICES_HOME") or tmp_path_factory.mktemp("services")
-    with Services(Settings(home=home)) as running:
+    with throwaway_services(home) as running:
         yield running
 
 
@@ -35,3 +35,22 @@ def services(tmp_path_factory):
 def world(services, tmp_path):
     with World(services, tmp_path) as fresh:
         yield fresh
+
+
+@pytest.fixture(scope="module")
+def module_world(services, tmp_path_factory):
+    """Start it once, and give each test `new_tenant()`."""
+    with World(services, tmp_path_factory.mktemp("world")) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _encoder_memory():
+    with EncoderMemory() as memory:
+        yield memory
+
+
+@pytest.fixture
+def forgetful_encoder(_encoder_memory, monkeypatch):
+    """For tests that a second pass of the encoder gives what the first did."""
+    monkeypatch.setattr(_encoder_memory, "on", False)

@@ -8,16 +8,26 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from tests.support.forks import ForkedCommand
 from tests.support.world import until
+
+_READ_BY_THE_INTERPRETER = ("PYTHON", "LC_", "LANG", "TZ")
 
 
 class Shell:
-    def __init__(self, folder, **environment):
+    """Commands are forked, unless `fresh` asks for a new interpreter, which takes seconds of imports."""
+
+    def __init__(self, folder, *, fresh=False, **environment):
+        self.fresh = fresh
         self.folder, self.home = folder, folder / "home"
         self.environment = os.environ | {"TWOGEAR_HOME": str(self.home), "SHOP_DB": str(folder / "shop.db")}
         self.environment |= environment
 
     def start(self, *words, **options):
+        changed = [name for name, _ in self.environment.items() ^ os.environ.items()]
+        fresh = self.fresh or any(name.startswith(_READ_BY_THE_INTERPRETER) for name in changed)
+        if not fresh and options in ({}, {"stderr": None}, {"stderr": subprocess.STDOUT}):
+            return ForkedCommand(list(map(str, words)), self.folder, self.environment, **options)
         command = [sys.executable, "-m", "twogear", *map(str, words)]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(

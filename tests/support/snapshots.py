@@ -53,6 +53,7 @@ def restore(path, url):
         files = {name: archive.read(name) for name in archive.namelist()}
     facts = json.loads(files.pop("facts.json"))
     scripts = {number: each for number, each in migrate._scripts().items() if each[0] in facts["migrations"]}
+    _connected(url, lambda connection: connection.execute("DROP SCHEMA IF EXISTS twogear CASCADE"))
     with patch.object(migrate, "_scripts", lambda: scripts):
         asyncio.run(migrate.migrate(url))
     encoder = load_encoder(None, read_settings().cache)

@@ -6,13 +6,13 @@ import time
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import asyncpg
 from temporalio.client import Client as Temporal
 
 import twogear
 from tests.support.scripted_llm import ScriptedLLM, answer, calls
+from tests.support.servers import migrated_template, url_of
 from twogear.engine.job.commands import JobRef
 from twogear.launch.stack import LocalStack
 from twogear.settings import Settings
@@ -57,7 +57,7 @@ def with_system1(mode="active"):
     examples = [row for row in rows if row["tool"] in ("get_order", "refund", "find_refund", None)]
     order = {"order_id": {"pattern": r"A-\d+"}}
     return {
-        "system1": {"examples": examples, "mode": mode},
+        "system1": {"examples": examples, "mode": mode, "sample": 0},
         "rules": {
             "get_order": {"risk": "low", "effect": "read", "args": order, "reply": "It is {{result.status}}."}
         },
@@ -101,10 +101,11 @@ CHECK = {"tool": "find_refund", "args": {"order_id": "{{args.order_id}}"}, "done
 class World:
     def __init__(self, services, folder):
         self.folder, self.name = folder, f"t{uuid.uuid4().hex[:12]}"
-        sql(services.database_url, f"CREATE DATABASE {self.name}")
+        template = migrated_template(services.database_url)
+        sql(services.database_url, f"CREATE DATABASE {self.name} TEMPLATE {template}")
         self.settings = Settings(
             home=folder / "home",
-            database_url=urlsplit(services.database_url)._replace(path=f"/{self.name}").geturl(),
+            database_url=url_of(services.database_url, self.name),
             temporal_address=services.temporal_address,
         )
         self.bank, self.llm = Bank(), ScriptedLLM(lambda seen: answer("Done."))
@@ -139,10 +140,23 @@ class World:
         self.stop()
         if moves:
             self.llm.script = in_turn(*moves)
-        self.stack = LocalStack(self.settings, KEY)
+        self.stack, self.tenant = LocalStack(self.settings, KEY), "default"
         self._running.callback(self.stack.close)
         self.stack.serve(agent=self.agent(**options) if worker else None)
         self.client = self.client_with(KEY)
+        return self.client
+
+    def new_tenant(self, *moves):
+        """Begin a test on a running stack: a tenant with no jobs, an empty ledger and a new script.
+
+        The client has every role. Policy, pinned tools and the global switch belong to the whole stack.
+        """
+        self.tenant = f"t{uuid.uuid4().hex[:12]}"
+        self.bank.__init__()
+        self.llm.requests.clear()
+        self.llm.script = in_turn(*moves or [answer("Done.")])
+        self.client = self.client_with(KEY)
+        self.client = self.person("owner", "*", tenant=self.tenant)
         return self.client
 
     def stop(self):
@@ -156,6 +170,9 @@ class World:
 
     def sql(self, query, *values):
         return sql(self.settings.database_url, query, *values)
+
+    def unmigrate(self):
+        self.sql("DROP SCHEMA twogear CASCADE")
 
     def records(self, job, kind):
         return [record for record in self.client.audit_show(job.id) if record.kind == kind]

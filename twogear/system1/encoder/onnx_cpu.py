@@ -2,10 +2,10 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twogear.system1.encoder.interface import Floats, Texts, threads_a_pass
 from twogear.system1.encoder.onnx_format import field
@@ -46,14 +46,16 @@ class OnnxOnCpu:
     def pooled(self, texts: Texts) -> Floats:
         # One text a run: int8 scales are computed over the whole batch, so batch-mates would move a
         # vector and break replay. On a CPU, padding costs about what batching gains.
-        return np.array([self._means(np.array([text], dtype=np.int64)) for text in texts])
+        return np.array([self._means(text) for text in texts])
 
-    def _means(self, ids: NDArray[np.int64]) -> list[Floats]:
+    def _means(self, text: Sequence[int]) -> list[Floats]:
+        return [out.sum(axis=0) / len(out) if out.ndim == 2 else out for out in self._run(text)]
+
+    def _run(self, text: Sequence[int]) -> list[Floats]:
+        ids = np.array([text], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         outputs = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
-        return [
-            output[0].sum(axis=0) / output.shape[1] if output.ndim == 3 else output[0] for output in outputs
-        ]
+        return [output[0] for output in outputs]
 
 
 def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:
