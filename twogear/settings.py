@@ -37,6 +37,12 @@ class Settings(BaseSettings):
         None
     )
     """Unset: `info` for JSON, and `warning` for text."""
+    oidc_issuer: str | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: str | None = Field(default=None, repr=False)
+    oidc_roles_claim: str = "roles"
+    oidc_tenant_claim: str = "tenant"
+    """Company sign-in to the console, by OpenID Connect. An issuer turns it on."""
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_api_key: str | None = Field(default=None, repr=False)
