@@ -70,9 +70,10 @@ async def require_migrated(url: str) -> None:
     """A newer schema is accepted: migrations only add, so that old workers can finish during a deploy."""
     connection = await connect(url)
     try:
-        if await connection.fetchval("SELECT to_regnamespace('twogear')"):
-            await connection.execute(f"SET ROLE {APP_ROLE}")
-        version, needed = await _version(connection), max(_scripts())
+        async with connection.transaction():
+            if await connection.fetchval("SELECT to_regnamespace('twogear')"):
+                await connection.execute(f"SET LOCAL ROLE {APP_ROLE}")
+            version, needed = await _version(connection), max(_scripts())
     except asyncpg.InsufficientPrivilegeError:
         raise ConfigError(
             f"This Postgres user is not a member of {APP_ROLE}. Run: GRANT {APP_ROLE} TO <user>."
