@@ -11,8 +11,12 @@ from tests.support.scripted_llm import answer, calls, failure, hang_up
 from tests.support.world import KEY, refund, until, with_system1
 from twogear.engine.errors import Forbidden, NotFound, TwogearError
 from twogear.engine.job.commands import JobRef
+from twogear.engine.policy.roles import Principal
+from twogear.engine.policy.rules import Policy
+from twogear.engine.spec.agent import PolicySpec
 from twogear.launch.embedded import Services
 from twogear.settings import Settings
+from twogear.store import agents
 from twogear.store.database import Database
 from twogear.store.journal import Journal
 from twogear.system1.router import Router
@@ -83,6 +87,19 @@ def test_a_tenant_cannot_lift_an_operators_halt_and_the_operator_sees_it_stand(w
     assert admin.run("Go").held == "halted"
 
 
+def test_each_person_lifts_only_their_own_halt(world):
+    client = world.start(worker=False)
+    ann, bob = world.person("ann", "operator"), world.person("bob", "operator")
+    other_ann = world.person("ann", "operator", tenant="other")
+    for person in (ann, bob, other_ann):
+        person.halt()
+
+    for _ in range(2):
+        assert [halt.halted_by for halt in ann.resume()] == ["bob", "ann"]
+    assert [halt.halted_by for halt in other_ann.resume()] == ["bob"]
+    assert client._api.send("POST", "/resume", {"by": "bob"}) == []
+
+
 def test_no_effect_is_claimed_after_a_halt_commits(world):
     world.llm.script = lambda seen: refund(len(seen.results), seen.goal)
     client = world.start(refund=UNGATED, budget={"steps": 1000, "tokens": 10**7})
@@ -109,24 +126,48 @@ def test_system1_can_be_switched_off_alone(world):
     assert client.run("Where is order A-1042?").completed_by == "code"
 
 
-def test_a_published_policy_outlives_restarts_until_the_file_changes(world):
+def test_a_deploy_never_loosens_what_a_person_applied(world, caplog):
     client = world.start(refund(), refund=UNGATED)
     file = world.folder / "policy.yaml"
-    file.write_text("policy_id: freeze\nrules: [{if: 'true', then: block}]\n")
+    file.write_text("policy_id: freeze\nconfidence_floor: {low: 0.9}\nrules: [{if: 'true', then: block}]\n")
     with pytest.raises(Forbidden):
         world.person("admin", "admin").policy_apply(file)
     published = world.person("on call", "operator").policy_apply(file)
     assert re.fullmatch("freeze@[0-9a-f]{16}", published.version)
-    assert "Blocked" in client.run("Refund").output
 
-    assert "Blocked" in world.start(refund=UNGATED).run("Refund").output
-    client = world.start(refund=UNGATED, policy={"policy_id": "thaw"})
+    def deploy(**policy):
+        """Returns the policy in force, as a worker's start leaves it."""
+        caplog.clear()
+        publish(world, "agent file", policy, at_start_up=True)
+        return client.policy_history()[0].policy
+
+    block, ask = {"if": "true", "then": "block"}, {"if": "args.cents > 5", "then": "escalate_human"}
+    assert deploy() == published.policy
+    assert deploy(policy_id="thaw", confidence_floor={"low": 0.5, "medium": 0.99}, rules=[ask]) == {
+        "policy_id": "freeze+thaw",
+        "confidence_floor": {"low": 0.9, "medium": 0.99},
+        "rules": [block, ask],
+    }
+    assert "which on call applied" in caplog.text
+    assert deploy(policy_id="later")["rules"] == [block]
+    assert "Blocked" in client.run("Refund").output
+    assert client.audit_verify().ok
+
+    publish(world, "on call", {"policy_id": "later"})
+    assert (deploy(policy_id="last"), caplog.text) == ({"policy_id": "last"}, "")
     assert "paid" in client.run("Refund").output
-    assert [version.published_by for version in client.policy_history()] == [
-        "agent file",
-        "on call",
-        "agent file",
-    ]
+
+    publish(world, "on call", {"rules": [block]})  # From an edited agent file that was never deployed.
+    assert deploy(policy_id="rolled-back")["rules"] == [block]
+
+
+def publish(world, name, policy, **options):
+    async def run():
+        async with Database(world.settings.database_url) as database:
+            who, compiled = Principal("default", name), Policy(PolicySpec.model_validate(policy))
+            await agents.publish(database, who, world.name, compiled, from_agent_file=True, **options)
+
+    asyncio.run(run())
 
 
 def test_a_policy_that_does_not_compile_is_refused_and_changes_nothing(world):

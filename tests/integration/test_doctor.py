@@ -44,6 +44,7 @@ def write_agent(folder, name="desk", **sections):
 
 
 def test_the_command_names_every_fault_of_a_broken_agent_and_exits_1(world, tmp_path):
+    world.unmigrate()
     world.llm.script = lambda seen: failure(401)
     write_agent(
         tmp_path,

@@ -123,13 +123,28 @@ def worker(
 
 
 @app.command()
-def migrate(agent: AgentPath = None, as_json: AsJson = False) -> None:
+def migrate(
+    restored: Annotated[
+        bool, typer.Option("--restored", help="It comes from a backup: halt, and ask before open jobs write.")
+    ] = False,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
     """Bring the database's schema up to date."""
     import asyncio
 
     from twogear.launch.embedded import Services
     from twogear.settings import read_settings
+    from twogear.store import restores
+    from twogear.store.database import Database
     from twogear.store.migrate import migrate
+
+    async def apply(url: str) -> list[str]:
+        applied = await migrate(url)
+        if restored:
+            async with Database(url) as database:
+                await restores.declare(database)
+        return applied
 
     settings = read_settings()
     if settings.database_url is None:
@@ -138,7 +153,7 @@ def migrate(agent: AgentPath = None, as_json: AsJson = False) -> None:
             color="yellow",
         )
     with Services(settings, temporal=False) as services:
-        applied = asyncio.run(migrate(services.database_url))
+        applied = asyncio.run(apply(services.database_url))
     if as_json:
         say_json({"applied": applied})
     else:

@@ -13,6 +13,7 @@ from twogear.agent import Agent
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.faults import log
 from twogear.settings import Settings, read_settings
+from twogear.store import restores
 from twogear.store.database import Database
 from twogear.store.migrate import require_migrated
 from twogear.telemetry import metrics
@@ -31,6 +32,7 @@ async def _connected() -> AsyncIterator[tuple[Settings, Database, Client]]:
     await require_migrated(settings.database_url)
     client = await temporal.connect(settings, settings.temporal_address)
     async with Database(settings.database_url) as database:
+        await restores.check_identity(database)
         yield settings, database, client
 
 

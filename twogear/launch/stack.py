@@ -86,6 +86,7 @@ class LocalStack:
     async def _start_api(self, listener: socket.socket | None, default_agent: str | None) -> None:
         from twogear.api.app import listen, serving
         from twogear.api.service import Service
+        from twogear.store import restores
         from twogear.store.database import Database
         from twogear.store.migrate import migrate, require_migrated
 
@@ -96,6 +97,7 @@ class LocalStack:
         except ConfigError:
             await require_migrated(url)  # A user who may not migrate can still use a migrated database.
         database = await self._parts.enter_async_context(Database(url))
+        await restores.check_identity(database)
         self._service = Service(self._settings, database, None, default_agent, (self.key, _local_user()))
         self.url = await self._parts.enter_async_context(
             serving(self._service, listener or listen("127.0.0.1", 0))

@@ -1,6 +1,7 @@
 """Agents' definitions, policies and pinned MCP descriptors. A version never changes, so each is read once."""
 
 import json
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -9,8 +10,9 @@ from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from twogear.engine.policy.roles import Principal
 from twogear.engine.policy.rules import Policy
-from twogear.engine.spec.agent import PolicySpec
+from twogear.engine.spec.agent import Floors, PolicySpec
 from twogear.engine.spec.catalog import Definition, Descriptor, difference, signed_bytes
+from twogear.faults import log
 from twogear.store import jobs, links
 from twogear.store.database import Connection, Database
 
@@ -104,21 +106,88 @@ async def publish(
     from_agent_file: bool,
     at_start_up: bool = False,
 ) -> None:
-    """At start-up the file's policy is published only if the file changed, so a restart undoes nothing."""
+    """A person's policy replaces the one in force. A deploy's is added to what a person applied.
+
+    A worker that starts with an unchanged file publishes nothing, so a restart undoes nothing.
+    """
     async with database.transaction(who.tenant, "changing_controls") as connection:
-        newest = (
-            "SELECT version FROM policies WHERE agent = $1 AND from_agent_file ORDER BY number DESC LIMIT 1"
-        )
-        if at_start_up and await connection.fetchval(newest, agent) == policy.version:
-            return
-        body = json.dumps(policy.body)
+        file_version, applied = None, None
+        if at_start_up:
+            file_version, applied = policy.version, await applied_policy(connection, agent)
+            if applied:
+                log.warning("%s", applied.notice)
+            if await _deployed_version(connection, agent) == file_version:
+                return
+            if applied:
+                policy = Policy(_both(applied.spec, policy.spec))
         await connection.execute(
-            "INSERT INTO policies (agent, version, body, from_agent_file, published_by) VALUES ($1, $2, $3, $4, $5)",
-            *(agent, policy.version, body, from_agent_file, who.name),
+            """INSERT INTO policies (agent, version, body, from_agent_file, published_by, file_version, applied)
+               VALUES ($1, $2, $3, $4, $5, $6, $7)""",
+            *(agent, policy.version, json.dumps(policy.body), from_agent_file, who.name),
+            *(file_version, applied and applied.number),
         )
         await links.enter(
             connection, "policy_published", {"agent": agent, "version": policy.version, "by": who.name}
         )
+
+
+# Release 0.1 marked a deploy's row only by its author.
+_IS_DEPLOYED = "(file_version IS NOT NULL OR (from_agent_file AND published_by = 'agent file'))"
+
+
+@dataclass(frozen=True)
+class AppliedPolicy:
+    number: int
+    spec: PolicySpec
+    notice: str
+
+
+async def _deployed_version(connection: Connection, agent: str) -> str | None:
+    version: str | None = await connection.fetchval(
+        f"""SELECT coalesce(file_version, version) FROM policies
+            WHERE agent = $1 AND {_IS_DEPLOYED} ORDER BY number DESC LIMIT 1""",
+        agent,
+    )
+    return version
+
+
+async def applied_policy(connection: Connection, agent: str) -> AppliedPolicy | None:
+    """The policy of a person's that still holds, by itself or combined with the agent file's."""
+    row = await connection.fetchrow(
+        f"""SELECT * FROM policies WHERE number = (
+                SELECT CASE WHEN {_IS_DEPLOYED} THEN applied ELSE number END AS holds
+                FROM policies WHERE agent = $1 ORDER BY number DESC LIMIT 1)""",
+        agent,
+    )
+    if row is None:
+        return None
+    # Whoever applies the deployed file's own policy hands control back to the file.
+    if row["from_agent_file"] and row["version"] == await connection.fetchval(
+        f"""SELECT coalesce(file_version, version) FROM policies
+            WHERE agent = $1 AND {_IS_DEPLOYED} AND number < $2 ORDER BY number DESC LIMIT 1""",
+        *(agent, row["number"]),
+    ):
+        return None
+    notice = (
+        f"The policy {row['version']}, which {row['published_by']} applied to {agent}, still holds. If the "
+        "agent file's policy has changed since, both hold. `twogear policy apply` leaves only the file's."
+    )
+    return AppliedPolicy(
+        row["number"], PolicySpec.model_validate(_intact(row["version"], row["body"])), notice
+    )
+
+
+def _both(applied: PolicySpec, deployed: PolicySpec) -> PolicySpec:
+    """Rules only ever restrict, so the stricter of two policies has the rules of both and the higher floors."""
+    floors = {
+        risk: max(floor, getattr(applied.confidence_floor, risk)) for risk, floor in deployed.confidence_floor
+    }
+    names = dict.fromkeys(filter(None, (applied.policy_id, deployed.policy_id)))
+    return PolicySpec(
+        policy_id="+".join(names) or None,
+        confidence_floor=Floors(**floors),
+        rules=[*applied.rules, *(rule for rule in deployed.rules if rule not in applied.rules)],
+    )
 
 
 async def policy_history(connection: Connection, agent: str) -> list[dict[str, Any]]:

@@ -26,6 +26,8 @@ class Switch(Body):
     """Unset: every tenant if the key is an operator's, else the key's own."""
     tool: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=200)] | None = None
     system1: bool = False
+    by: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=200)] | None = None
+    """For `resume`: whose halt to lift. Unset: the caller's own."""
 
 
 class NewPolicy(Body):
@@ -55,6 +57,8 @@ async def _flip(switch: Switch, who: Principal, service: Service, *, halt: bool)
         raise InvalidRequest(
             "System 1 is switched off for all tools at once. Give --system1 or --tool, not both."
         )
+    if halt and switch.by:
+        raise InvalidRequest("A halt is set in the name of the key that sends it. Leave `by` out.")
     if halt and switch.tool:
         # A mistyped name would look like a halt and stop nothing.
         async with service.transaction(who) as connection:
@@ -64,7 +68,13 @@ async def _flip(switch: Switch, who: Principal, service: Service, *, halt: bool)
                 )
     return reply(
         await switches.flip(
-            service.database, who, halt=halt, tenant=tenant, tool=switch.tool, system1=switch.system1
+            service.database,
+            who,
+            halt=halt,
+            tenant=tenant,
+            tool=switch.tool,
+            system1=switch.system1,
+            set_by=switch.by,
         )
     )
 
@@ -83,7 +93,7 @@ async def halt(switch: Switch, who: Caller, service: Shared) -> Response:
 
 @router.post("/resume", response_model=list[Halt])
 async def resume(switch: Switch, who: Caller, service: Shared) -> Response:
-    """Lifts the one halt that was set with the same fields. Returns the halts that still stand."""
+    """Lifts one person's halt that was set with the same fields. Returns the halts that still stand."""
     return await _flip(switch, who, service, halt=False)
 
 
