@@ -1,8 +1,8 @@
 """The files that commands keep in the home."""
 
-import fcntl
 import json
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -38,6 +38,10 @@ class Home:
     @contextmanager
     def held_by_dev(self) -> Iterator[None]:
         """The lock goes with the process, so a `dev` that was killed is never mistaken for a live one."""
+        if sys.platform == "win32":
+            raise ConfigError("`twogear dev` does not run on Windows. Use WSL, or `serve` and `worker`.")
+        import fcntl
+
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = self._dev_lock.open("a")
@@ -68,6 +72,8 @@ class Home:
     def running_dev(self) -> Connection | None:
         try:
             with self._dev_lock.open() as lock:
+                import fcntl  # Late, since Windows has neither it nor a `dev` to make the file.
+
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
