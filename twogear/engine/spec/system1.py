@@ -25,7 +25,8 @@ class System1Spec(Spec):
     examples: str | None = None
     calibration: str | None = None
     """Labelled rows drawn at random from real traffic. They can certify a model, and never train one."""
-    max_error: float = Field(default=0.05, gt=0, lt=1)
+    max_error: float = Field(default=0.05, gt=0, le=1)
+    """1: a best guess, with no assurance."""
     sample: float = Field(default=0.05, ge=0, le=1)
     """The share of decisions that keeps going to the planner, or with none to review, as a check."""
     promote: Literal["manual", "auto"] = "manual"
