@@ -24,11 +24,11 @@ from twogear.serving.batcher import Batcher
 from twogear.settings import read_settings
 from twogear.system1.data.examples import Example, read_examples
 from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.encoder import weights
 from twogear.system1.encoder.interface import GPU_BATCH, Unusable
 from twogear.system1.encoder.model import Encoder, load_encoder
-from twogear.system1.encoder.network import Affine, Network
+from twogear.system1.encoder.network import Network
 from twogear.system1.encoder.placement import backend_for, in_full_precision, place
-from twogear.system1.encoder.weights import modern_bert
 from twogear.system1.router import Router
 from twogear.system1.trained import fit_router
 
@@ -175,11 +175,10 @@ def _modernbert(backend: str, arguments: Namespace) -> dict[str, Any] | str:
 
 
 def network_of(model: Any) -> Network:
-    """Of a ModernBERT from transformers, which registers its weights in their order of use."""
-    words, *weights = (parameter.detach().numpy().copy() for parameter in model.parameters())
-    projections = [Affine(weight.T) for weight in weights if weight.ndim == 2]
-    norms = [Affine(weight) for weight in weights if weight.ndim == 1]
-    return modern_bert(words, projections, norms, words.shape[1] // model.config.num_attention_heads, 2)
+    """Of a model from transformers."""
+    named = {name: each.detach().numpy().copy() for name, each in model.named_parameters()}
+    named = {name: each if "embeddings" in name else each.T for name, each in named.items()}
+    return weights.network_of(named, model.config.hidden_size // model.config.num_attention_heads, 2)
 
 
 def _p50(call: Callable[[], object], seconds: float) -> float:

@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["pytest", "openai.resources", "twogear.cli.main", "twogear.api.app", "twogear.worker.jobs", __name__]
+    [
+        "pytest",
+        "onnx",
+        "openai.resources",
+        "twogear.cli.main",
+        "twogear.api.app",
+        "twogear.worker.jobs",
+        __name__,
+    ]
 )
 
 

@@ -11,7 +11,7 @@ from twogear.system1.bundle import Bundle
 from twogear.system1.data.examples import Example
 from twogear.system1.data.toolsfile import tools_from
 from twogear.system1.data.training_set import TrainingSet
-from twogear.system1.encoder import interface, placement
+from twogear.system1.encoder import interface, placement, weights
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
 from twogear.system1.encoder.placement import as_calibrated, in_full_precision, place, why_no_gpu
@@ -35,7 +35,7 @@ def encoder():
 
 @pytest.fixture(scope="module")
 def network(encoder):
-    return read_network(encoder.graph.read_bytes(), encoder.dimensions, encoder.depth)
+    return read_network(encoder.graph.read_bytes(), encoder.depth)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_a_back_end_that_cannot_be_had_names_the_remedy(encoder, monkeypatch):
 
 def test_a_back_end_that_computes_something_else_is_refused(encoder, network, monkeypatch):
     misread = type(network)(**vars(network) | {"head_size": 64})
-    monkeypatch.setattr(placement, "read_network", lambda *_: misread)
+    monkeypatch.setattr(weights, "read_network", lambda *_: misread)
     with pytest.raises(ConfigError, match="not the encoder's own"):
         in_full_precision(encoder)
 

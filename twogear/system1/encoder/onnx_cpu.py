@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from twogear.system1.encoder.interface import Floats, Texts, threads_a_pass
-from twogear.system1.encoder.onnx_format import field
 
 
 def onnx_runtime() -> Any:
@@ -64,5 +63,8 @@ def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:
     # The last layer has another name, so it is not among these.
     if (name := layers.get((len(layers) - 1) // 2)) is None:
         return graph, MIDDLE_OUTPUT
-    # Protocol buffers merge when they are joined, so this adds `graph {output {name}}`.
-    return graph + field(7, field(12, field(1, name))), name.decode()
+    from onnx import GraphProto, ModelProto, ValueInfoProto
+
+    # Protocol buffers merge when they are joined, which spares parsing the weights.
+    addition = ModelProto(graph=GraphProto(output=[ValueInfoProto(name=name.decode())]))
+    return graph + addition.SerializeToString(), name.decode()

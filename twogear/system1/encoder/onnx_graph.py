@@ -1,38 +1,49 @@
 """A network as an ONNX graph for a GPU, where the int8 graph's operators would fall back to the CPU.
 
-It computes no shapes, since a CUDA graph needs every node on the device. It keeps to standard
-operators, so that TensorRT takes all of it.
+It computes no shapes, since a CUDA graph needs every node on the device.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+import onnx
+from numpy.typing import DTypeLike, NDArray
+from onnx import helper, numpy_helper
 
 from twogear.system1.encoder.interface import Floats
 from twogear.system1.encoder.network import Affine, Attention, Network
-from twogear.system1.encoder.onnx_format import GraphWriter, type_code
 from twogear.system1.encoder.tokens import WINDOW
 
 _UNSEEN = -10_000.0
 """Two of these add up within fp16's range."""
+_IR_VERSION, _OPSET = 8, 17
 
 
 def graph_of(network: Network, dtype: DTypeLike) -> bytes:
     """Takes `ids` and `mask`, rows by tokens, and `positions`. Gives each row's sums in fp32."""
     ops = _Operations(network, dtype)
-    return ops.graph.model(network.forward(ops), ["rows", network.depth, network.width])
+    sums = _described(network.forward(ops), np.float32, ["rows", network.depth, network.width])
+    ops.graph.output.append(sums)
+    versions: dict[str, Any] = {"ir_version": _IR_VERSION, "opset_imports": [helper.make_opsetid("", _OPSET)]}
+    return bytes(helper.make_model(ops.graph, **versions).SerializeToString())
+
+
+def _type_code(dtype: DTypeLike) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _described(name: str, dtype: DTypeLike, shape: list[int | str]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _type_code(dtype), shape)
 
 
 class _Operations:
     def __init__(self, network: Network, dtype: DTypeLike) -> None:
-        self.graph, self._network, self._dtype = GraphWriter(), network, dtype
-        self._node = self.graph.node
-        self._ids = self.graph.input("ids", np.int64, ["rows", "tokens"])
-        self._mask = self.graph.input("mask", np.float32, ["rows", "tokens"])
-        self._positions = self.graph.input("positions", np.int64, ["tokens"])
-        padding = self._node("Sub", self._floats(1), self._node("Cast", self._mask, to=type_code(dtype)))
+        self.graph, self._network, self._dtype = onnx.GraphProto(name="encoder"), network, dtype
+        self._ids = self._input("ids", np.int64, ["rows", "tokens"])
+        self._mask = self._input("mask", np.float32, ["rows", "tokens"])
+        self._positions = self._input("positions", np.int64, ["tokens"])
+        padding = self._node("Sub", self._floats(1), self._node("Cast", self._mask, to=_type_code(dtype)))
         unseen = self._reshaped(self._node("Mul", padding, self._floats(_UNSEEN)), 0, 1, 1, -1)
         self._biases: dict[int | None, str] = {None: unseen}
         self._rotations: dict[float, list[str]] = {}
@@ -59,13 +70,13 @@ class _Operations:
         return self._node("Mul", self._node("Mul", hidden, self.add(erf, self._floats(1))), self._floats(0.5))
 
     def gated_gelu(self, hidden: str) -> str:
-        values, gates = self.graph.node_of_several("Split", 2, hidden, axis=2)
+        values, gates = self._node_of_several("Split", 2, hidden, axis=2)
         return self._node("Mul", self.gelu(values), gates)
 
     def attend(self, joined: str, how: Attention) -> str:
         size = self._network.head_size
         heads = self._node("Transpose", self._reshaped(joined, 0, 0, -1, size), perm=[0, 2, 1, 3])
-        query, key, value = self.graph.node_of_several("Split", 3, heads, axis=1)
+        query, key, value = self._node_of_several("Split", 3, heads, axis=1)
         if how.theta:
             query, key = self._rotated(query, how.theta), self._rotated(key, how.theta)
         query = self._node("Mul", query, self._floats(size**-0.5))
@@ -75,7 +86,7 @@ class _Operations:
         return self._reshaped(attended, 0, 0, self._network.width)
 
     def pool(self, layers: list[str]) -> str:
-        mask, exact = self._reshaped(self._mask, 0, 1, -1), type_code(np.float32)
+        mask, exact = self._reshaped(self._mask, 0, 1, -1), _type_code(np.float32)
         sums = [self._node("MatMul", mask, self._node("Cast", layer, to=exact)) for layer in layers]
         return self._node("Concat", *sums, axis=1)
 
@@ -83,7 +94,7 @@ class _Operations:
         if theta not in self._rotations:
             self._rotations[theta] = [self._by_position(table) for table in self._network.rotation(theta)]
         cosines, sines = self._rotations[theta]
-        swapped = self._node("Concat", *self.graph.node_of_several("Split", 2, heads, axis=3)[::-1], axis=3)
+        swapped = self._node("Concat", *self._node_of_several("Split", 2, heads, axis=3)[::-1], axis=3)
         return self.add(self._node("Mul", heads, cosines), self._node("Mul", swapped, sines))
 
     def _bias(self, reach: int | None) -> str:
@@ -98,7 +109,24 @@ class _Operations:
 
     def _reshaped(self, value: str, *shape: int) -> str:
         """0 keeps a size."""
-        return self._node("Reshape", value, self.graph.constant(np.array(shape, dtype=np.int64)))
+        return self._node("Reshape", value, self._constant(np.array(shape, dtype=np.int64)))
 
     def _floats(self, values: Any) -> str:
-        return self.graph.constant(np.asarray(values, dtype=self._dtype))
+        return self._constant(np.asarray(values, dtype=self._dtype))
+
+    def _input(self, name: str, dtype: DTypeLike, shape: list[int | str]) -> str:
+        self.graph.input.append(_described(name, dtype, shape))
+        return name
+
+    def _constant(self, array: NDArray[Any]) -> str:
+        name = f"constant{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def _node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self._node_of_several(op, 1, *inputs, **attributes)[0]
+
+    def _node_of_several(self, op: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        outputs = [f"{op}{len(self.graph.node)}_{index}" for index in range(count)]
+        self.graph.node.append(helper.make_node(op, inputs, outputs, outputs[0], **attributes))
+        return outputs

@@ -8,8 +8,6 @@ from twogear.engine.errors import ConfigError
 from twogear.system1.encoder.interface import Backend, Unusable
 from twogear.system1.encoder.model import Encoder
 from twogear.system1.encoder.network import Network
-from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
-from twogear.system1.encoder.weights import NOT_KNOWN, read_network
 
 
 def why_no_gpu() -> str | None:
@@ -92,6 +90,8 @@ def in_full_precision(encoder: Encoder) -> Encoder:
 
 def backend_for(network: Network, backend: str, device: str, precision: str) -> Backend:
     if backend != "torch":
+        from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
+
         return OnnxOnCuda(network, backend, device, precision)
     from twogear.system1.encoder.torch_packed import TorchOnCpu, TorchOnCuda
 
@@ -105,7 +105,9 @@ def _on_gpu(encoder: Encoder, backend: str) -> Encoder:
 
 
 def _moved(encoder: Encoder, backend: str, device: str, precision: str) -> Encoder:
-    network = read_network(encoder.graph.read_bytes(), encoder.dimensions, encoder.depth)
+    from twogear.system1.encoder.weights import NOT_KNOWN, read_network
+
+    network = read_network(encoder.graph.read_bytes(), encoder.depth)
     try:
         moved = encoder.on(backend_for(network, backend, device, precision))
         cosine = float((moved.layers(_PROBES) * encoder.layers(_PROBES)).sum(axis=2).min())

@@ -1,122 +1,97 @@
-"""Finding a network's weights in its ONNX graph, so that a bundle's one file serves every back end."""
+"""Loading a network's weights by the names that transformers gives them, from an encoder's ONNX file."""
 
-from collections import defaultdict
+import itertools
+import re
+from collections.abc import Mapping
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 from twogear.system1.encoder.interface import Floats, Unusable
 from twogear.system1.encoder.network import Affine, Layer, Network
-from twogear.system1.encoder.onnx_format import Node, read_graph
 from twogear.system1.encoder.tokens import WINDOW
 
 NOT_KNOWN = "the encoder is neither a BERT nor a ModernBERT"
 _ROBERTA_POSITIONS = 514
+_WRAPPER = re.compile(r"^.*?\b(?=embeddings\.|encoder\.layer\.|layers\.|final_norm\.)")
+_QKV = [f"attention.self.{part}" for part in ("query", "key", "value")]
+_BERT = [*_QKV, "attention.output.dense", "intermediate.dense", "output.dense"]
+_MODERN = ["attn.Wqkv", "attn.Wo", "mlp.Wi", "mlp.Wo"]
 
 
-def read_network(model: bytes, width: int, depth: int) -> Network:
-    """Exporters keep no names, so this goes by the order of use. The caller must check the result."""
+def read_network(model: bytes, depth: int) -> Network:
+    """The caller must check the result against the graph itself, since names do not fix the arithmetic."""
+    graph = onnx.load_from_string(model).graph
     try:
-        graph = _Graph(model, width)
-        tables, projections, norms = graph.tables(), graph.projections(), graph.norms()
-        if len(tables) > 1:
-            return _bert(tables, projections, norms, graph.head_size(), depth)
-        return modern_bert(tables[0], projections, norms, graph.head_size(), depth)
+        return network_of(_weights(graph), _head_size(graph), depth)
     except (LookupError, ValueError):
         raise Unusable(NOT_KNOWN) from None
 
 
-def _bert(
-    tables: list[Floats], projections: list[Affine], norms: list[Affine], head_size: int, depth: int
-) -> Network:
-    words, positions, *types = tables
-    # RoBERTa counts positions from 2.
-    positions = positions[2 if len(positions) == _ROBERTA_POSITIONS else 0 :][:WINDOW]
-    layers = []
-    for index in range(len(norms) // 2):
-        query, key, value, out, widen, narrow = projections[6 * index : 6 * index + 6]
-        weights = [part.weight for part in (query, key, value)]
-        biases = [np.zeros_like(p.weight[0]) if p.bias is None else p.bias for p in (query, key, value)]
-        joined = Affine(np.hstack(weights), np.hstack(biases))
-        layers.append(Layer(joined, out, norms[2 * index + 1], widen, narrow, norms[2 * index + 2]))
-    positions = positions + types[0][0] if types else positions
-    return Network(words, positions, norms[0], layers, None, head_size, depth)
+def network_of(weights: Mapping[str, Floats], head_size: int, depth: int) -> Network:
+    """A projection's weight is inputs by outputs."""
+
+    def affine(name: str) -> Affine:
+        return Affine(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+    def bert_layer(at: str) -> Layer:
+        joined = (np.hstack([weights[f"{at}{part}.{kind}"] for part in _QKV]) for kind in ("weight", "bias"))
+        out, widen, narrow = (affine(at + part) for part in _BERT[3:])
+        first, second = affine(f"{at}attention.output.LayerNorm"), affine(f"{at}output.LayerNorm")
+        return Layer(Affine(*joined), out, first, widen, narrow, second)
+
+    def modern_layer(at: str) -> Layer:
+        joined, out, widen, narrow = (affine(at + part) for part in _MODERN)
+        first = affine(f"{at}attn_norm") if f"{at}attn_norm.weight" in weights else None
+        return Layer(joined, out, first, widen, narrow, affine(f"{at}mlp_norm"))
+
+    count = len({found[1] for name in weights if (found := re.search(r"\blayers?\.(\d+)\.", name))})
+    if (words := weights.get("embeddings.tok_embeddings.weight")) is not None:
+        layers = [modern_layer(f"layers.{index}.") for index in range(count)]
+        return Network(words, None, affine("embeddings.norm"), layers, affine("final_norm"), head_size, depth)
+    words, positions = (weights[f"embeddings.{kind}_embeddings.weight"] for kind in ("word", "position"))
+    positions = positions[2 if len(positions) == _ROBERTA_POSITIONS else 0 :][:WINDOW]  # RoBERTa starts at 2.
+    if (types := weights.get("embeddings.token_type_embeddings.weight")) is not None:
+        positions = positions + types[0]
+    layers = [bert_layer(f"encoder.layer.{index}.") for index in range(count)]
+    return Network(words, positions, affine("embeddings.LayerNorm"), layers, None, head_size, depth)
 
 
-def modern_bert(
-    words: Floats, projections: list[Affine], norms: list[Affine], head_size: int, depth: int
-) -> Network:
-    """Takes the weights in their order of use."""
-    layers = []
-    for index in range(len(norms) // 2):
-        joined, out, widen, narrow = projections[4 * index : 4 * index + 4]
-        before = norms[2 * index] if index else None  # The embeddings have just been normalized.
-        layers.append(Layer(joined, out, before, widen, narrow, norms[2 * index + 1]))
-    return Network(words, None, norms[0], layers, norms[-1], head_size, depth)
-
-
-class _Graph:
-    def __init__(self, model: bytes, width: int) -> None:
-        self._nodes, self._constants = read_graph(model)
-        self._width = width
-        self._makers = {node.output: node for node in self._nodes}
-        self._users: defaultdict[str, list[Node]] = defaultdict(list)
-        for node in self._nodes:
-            for name in node.inputs:
-                self._users[name].append(node)
-
-    def tables(self) -> list[Floats]:
-        """The embeddings, largest first: words, positions, token types."""
-        names = {node.inputs[0] for node in self._nodes if node.op == "Gather"}
-        found = [name for name in names if self._rank(name) == 2]
-        tables = [self._floats(name) for name in found if self._constants[name].shape[1] == self._width]
-        return sorted(tables, key=len, reverse=True)
-
-    def projections(self) -> list[Affine]:
-        return [
-            Affine(self._floats(node.inputs[1]), self._bias_after(node))
-            for node in self._nodes
-            if node.op in ("MatMul", "MatMulInteger") and self._rank(node.inputs[1]) == 2
-        ]
-
-    def norms(self) -> list[Affine]:
-        found = []
-        for node in self._nodes:
-            if node.op == "LayerNormalization":
-                found.append(Affine(*(self._floats(name) for name in node.inputs[1:] if name)))
-            # Before opset 17 a norm is spelled out, and its weight follows the division.
-            scales = node.op == "Mul" and "Div" in map(self._op_of, node.inputs)
-            if scales and (weight := self._vector_of(node)) is not None:
-                found.append(Affine(weight, self._bias_after(node)))
-        return found
-
-    def head_size(self) -> int:
-        """The last size of the first shape that cuts the width into parts."""
-        for shape in (node.inputs[1] for node in self._nodes if node.op == "Reshape"):
-            last = self._makers[shape].inputs[-1] if self._op_of(shape) == "Concat" else shape
-            size = int(self._constants[last].flat[-1]) if self._rank(last) == 1 else 0
-            if 1 < size < self._width and self._width % size == 0:
-                return size
-        raise LookupError
-
-    def _bias_after(self, node: Node) -> Floats | None:
-        # An integer product is first cast and scaled.
-        for _ in range(2 if node.op == "MatMulInteger" else 0):
-            node = self._users[node.output][0]
-        return next((self._vector_of(user) for user in self._users[node.output] if user.op == "Add"), None)
-
-    def _vector_of(self, node: Node) -> Floats | None:
-        vectors = (name for name in node.inputs if self._rank(name) == 1 and self._constants[name].size > 1)
-        return next(map(self._floats, vectors), None)
-
-    def _floats(self, name: str) -> Floats:
-        values = self._constants[name].astype(np.float32)
+def _weights(graph: onnx.GraphProto) -> dict[str, Floats]:
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {}
+    for name, values in stored.items():
         if (stem := name.removesuffix("_quantized")) != name:  # ONNX Runtime's quantizer names them so.
-            values -= self._constants[f"{stem}_zero_point"]
-            values *= self._constants[f"{stem}_scale"]
-        return values
+            values = (values.astype(np.float32) - stored[f"{stem}_zero_point"]) * stored[f"{stem}_scale"]
+        weights[stem] = np.asarray(values, dtype=np.float32)
+    modern = any("tok_embeddings" in name for name in stored)
+    stack, parts = ("layers", _MODERN) if modern else ("encoder.layer", _BERT)
+    # The exports of release 0.1 name no projection, and hold them in this order.
+    unnamed = (f"{stack}.{index}.{part}" for index in itertools.count() for part in parts)
+    for node in graph.node:
+        if node.op_type == "Identity" and node.input[0] in weights:  # Equal weights are stored once.
+            weights[node.output[0]] = weights[node.input[0]]
+        elif node.op_type in ("MatMul", "MatMulInteger"):
+            stem = node.input[1].removesuffix("_quantized")
+            if stem in weights and weights[stem].ndim == 2 and not stem.endswith(".weight"):
+                # Graphs on the hub name the node for its module: /encoder/layer.0/output/dense/MatMul.
+                module = ".".join(node.name.split("/")[1:-1]) or next(unnamed)
+                weights[f"{module}.weight"] = weights[stem]
+    return {_WRAPPER.sub("", name): values for name, values in weights.items()}
 
-    def _rank(self, name: str) -> int | None:
-        return self._constants[name].ndim if name in self._constants else None
 
-    def _op_of(self, name: str) -> str | None:
-        return self._makers[name].op if name in self._makers else None
+def _head_size(graph: onnx.GraphProto) -> int:
+    """No weight shows it. It is the last size of the first shape that cuts a layer into heads."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    tensors |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    joins = {node.output[0]: list(node.input) for node in graph.node if node.op_type == "Concat"}
+    for shape in (node.input[1] for node in graph.node if node.op_type == "Reshape"):
+        parts = joins.get(shape, [])
+        if (
+            len(parts) >= 4
+            and parts[-1] in tensors
+            and (size := numpy_helper.to_array(tensors[parts[-1]]).item()) > 1
+        ):
+            return int(size)
+    raise LookupError
