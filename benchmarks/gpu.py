@@ -40,9 +40,7 @@ _START_SECONDS = 600
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument(
-        "--backend", choices=["onnx", "tensorrt", "torch"], nargs="+", default=["onnx", "torch"]
-    )
+    parser.add_argument("--backend", choices=["onnx", "torch"], nargs="+", default=["onnx", "torch"])
     parser.add_argument("--encoder", help="a folder with MiniLM, if the cache does not hold it")
     parser.add_argument(
         "--set", type=Path, help="a folder of tools.json, train and test.jsonl; else the shop's"

@@ -49,7 +49,7 @@ def least_cosine(ours, theirs):
 
 
 def test_the_fp16_graph_gives_the_encoders_vectors_whatever_its_buffers_held_before(encoder, network, full):
-    half = encoder.on(OnnxOnCuda(network, "onnx", "cpu", "fp16"))
+    half = encoder.on(OnnxOnCuda(network, "cpu", "fp16"))
     half.batch_size = len(TEXTS)
     together, alone = half.layers(TEXTS), np.concatenate([half.layers([text]) for text in TEXTS])
 
@@ -82,15 +82,12 @@ def test_packs_hold_every_text_once_and_leave_no_token_outside_a_text(lengths):
 
 
 @without_gpu
-@pytest.mark.parametrize(
-    ("device", "backend"), [("cuda", "onnx"), ("cuda", "tensorrt"), ("auto", "tensorrt")]
-)
 @pytest.mark.parametrize("has_driver", [False, True])
-def test_cuda_is_refused_where_it_is_not_really_in_use(encoder, monkeypatch, device, backend, has_driver):
+def test_cuda_is_refused_where_it_is_not_really_in_use(encoder, monkeypatch, has_driver):
     if has_driver:  # Then it is ONNX Runtime that finds no CUDA, and it would go on without.
         monkeypatch.setattr(placement, "why_no_gpu", lambda: None)
     with pytest.raises(ConfigError, match=r"cannot run on CUDA.*--device cpu") as raised:
-        place(encoder, device, backend)
+        place(encoder, "cuda", "onnx")
     assert "CPU EP" not in str(raised.value)
 
 
@@ -102,8 +99,6 @@ def test_auto_says_what_it_chose_and_why(encoder):
 
 
 def test_a_back_end_that_cannot_be_had_names_the_remedy(encoder, monkeypatch):
-    with pytest.raises(ConfigError, match="only on a GPU"):
-        place(encoder, "cpu", "tensorrt")
     monkeypatch.setattr(placement, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"\.\[train\]"):
         place(encoder, "cpu", "torch")
@@ -117,8 +112,9 @@ def test_a_back_end_that_computes_something_else_is_refused(encoder, network, mo
 
 
 @without_gpu
-def test_a_gpus_model_is_replayed_on_the_nearest_back_end_but_does_not_act_there(encoder, full):
-    identity = f"{encoder.digest}:onnx-cuda-fp16"
+@pytest.mark.parametrize("backend", ["onnx", "tensorrt"])
+def test_a_gpus_model_is_replayed_on_the_nearest_back_end_but_does_not_act_there(encoder, full, backend):
+    identity = f"{encoder.digest}:{backend}-cuda-fp16"
     assert as_calibrated(encoder, identity, or_nearest=True).identity == full.identity
     with pytest.raises(ConfigError, match="calibrated with ONNX Runtime on cuda"):
         as_calibrated(encoder, identity, or_nearest=False)
@@ -167,4 +163,4 @@ def test_modernbert_in_torch_and_onnx_gives_what_transformers_does_for_each_text
     packed = PackedPass(Weights(network, "cpu", torch.float32), pack, torch.from_numpy(pack.numbers(texts)))
 
     assert least_cosine(packed.run()[:3].numpy(), expected) > 0.99999
-    assert least_cosine(OnnxOnCuda(network, "onnx", "cpu", "fp32").pooled(texts), expected) > 0.99999
+    assert least_cosine(OnnxOnCuda(network, "cpu", "fp32").pooled(texts), expected) > 0.99999

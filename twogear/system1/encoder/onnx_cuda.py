@@ -15,29 +15,20 @@ from twogear.system1.encoder.onnx_graph import graph_of
 
 _RUNS_TO_CAPTURE = 3
 # Without CUDA's libraries, all that the error speaks of is nodes that were left to the CPU.
-_SIGNS_OF_NO_PROVIDER = ("fallback to CPU EP", "install TensorRT libraries")
-
-
-def providers_for(name: str, device: str) -> list[tuple[str, dict[str, str]]]:
-    if device == "cpu":
-        return [("CPUExecutionProvider", {})]
-    if name == "onnx":
-        return [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
-    # One engine covers every shape, so that none is built while a request waits.
-    extremes = {"min": (ROWS[0], LENGTHS[0]), "opt": (16, 32), "max": (ROWS[-1], LENGTHS[-1])}
-    options = {
-        f"trt_profile_{which}_shapes": f"ids:{rows}x{tokens},mask:{rows}x{tokens},positions:{tokens}"
-        for which, (rows, tokens) in extremes.items()
-    }
-    return [
-        ("TensorrtExecutionProvider", options | {"trt_fp16_enable": "True"}),
-        ("CUDAExecutionProvider", {}),
-    ]
+_SIGN_OF_NO_PROVIDER = "fallback to CPU EP"
+_PROVIDERS = {
+    "cpu": ("CPUExecutionProvider", {}),
+    "cuda": ("CUDAExecutionProvider", {"enable_cuda_graph": "1"}),
+}
 
 
 class OnnxOnCuda:
-    def __init__(self, network: Network, name: str, device: str, precision: str) -> None:
-        self.name, self.device, self.precision = name, device, precision
+    """On a CPU it runs the same graph, which gives a GPU's numbers up to rounding."""
+
+    name = "onnx"
+
+    def __init__(self, network: Network, device: str, precision: str) -> None:
+        self.device, self.precision = device, precision
         self.batch_size = GPU_BATCH if device == "cuda" else 1
         self._vector_shape = network.depth, network.width
         self._bindings: dict[tuple[int, int], _Binding] = {}
@@ -51,7 +42,7 @@ class OnnxOnCuda:
 
     def _start(self, graph: bytes) -> None:
         runtime, options = onnx_runtime(), session_options(1)
-        providers = providers_for(self.name, self.device)
+        providers = [_PROVIDERS[self.device]]
         wanted = providers[0][0]
         if wanted not in runtime.get_available_providers():
             raise Unusable(f"this build of ONNX Runtime has no {wanted}")
@@ -64,7 +55,7 @@ class OnnxOnCuda:
                     graph, options, providers=providers, enable_fallback=0
                 )
             except Exception as error:  # The library's errors share no narrower base.
-                if not any(sign in str(error) for sign in _SIGNS_OF_NO_PROVIDER):
+                if _SIGN_OF_NO_PROVIDER not in str(error):
                     raise
                 raise Unusable(
                     f"ONNX Runtime could not use its {wanted}, most often for want of NVIDIA's libraries; "

@@ -21,10 +21,9 @@ def why_no_gpu() -> str | None:
     return None if count.value else "the NVIDIA driver offers no GPU"
 
 
-_NAMES = {"onnx": "ONNX Runtime", "tensorrt": "TensorRT", "torch": "torch"}
+_NAMES = {"onnx": "ONNX Runtime", "torch": "torch"}
 _GPU_REMEDIES = {
     "onnx": "the extra `gpu`",
-    "tensorrt": "the extra `gpu` and TensorRT's libraries",
     "torch": "a CUDA build of torch 2.11 or newer",
 }
 _PROBES = (
@@ -42,15 +41,13 @@ def place(encoder: Encoder, device: str, backend: str) -> tuple[Encoder, str]:
         raise ConfigError(
             "torch is not installed. In a clone of Twogear, run `pip install '.[train]'`, or use `--backend onnx`."
         )
-    if (backend, device) == ("tensorrt", "cpu"):
-        raise ConfigError("TensorRT runs only on a GPU. Use `--device cuda`, or `--backend onnx`.")
     why = ""
     if device != "cpu":
         try:
             placed = _on_gpu(encoder, backend)
             return placed, f"{_whereabouts(placed)}."
         except Unusable as error:
-            if device == "cuda" or backend == "tensorrt":
+            if device == "cuda":
                 raise ConfigError(
                     f"System 1 cannot run on CUDA with {_NAMES[backend]}: {error}. It needs an NVIDIA GPU with "
                     f"its driver, {_GPU_REMEDIES[backend]}, and a BERT or ModernBERT encoder. Provide them, "
@@ -70,6 +67,7 @@ def as_calibrated(encoder: Encoder, identity: str, *, or_nearest: bool) -> Encod
     if identity == encoder.identity:
         return encoder
     backend, device, _ = identity.partition(":")[2].split("-")
+    backend = backend if backend in _NAMES else "onnx"  # Release 0.1 also ran that graph on TensorRT.
     if (backend, device) == ("onnx", "cpu"):
         return in_full_precision(encoder)
     try:
@@ -92,7 +90,7 @@ def backend_for(network: Network, backend: str, device: str, precision: str) -> 
     if backend != "torch":
         from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
 
-        return OnnxOnCuda(network, backend, device, precision)
+        return OnnxOnCuda(network, device, precision)
     from twogear.system1.encoder.torch_packed import TorchOnCpu, TorchOnCuda
 
     return TorchOnCuda(network) if device == "cuda" else TorchOnCpu(network)
