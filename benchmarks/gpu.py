@@ -159,10 +159,10 @@ def _modernbert(backend: str, arguments: Namespace) -> dict[str, Any] | str:
     def eager() -> Any:
         return model(input_ids=ids).last_hidden_state[0].float().sum(dim=0).cpu().numpy()
 
-    exact, found = eager(), ours.pooled(text)[0, 0]
+    exact, found = eager(), ours.read(text).pooled[0, 0]
     if on_gpu:
         model, ids = model.half().cuda(), ids.cuda()
-    seconds = [_p50(call, arguments.seconds) for call in (lambda: ours.pooled(text), eager)]
+    seconds = [_p50(call, arguments.seconds) for call in (lambda: ours.read(text), eager)]
     return {
         "precision": ours.precision,
         "p50_ms": round(1000 * seconds[0], 2),

@@ -13,6 +13,7 @@ from twogear.system1.data.toolsfile import tools_from
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder import interface, placement, weights
 from twogear.system1.encoder.model import load_encoder
+from twogear.system1.encoder.onnx_cpu import OnnxOnCpu
 from twogear.system1.encoder.onnx_cuda import OnnxOnCuda
 from twogear.system1.encoder.placement import as_calibrated, in_full_precision, place, why_no_gpu
 from twogear.system1.encoder.tokens import WINDOW
@@ -58,6 +59,16 @@ def test_the_fp16_graph_gives_the_encoders_vectors_whatever_its_buffers_held_bef
     assert np.abs(together - alone).max() < 1e-3
     assert len({encoder.identity, half.identity, full.identity}) == 3
     assert (half.precision, half.digest) == ("fp16", encoder.identity)
+
+
+def test_every_token_has_its_own_vector_whatever_the_padding(encoder, network):
+    texts = [[101, *range(2000, 2000 + length), 102] for length in (3, 40, 5)]
+    padded = OnnxOnCuda(network, "cpu", "fp32")
+    found, own = padded.read(texts), OnnxOnCpu(encoder.graph.read_bytes()).read(texts)
+    padded.read([text[::-1] for text in texts])
+
+    assert list(map(len, found.tokens)) == list(map(len, own.tokens)) == [5, 42, 7]
+    assert least_cosine(np.concatenate(found.tokens), np.concatenate(own.tokens)) > 0.9
 
 
 def test_a_short_text_is_not_padded_to_the_length_of_a_long_one():
@@ -148,7 +159,7 @@ def test_torch_without_cuda_is_refused_on_cuda(encoder, monkeypatch):
 def test_modernbert_in_torch_and_onnx_gives_what_transformers_does_for_each_text_alone():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from benchmarks.gpu import network_of
-    from twogear.system1.encoder.torch_packed import PackedPass, Weights
+    from twogear.system1.encoder.torch_packed import PackedPass, Weights, reading_of
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 96, "num_hidden_layers": 4}
@@ -162,5 +173,8 @@ def test_modernbert_in_torch_and_onnx_gives_what_transformers_does_for_each_text
     network, pack = network_of(model), interface.Pack(256)
     packed = PackedPass(Weights(network, "cpu", torch.float32), pack, torch.from_numpy(pack.numbers(texts)))
 
-    assert least_cosine(packed.run()[:3].numpy(), expected) > 0.99999
-    assert least_cosine(OnnxOnCuda(network, "cpu", "fp32").pooled(texts), expected) > 0.99999
+    tokens = torch.cat([output.last_hidden_state[0] for output in outputs]).numpy()
+    for reading in (reading_of(texts, *packed.run()), OnnxOnCuda(network, "cpu", "fp32").read(texts)):
+        assert least_cosine(reading.pooled, expected) > 0.99999
+        assert least_cosine(np.concatenate(reading.tokens), tokens) > 0.9999
+        assert list(map(len, reading.tokens)) == list(map(len, texts))

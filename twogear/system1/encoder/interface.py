@@ -19,6 +19,16 @@ Texts = Sequence[Sequence[int]]
 GPU_BATCH = 64
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What one pass gives. Nothing in it is normalized, and nobody may change it."""
+
+    pooled: Floats
+    """For each text the mean or sum of its tokens, in the last layer and then the middle one."""
+    tokens: list[Floats]
+    """For each text the last layer's vector of each token. One row, if the graph shows no tokens."""
+
+
 class Backend(Protocol):
     """Safe to share between threads."""
 
@@ -28,8 +38,15 @@ class Backend(Protocol):
     batch_size: int
     """How many waiting requests it pays to read together."""
 
+    def read(self, texts: Texts) -> Reading: ...
+
     def pooled(self, texts: Texts) -> Floats:
-        """For each text the mean or sum of its tokens, in the last layer and then the middle one."""
+        return self.read(texts).pooled
+
+
+def concatenated(readings: Sequence[Reading]) -> Reading:
+    tokens = [text for reading in readings for text in reading.tokens]
+    return Reading(np.concatenate([reading.pooled for reading in readings]), tokens)
 
 
 class Unusable(Exception):

@@ -74,7 +74,8 @@ class Network:
     def epsilon(self) -> float:
         return 1e-5 if self.positions is None else 1e-12
 
-    def forward(self, ops: Operations[Value]) -> Value:
+    def forward(self, ops: Operations[Value]) -> tuple[Value, Value]:
+        """Each text's sums, and each token's vector in the last layer."""
         states = [ops.normalize(ops.embed(self.words, self.positions), self.embedding_norm)]
         for index, layer in enumerate(self.layers):
             if self.positions is not None:
@@ -84,7 +85,7 @@ class Network:
                 how = Attention(_LOCAL_THETA, _LOCAL_REACH) if local else Attention(_GLOBAL_THETA)
                 states.append(_modern_layer(ops, states[-1], layer, how))
         last = ops.normalize(states[-1], self.final_norm) if self.final_norm else states[-1]
-        return ops.pool([last, states[len(states) // 2]][: self.depth])
+        return ops.pool([last, states[len(states) // 2]][: self.depth]), last
 
     def rotation(self, theta: float) -> tuple[Floats, Floats]:
         """For each position, the factors of a head and of that head with its halves swapped."""

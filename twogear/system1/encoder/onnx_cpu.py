@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from twogear.system1.encoder.interface import Floats, Texts, threads_a_pass
+from twogear.system1.encoder.interface import Backend, Floats, Reading, Texts, threads_a_pass
 
 
 def onnx_runtime() -> Any:
@@ -30,7 +30,7 @@ MIDDLE_OUTPUT = "middle_hidden_state"
 _BERT_LAYER = re.compile(rb"/encoder/layer\.(\d+)/output/LayerNorm/Add_1_output_0")
 
 
-class OnnxOnCpu:
+class OnnxOnCpu(Backend):
     name, device, batch_size = "onnx", "cpu", 1
 
     def __init__(self, graph: bytes) -> None:
@@ -42,19 +42,18 @@ class OnnxOnCpu:
         outputs = [entry.name for entry in self._session.get_outputs()]
         self._outputs = [outputs[0], *(name for name in outputs[1:] if name == middle)]
 
-    def pooled(self, texts: Texts) -> Floats:
+    def read(self, texts: Texts) -> Reading:
         # One text a run: int8 scales are computed over the whole batch, so batch-mates would move a
         # vector and break replay. On a CPU, padding costs about what batching gains.
-        return np.array([self._means(text) for text in texts])
-
-    def _means(self, text: Sequence[int]) -> list[Floats]:
-        return [out.sum(axis=0) / len(out) if out.ndim == 2 else out for out in self._run(text)]
+        outputs = [self._run(text) for text in texts]
+        means = [[layer.sum(axis=0) / len(layer) for layer in layers] for layers in outputs]
+        return Reading(np.array(means), [layers[0] for layers in outputs])
 
     def _run(self, text: Sequence[int]) -> list[Floats]:
         ids = np.array([text], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         outputs = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
-        return [output[0] for output in outputs]
+        return [np.atleast_2d(output[0]) for output in outputs]
 
 
 def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:

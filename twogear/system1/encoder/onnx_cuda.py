@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from twogear.system1.encoder.interface import GPU_BATCH, LENGTHS, ROWS, Floats, Texts, Unusable, buckets
+from twogear.system1.encoder.interface import (
+    GPU_BATCH,
+    LENGTHS,
+    ROWS,
+    Backend,
+    Floats,
+    Reading,
+    Texts,
+    Unusable,
+    buckets,
+)
 from twogear.system1.encoder.network import Network
 from twogear.system1.encoder.onnx_cpu import onnx_runtime, session_options
 from twogear.system1.encoder.onnx_graph import graph_of
@@ -22,7 +32,7 @@ _PROVIDERS = {
 }
 
 
-class OnnxOnCuda:
+class OnnxOnCuda(Backend):
     """On a CPU it runs the same graph, which gives a GPU's numbers up to rounding."""
 
     name = "onnx"
@@ -37,8 +47,8 @@ class OnnxOnCuda:
         graph = graph_of(network, np.float16 if precision == "fp16" else np.float32)
         self._thread.submit(self._start, graph).result()
 
-    def pooled(self, texts: Texts) -> Floats:
-        return self._thread.submit(self._pooled, texts).result()
+    def read(self, texts: Texts) -> Reading:
+        return self._thread.submit(self._read, texts).result()
 
     def _start(self, graph: bytes) -> None:
         runtime, options = onnx_runtime(), session_options(1)
@@ -68,15 +78,18 @@ class OnnxOnCuda:
             # Largest first, so that the arena has its full size before the first capture.
             for rows, tokens in product(ROWS[::-1], LENGTHS[::-1]):
                 for _ in range(_RUNS_TO_CAPTURE):
-                    self._pooled([[0] * tokens] * rows)
+                    self._read([[0] * tokens] * rows)
 
-    def _pooled(self, texts: Texts) -> Floats:
+    def _read(self, texts: Texts) -> Reading:
         sums = np.empty((len(texts), *self._vector_shape), dtype=np.float32)
+        tokens: dict[int, Floats] = {}
         for shape, members in buckets(texts):
             if shape not in self._bindings:
                 self._bindings[shape] = _Binding(self._session, self.device, shape, self._vector_shape)
-            sums[members] = self._bindings[shape].run([texts[index] for index in members])
-        return sums
+            reading = self._bindings[shape].run([texts[index] for index in members])
+            sums[members] = reading.pooled
+            tokens.update(zip(members, reading.tokens, strict=True))
+        return Reading(sums, [tokens[index] for index in range(len(texts))])
 
 
 class _Binding:
@@ -91,18 +104,20 @@ class _Binding:
             "positions": np.arange(tokens, dtype=np.int64),
         }
         self._inputs = {name: runtime.OrtValue.ortvalue_from_numpy(first[name], device, 0) for name in first}
-        self._sums = runtime.OrtValue.ortvalue_from_shape_and_type(
-            [rows, *vector_shape], np.float32, device, 0
-        )
+        self._outputs = [
+            runtime.OrtValue.ortvalue_from_shape_and_type(each, np.float32, device, 0)
+            for each in ([rows, *vector_shape], [rows, tokens, vector_shape[1]])
+        ]
         self._binding = session.io_binding()
         for name, value in self._inputs.items():
             self._binding.bind_ortvalue_input(name, value)
-        self._binding.bind_ortvalue_output(session.get_outputs()[0].name, self._sums)
+        for output, value in zip(session.get_outputs(), self._outputs, strict=True):
+            self._binding.bind_ortvalue_output(output.name, value)
         self._options = runtime.RunOptions()
         graph_id = 1 + ROWS.index(rows) * len(LENGTHS) + LENGTHS.index(tokens)
         self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
 
-    def run(self, texts: Texts) -> Floats:
+    def run(self, texts: Texts) -> Reading:
         ids, mask = np.zeros(self._shape, dtype=np.int64), np.zeros(self._shape, dtype=np.float32)
         for row, text in enumerate(texts):
             ids[row, : len(text)], mask[row, : len(text)] = text, 1
@@ -112,4 +127,6 @@ class _Binding:
         self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding, self._options)
         self._binding.synchronize_outputs()
-        return np.asarray(self._sums.numpy()[: len(texts)])
+        sums, last = (output.numpy() for output in self._outputs)
+        # On a CPU these are views of the buffers.
+        return Reading(sums[: len(texts)], [last[row, : len(text)].copy() for row, text in enumerate(texts)])

@@ -21,10 +21,11 @@ _IR_VERSION, _OPSET = 8, 17
 
 
 def graph_of(network: Network, dtype: DTypeLike) -> bytes:
-    """Takes `ids` and `mask`, rows by tokens, and `positions`. Gives each row's sums in fp32."""
+    """Takes `ids` and `mask`, rows by tokens, and `positions`. Gives each row's sums in fp32, and its tokens."""
     ops = _Operations(network, dtype)
-    sums = _described(network.forward(ops), np.float32, ["rows", network.depth, network.width])
-    ops.graph.output.append(sums)
+    sums, last = network.forward(ops)
+    ops.graph.output.append(_described(sums, np.float32, ["rows", network.depth, network.width]))
+    ops.graph.output.append(_described(ops.exact(last), np.float32, ["rows", "tokens", network.width]))
     versions: dict[str, Any] = {"ir_version": _IR_VERSION, "opset_imports": [helper.make_opsetid("", _OPSET)]}
     return bytes(helper.make_model(ops.graph, **versions).SerializeToString())
 
@@ -86,9 +87,13 @@ class _Operations:
         return self._reshaped(attended, 0, 0, self._network.width)
 
     def pool(self, layers: list[str]) -> str:
-        mask, exact = self._reshaped(self._mask, 0, 1, -1), _type_code(np.float32)
-        sums = [self._node("MatMul", mask, self._node("Cast", layer, to=exact)) for layer in layers]
-        return self._node("Concat", *sums, axis=1)
+        mask = self._reshaped(self._mask, 0, 1, -1)
+        return self._node(
+            "Concat", *(self._node("MatMul", mask, self.exact(each)) for each in layers), axis=1
+        )
+
+    def exact(self, value: str) -> str:
+        return self._node("Cast", value, to=_type_code(np.float32))
 
     def _rotated(self, heads: str, theta: float) -> str:
         if theta not in self._rotations:

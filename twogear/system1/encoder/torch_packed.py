@@ -12,10 +12,13 @@ from torch.nn import functional
 from twogear.system1.encoder.interface import (
     GPU_BATCH,
     PACK_SIZES,
+    Backend,
     Floats,
     Pack,
+    Reading,
     Texts,
     Unusable,
+    concatenated,
     most_texts,
     packs,
     rounded_up,
@@ -49,7 +52,7 @@ class Weights:
         return self._rotations[theta]
 
     def _copy(self, array: Floats) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device, self._dtype)
+        return torch.tensor(np.ascontiguousarray(array), device=self._device, dtype=self._dtype)
 
 
 class PackedPass:
@@ -60,7 +63,7 @@ class PackedPass:
         self._ids, self._positions, self._owners, self._starts = numbers.tensor_split(pack.ends[:-1])
         self._rotations: dict[float, list[Tensor]] = {}
 
-    def run(self) -> Tensor:
+    def run(self) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
             return self._network.forward(self)
 
@@ -129,30 +132,38 @@ def _attention_by_text(
     return torch.cat(attended)
 
 
-class TorchOnCpu:
+def reading_of(texts: Texts, sums: Tensor, last: Tensor) -> Reading:
+    """Copies a pack's outputs from the device."""
+    ends = np.cumsum([len(text) for text in texts])
+    tokens = last[: int(ends[-1])].float().cpu().numpy()
+    return Reading(sums[: len(texts)].cpu().numpy(), np.split(tokens, ends[:-1]))
+
+
+class TorchOnCpu(Backend):
     name, device, precision, batch_size = "torch", "cpu", "fp32", 1
 
     def __init__(self, network: Network) -> None:
         torch.set_num_threads(threads_a_pass())
         self._weights = Weights(network, "cpu", torch.float32)
 
-    def pooled(self, texts: Texts) -> Floats:
+    def read(self, texts: Texts) -> Reading:
         # One text a pass: the size of a product decides the order of its sums, and so their last bits.
-        sums = []
+        readings = []
         for text in texts:
             pack = Pack(len(text))
-            sums.append(PackedPass(self._weights, pack, torch.from_numpy(pack.numbers([text]))).run()[0])
-        return np.asarray(torch.stack(sums).numpy())
+            numbers = torch.from_numpy(pack.numbers([text]))
+            readings.append(reading_of([text], *PackedPass(self._weights, pack, numbers).run()))
+        return concatenated(readings)
 
 
-class TorchOnCuda:
+class TorchOnCuda(Backend):
     name, device, precision, batch_size = "torch", "cuda", "fp16", GPU_BATCH
 
     def __init__(self, network: Network) -> None:
         _check_support()
         self._weights = Weights(network, "cuda", torch.float16)
         self._lock = threading.Lock()
-        self._graphs: dict[int, tuple[Any, Tensor, Tensor]] = {}
+        self._graphs: dict[int, tuple[Any, Tensor, tuple[Tensor, Tensor]]] = {}
         # The graphs share their memory, which is safe as one runs at a time and its result is copied at once.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         for pack in map(Pack, reversed(PACK_SIZES)):
@@ -166,21 +177,21 @@ class TorchOnCuda:
             graph = torch.cuda.CUDAGraph()
             # Another encoder may be serving from another thread.
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                sums = PackedPass(self._weights, pack, numbers).run()
+                outputs = PackedPass(self._weights, pack, numbers).run()
             graph.replay()
-            self._graphs[pack.size] = graph, numbers, sums
+            self._graphs[pack.size] = graph, numbers, outputs
 
-    def pooled(self, texts: Texts) -> Floats:
-        return np.concatenate([self._run(members) for members in packs(texts)])
+    def read(self, texts: Texts) -> Reading:
+        return concatenated([self._run(members) for members in packs(texts)])
 
-    def _run(self, texts: Texts) -> Floats:
+    def _run(self, texts: Texts) -> Reading:
         pack = Pack(rounded_up(sum(map(len, texts)), PACK_SIZES))
         given = torch.from_numpy(pack.numbers(texts))
-        graph, numbers, sums = self._graphs[pack.size]
+        graph, numbers, outputs = self._graphs[pack.size]
         with self._lock:
             numbers.copy_(given)
             graph.replay()
-            return np.asarray(sums[: len(texts)].cpu().numpy())
+            return reading_of(texts, *outputs)
 
 
 def _check_support() -> None:
