@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from twogear.agent import Agent
     from twogear.client.api import Client
+    from twogear.client.async_api import AsyncClient
     from twogear.engine.errors import ToolError, TwogearError
     from twogear.schemas.system1 import AgentState, DecisionOutput
     from twogear.standalone import System1
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "AgentState",
+    "AsyncClient",
     "Client",
     "Context",
     "DecisionOutput",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "Agent": "twogear.agent",
     "AgentState": "twogear.schemas.system1",
+    "AsyncClient": "twogear.client.async_api",
     "Client": "twogear.client.api",
     "Context": "twogear.tools.python.declaration",
     "DecisionOutput": "twogear.schemas.system1",

@@ -20,6 +20,8 @@ from twogear.api.service import Service
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
 from twogear.faults import log_fault
 
+_WAITERS_GRACE_SECONDS = 2.0
+
 
 def create_app(service: Service) -> FastAPI:
     # The interactive docs pages are off: they load scripts from another site.
@@ -97,7 +99,7 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
         try:
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
-            uhp.wind_down(app)
+            asyncio.get_running_loop().call_later(_WAITERS_GRACE_SECONDS, service.watcher.close)
 
 
 class _Server(uvicorn.Server):

@@ -8,12 +8,17 @@ import math
 import sys
 import time
 import zlib
+from collections.abc import Callable, Coroutine
+from typing import Any
 
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twogear.api.refusals import Refused, refusal, speaks_protocol, too_large
 from twogear.engine import errors
+from twogear.engine.canonical import number
 from twogear.engine.limits import MAX_DEPTH, MAX_REQUEST_BYTES, too_deep
 from twogear.engine.policy.roles import Principal
 
@@ -54,6 +59,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+_PARSED = "twogear.json"
+_PARSED_ON_THE_LOOP_BYTES = 2**15
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 # A frame's header may ask for any amount of memory. HTTP allows a window of 8 MiB (RFC 9659).
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
@@ -78,20 +85,39 @@ class RateLimiter:
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
+    if not math.isfinite(float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number(text)
 
 
-def _check_json(body: bytes) -> None:
+def _parse(body: bytes) -> Any:
     try:
-        deep = too_deep(json.loads(body, parse_constant=_finite, parse_float=_finite))
+        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
+        if not too_deep(value):
+            return value
     except RecursionError:
-        deep = True
+        pass
     except ValueError as error:
         raise errors.InvalidRequest(f"The body is not JSON: {error}. Send a JSON object.") from None
-    if deep:
-        raise errors.InvalidRequest(f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
+    raise errors.InvalidRequest(f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def parsed_body(scope: Scope) -> Any:
+    """The request's JSON, with every digit of its numbers. None if it has none."""
+    return scope.get(_PARSED)
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        return parsed_body(self.scope)
+
+
+class ExactJson(APIRoute):
+    """Takes the body as the guard parsed it. FastAPI would parse it again, on the loop, and round long numbers."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        return lambda request: handle(_ParsedRequest(request.scope, request.receive))
 
 
 def _is_form(headers: Headers) -> bool:
@@ -159,7 +185,8 @@ class RequestGuard:
                 ]
                 scope["headers"] = [*kept, (b"content-length", str(len(body)).encode())]
             if body and not _is_form(headers):
-                _check_json(body)
+                small = len(body) <= _PARSED_ON_THE_LOOP_BYTES
+                scope[_PARSED] = _parse(body) if small else await asyncio.to_thread(_parse, body)
         except errors.TwogearError as error:
             await refusal(scope, error)(scope, receive, send)
             return

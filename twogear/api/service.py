@@ -10,10 +10,13 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.types import Scope
 from temporalio.client import Client
 
 from twogear import temporal
+from twogear.api.access import require_access
 from twogear.api.guards import RateLimiter
+from twogear.api.watcher import Watcher
 from twogear.engine.errors import InvalidRequest, NotFound, Unauthenticated, Unavailable
 from twogear.engine.job.commands import JobRef
 from twogear.engine.policy.roles import Principal
@@ -40,6 +43,7 @@ class Service:
         if self.local_key:
             self.local_key = self.local_key[0], replace(self.local_key[1], local=True)
         self.journal = Journal(self.database)
+        self.watcher = Watcher(self.database)
         self.rate_limiter = RateLimiter(self.settings.rate_limit)
         self.long_reads = asyncio.Semaphore(2)
         """Verifications and exports take turns, and leave the pool to everything else."""
@@ -48,19 +52,23 @@ class Service:
     def transaction(self, who: Principal) -> AbstractAsyncContextManager[Connection]:
         return self.database.transaction(who.tenant)
 
-    async def authenticate(self, key: str) -> Principal:
-        if self.local_key and hmac.compare_digest(key.encode(), self.local_key[0].encode()):
+    async def key_holder(self, key_hash: bytes, request: Scope | None) -> Principal | None:
+        """Every key becomes a principal here, whatever the protocol, so this is where keys are confined."""
+        if self.local_key and hmac.compare_digest(key_hash, keys.hash_of(self.local_key[0])):
             return self.local_key[1]
-        if who := await keys.holder(self.database, key):
+        if who := await keys.holder(self.database, key_hash):
+            require_access(who, request)
+        return who
+
+    async def authenticate(self, key: str, request: Scope | None = None) -> Principal:
+        if who := await self.key_holder(keys.hash_of(key), request):
             return who
         raise Unauthenticated("This key is unknown or revoked. `twogear keys create` makes a new one.")
 
     async def signed_in(self, token: str) -> Principal | None:
         """Whose key a console's token stands for, if both are still good."""
         found = await sign_ins.find(self.database, token)
-        if found and self.local_key and hmac.compare_digest(found.key_hash, keys.hash_of(self.local_key[0])):
-            return self.local_key[1]
-        return found.holder if found else None
+        return await self.key_holder(found.key_hash, None) if found else None
 
     async def agent(self, named: str | None) -> str:
         name = named or self.default_agent
@@ -110,12 +118,13 @@ Shared = Annotated[Service, Depends(_service)]
 
 
 async def _caller(
+    request: Request,
     service: Shared,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
 ) -> Principal:
     if bearer is None:
         raise Unauthenticated("No key was sent. Set TWOGEAR_API_KEY, or send `Authorization: Bearer KEY`.")
-    who = await service.authenticate(bearer.credentials)
+    who = await service.authenticate(bearer.credentials, request.scope)
     service.rate_limiter.admit(who)
     return who
 

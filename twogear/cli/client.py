@@ -1,14 +1,15 @@
 """What commands need of a client beyond its public methods."""
 
 from twogear.client.api import Client
+from twogear.client.io import finish
 from twogear.schemas.api import Job
 
 
 class CommandClient(Client):
     def can_leave(self, job: Job) -> bool:
         """Whether the job goes on by itself once this command has ended."""
-        return self._endpoint.is_served(job.agent)
+        return self._client._endpoint.is_served(job.agent)
 
     def follow_on(self, job: Job) -> Job:
         """Like `wait`, without showing again the records that `job` already has."""
-        return self._follow(job, job.records)
+        return finish(self._client._follow(job, job.records))

@@ -42,8 +42,6 @@ def run(
         raise ConfigError("The goal is empty. Say what the job should do.")
     with client(agent) as twogear:
         job = twogear.run(goal, id=job_id, context=values, detach=True)
-        if job.goal not in (goal, None):
-            tell(f"Job {job.id} already exists, with another goal. Nothing new was started.", color="yellow")
         if detach and not twogear.can_leave(job):
             tell("No stack is up to leave the job to, so it is followed here. `twogear dev` keeps one up.")
             detach = False

@@ -1,6 +1,5 @@
 """Options that several commands take."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twogear.cli.timeline import tell_record
+from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def client(agent: Path | None) -> Iterator["CommandClient"]:
 
 def parse_json(option: str, text: str | None) -> Any:
     try:
-        return None if text is None else json.loads(text)
+        return None if text is None else loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"""{option} is not JSON: {error}. Write it like '{{"cents": 500}}'.""") from None
 

@@ -4,6 +4,10 @@ import atexit
 import os
 import re
 import secrets
+import sys
+import threading
+from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,17 +16,17 @@ from twogear.engine.errors import ConfigError, TwogearError
 from twogear.engine.spec.agent import PolicySpec
 from twogear.engine.spec.fields import NAME_PATTERN
 from twogear.faults import log
-from twogear.launch.home import Home
 from twogear.settings import Settings
 
 if TYPE_CHECKING:
     from twogear.agent import Agent
+    from twogear.launch.home import Home
     from twogear.launch.stack import LocalStack
 
 
 class Endpoint:
     def __init__(self, settings: Settings, agent: "Agent | str | os.PathLike[str] | None") -> None:
-        self._settings, self._home = settings, Home(settings.home)
+        self._settings = settings
         self._agent: Agent | None = None
         self._path: Path | None = None
         if isinstance(agent, str | os.PathLike):
@@ -33,6 +37,18 @@ class Endpoint:
             self._path = Path()
         self._dev = None if settings.url else self._home.running_dev()
         self._stack: LocalStack | None = None
+        self._starting = threading.RLock()
+
+    @cached_property
+    def _home(self) -> "Home":
+        if find_spec("fcntl") is None:
+            raise ConfigError(
+                f"The local stack cannot run on {sys.platform}. Set TWOGEAR_URL and TWOGEAR_API_KEY to use a "
+                "server, or run this under WSL."
+            )
+        from twogear.launch.home import Home
+
+        return Home(self._settings.home)
 
     @property
     def is_transient(self) -> bool:
@@ -109,7 +125,8 @@ class Endpoint:
     def _load(self, path: Path) -> "Agent":
         from twogear.agent import Agent
 
-        self._agent = self._agent or Agent.load(path)
+        with self._starting:
+            self._agent = self._agent or Agent.load(path)
         return self._agent
 
     def _require_same_file(self) -> None:
@@ -125,15 +142,16 @@ class Endpoint:
     def _start(self, agent: "Agent | None") -> "LocalStack":
         from twogear.launch.stack import LocalStack
 
-        if self._stack is None:
-            stack = LocalStack(self._settings, secrets.token_urlsafe(32))
-            try:
-                stack.serve(agent=agent)
-            except BaseException:
-                stack.close()
-                raise
-            self._stack = stack
-            atexit.register(self.close)
-        elif agent:
-            self._stack.work_for(agent)
-        return self._stack
+        with self._starting:
+            if self._stack is None:
+                stack = LocalStack(self._settings, secrets.token_urlsafe(32))
+                try:
+                    stack.serve(agent=agent)
+                except BaseException:
+                    stack.close()
+                    raise
+                self._stack = stack
+                atexit.register(self.close)
+            elif agent:
+                self._stack.work_for(agent)
+            return self._stack

@@ -1,5 +1,6 @@
 """Requests to the API. Its refusals come back as the errors that the server raised."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,56 +10,94 @@ import httpx2
 
 from twogear import tls
 from twogear.client.endpoint import Endpoint
+from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError, Unavailable
 from twogear.schemas.api import to_json
 
-_BY_CODE = {kind.code: kind for kind in TwogearError.__subclasses__()}
-_TIMEOUT = httpx2.Timeout(60, connect=5)
+
+class Interrupted(Unavailable):
+    """The request may have been taken, and its answer is lost."""
+
+
+_BY_CODE = {kind.code: kind for kind in TwogearError.__subclasses__()} | {"interrupted": Interrupted}
+
+
+def _request(body: Any, patient: bool, query: dict[str, Any]) -> dict[str, Any]:
+    try:
+        content = None if body is None else to_json(body)
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise InvalidRequest(
+            "A value is not JSON. Use strings, numbers, booleans, lists and dicts."
+        ) from None
+    return {
+        "content": content,
+        "params": {name: value for name, value in query.items() if value is not None},
+        "timeout": httpx2.Timeout(None if patient else 60, connect=5),
+    }
 
 
 class Transport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._http: httpx2.Client | None = None
+        self._async_http: httpx2.AsyncClient | None = None
 
     def send(self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any) -> Any:
-        with self.stream(method, path, body, patient=patient, **query) as response:
-            response.read()
-        try:
-            return response.json() if response.content else None
-        except ValueError:
-            raise self._not_twogear(response) from None
+        http = self._http = self._http or httpx2.Client(**self._options())
+        with self._explained():
+            return self._answer(http.request(method, path, **_request(body, patient, query)))
+
+    async def send_async(
+        self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any
+    ) -> Any:
+        if self._async_http is None:
+            options = await asyncio.to_thread(self._options)  # It may start the local stack.
+            self._async_http = self._async_http or httpx2.AsyncClient(**options)
+        with self._explained():
+            return self._answer(
+                await self._async_http.request(method, path, **_request(body, patient, query))
+            )
 
     @contextmanager
     def stream(
         self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any
     ) -> Iterator[httpx2.Response]:
-        http = self._http = self._http or self._open()
-        try:
-            content = None if body is None else to_json(body)
-        except (AttributeError, TypeError, ValueError, RecursionError):
-            raise InvalidRequest(
-                "A value is not JSON. Use strings, numbers, booleans, lists and dicts."
-            ) from None
-        params = {name: value for name, value in query.items() if value is not None}
-        timeout = httpx2.Timeout(None, connect=5) if patient else _TIMEOUT
-        try:
-            with http.stream(method, path, content=content, params=params, timeout=timeout) as response:
-                if not response.is_success:
-                    raise self._refusal(response)
-                yield response
-        except httpx2.TransportError as error:
-            raise Unavailable(
-                f"The Twogear API at {self._place} cannot be reached: {str(error) or type(error).__name__}. "
-                "Start it with `twogear dev` or `twogear serve`, or correct TWOGEAR_URL."
-            ) from None
+        http = self._http = self._http or httpx2.Client(**self._options())
+        with self._explained(), http.stream(method, path, **_request(body, patient, query)) as response:
+            if not response.is_success:
+                raise self._refusal(response)
+            yield response
 
     def close(self) -> None:
         http, self._http = self._http, None
         if http:
             http.close()
 
-    def _open(self) -> httpx2.Client:
+    async def close_async(self) -> None:
+        http, self._async_http = self._async_http, None
+        if http:
+            await http.aclose()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx2.TransportError as error:
+            unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+            raise (Unavailable if unsent else Interrupted)(
+                f"The Twogear API at {self._place} cannot be reached: {str(error) or type(error).__name__}. "
+                "Start it with `twogear dev` or `twogear serve`, or correct TWOGEAR_URL."
+            ) from None
+
+    def _answer(self, response: httpx2.Response) -> Any:
+        if not response.is_success:
+            raise self._refusal(response)
+        try:
+            return loads(response.content) if response.content else None
+        except ValueError:
+            raise self._not_twogear(response) from None
+
+    def _options(self) -> dict[str, Any]:
         url, key = self._endpoint.address()
         try:
             parts = urlsplit(url)
@@ -73,16 +112,17 @@ class Transport:
         if not (key.isascii() and key.isprintable()):
             raise ConfigError("TWOGEAR_API_KEY holds characters that no key has. Copy it again.")
         self._place = parts.netloc.rpartition("@")[2]
-        return httpx2.Client(
-            base_url=f"{url.rstrip('/')}/api",
-            headers={"content-type": "application/json"}
+        return {
+            "base_url": f"{url.rstrip('/')}/api",
+            "headers": {"content-type": "application/json"}
             | ({"authorization": f"Bearer {key}"} if key else {}),
             # A proxy from the environment cannot reach this machine's loopback, and should not see the key.
-            trust_env=parts.hostname not in ("127.0.0.1", "localhost", "::1"),
-            verify=tls.trusted(),
-            # Shorter than the server's keep-alive, so that no request meets a closing connection.
-            limits=httpx2.Limits(keepalive_expiry=2),
-        )
+            "trust_env": parts.hostname not in ("127.0.0.1", "localhost", "::1"),
+            "verify": tls.trusted(),
+            # Each wait holds a connection, so a cap would let waits block the answer that ends them.
+            # The expiry is shorter than the server's, so that no request meets a closing connection.
+            "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2),
+        }
 
     def _refusal(self, response: httpx2.Response) -> TwogearError:
         try:
@@ -93,7 +133,7 @@ class Transport:
             return self._not_twogear(response)
 
     def _not_twogear(self, response: httpx2.Response) -> Unavailable:
-        return Unavailable(
+        return (Interrupted if response.status_code in (502, 504) else Unavailable)(
             f"{self._place} answered with HTTP {response.status_code}, but not as Twogear does. "
             "Check TWOGEAR_URL, and any proxy before it."
         )

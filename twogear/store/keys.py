@@ -10,7 +10,7 @@ from typing import Any
 
 from twogear.engine.audit.chain import Signer, new_private_key
 from twogear.engine.errors import ConfigError, Conflict, NotFound
-from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Principal
+from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Only, Principal
 from twogear.store import links
 from twogear.store.database import NO_TENANT, Connection, Database
 
@@ -24,10 +24,12 @@ def hash_of(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-async def holder(database: Database, key: str) -> Principal | None:
+async def holder(database: Database, key_hash: bytes) -> Principal | None:
     async with database.transaction(NO_TENANT) as connection:
-        row = await connection.fetchrow("SELECT * FROM key_holder($1)", hash_of(key))
-    return Principal(row["tenant"], row["name"], frozenset(row["roles"])) if row else None
+        row = await connection.fetchrow("SELECT tenant, name, roles, confined_to FROM live_key($1)", key_hash)
+    if row is None:
+        return None
+    return Principal(row["tenant"], row["name"], frozenset(row["roles"]), only=row["confined_to"])
 
 
 def _require_operator_for(who: Principal, roles: list[str]) -> None:
@@ -36,14 +38,22 @@ def _require_operator_for(who: Principal, roles: list[str]) -> None:
 
 
 async def create(
-    database: Database, who: Principal, tenant: str, name: str, roles: list[str], scope: str | None
+    database: Database,
+    who: Principal,
+    tenant: str,
+    name: str,
+    roles: list[str],
+    scope: str | None,
+    *,
+    only: Only | None = None,
 ) -> str:
     _require_operator_for(who, roles)
     key, by = new_key(), {"by": who.name, "by_tenant": who.tenant}
     async with database.transaction(tenant, "changing_controls" if scope else "plain") as connection:
         await connection.execute("INSERT INTO tenants (id) VALUES ($1) ON CONFLICT DO NOTHING", tenant)
-        insert = "INSERT INTO keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING true"
-        if not await connection.fetchval(insert, hash_of(key), tenant, name, roles):
+        insert = """INSERT INTO keys (hash, tenant, name, roles, confined_to) VALUES ($1, $2, $3, $4, $5)
+                    ON CONFLICT DO NOTHING RETURNING true"""
+        if not await connection.fetchval(insert, hash_of(key), tenant, name, roles, only):
             raise Conflict(
                 f"The tenant {tenant!r} has a key named {name!r}. Revoke it, or choose another name."
             )
@@ -54,7 +64,9 @@ async def create(
         for keeper in sorted({tenant, who.tenant}):
             await links.act_as(connection, keeper)
             await links.enter(
-                connection, "key_created", {"tenant": tenant, "name": name, "roles": roles, **by}
+                connection,
+                "key_created",
+                {"tenant": tenant, "name": name, "roles": roles, **by} | ({"only": only} if only else {}),
             )
     return key
 
@@ -71,7 +83,7 @@ async def revoke(connection: Connection, who: Principal, name: str) -> None:
 
 async def listing(connection: Connection) -> list[dict[str, Any]]:
     rows = await connection.fetch(
-        "SELECT tenant, name, roles, created_at, revoked_at FROM keys ORDER BY created_at"
+        "SELECT tenant, name, roles, confined_to AS only, created_at, revoked_at FROM keys ORDER BY created_at"
     )
     return [dict(row) for row in rows]
 

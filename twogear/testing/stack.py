@@ -6,12 +6,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from twogear.agent import Agent
 from twogear.client.api import Client
 from twogear.launch.stack import LocalStack
-from twogear.schemas.api import Job
 from twogear.settings import Settings, read_settings
 
 
@@ -21,6 +19,7 @@ class StackClient(Client):
     def __init__(self, url: str, api_key: str, agent: Agent, held: ExitStack) -> None:
         super().__init__(url, api_key, agent=agent)
         self._url, self._agent, self._held = url, agent, held
+        self._client._always_follows = True
         held.callback(self.close)
 
     def person(
@@ -29,10 +28,6 @@ class StackClient(Client):
         """Somebody else, with a new key."""
         key = self.keys_create(name, roles=roles, tenant=tenant, scope=scope)
         return StackClient(self._url, key, self._agent, self._held)
-
-    def _see_through(self, changed: dict[str, Any]) -> Job:
-        job = Job(**changed)
-        return self._follow(job, job.records)
 
 
 @contextmanager

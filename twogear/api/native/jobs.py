@@ -1,5 +1,6 @@
 """Routes for jobs and the inbox."""
 
+import asyncio
 import secrets
 from contextlib import suppress
 from typing import Annotated, Any
@@ -7,21 +8,26 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from twogear.api.guards import ExactJson
+from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
-from twogear.engine.canonical import version_of
-from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.api.watcher import WANTED, Until, Wanted
+from twogear.engine.canonical import loads, version_of
+from twogear.engine.errors import Conflict, InvalidRequest, Unavailable
 from twogear.engine.job import answers, machine
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.records import Status
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.fields import Name
 from twogear.schemas.api import Item, Job
-from twogear.store import inbox, jobs
+from twogear.store import inbox, jobs, links
 from twogear.store.journal import Edit, JobEnded
 
-router = APIRouter()
+router = APIRouter(route_class=ExactJson)
 
+MAX_WAIT_SECONDS = 300
 Limit = Annotated[int, Query(ge=1, le=1000)]
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)]
 
 
 class Body(BaseModel):
@@ -62,22 +68,51 @@ async def take_answer(
     return True
 
 
+async def awaited(service: Service, ref: JobRef, wanted: Wanted, seconds: float) -> Job:
+    """The job once it is as wanted, or else as it stands when the time is up."""
+    await service.watcher.wait(ref, wanted, seconds)
+    try:
+        return Job(**await service.view(ref))
+    except Unavailable as error:
+        raise Refused(
+            503, "interrupted", f"The job is stored and goes on, but cannot be read. {error}"
+        ) from None
+
+
+async def _require_same(service: Service, ref: JobRef, job_id: str, agent: str, new: NewJob) -> None:
+    async with service.database.transaction(ref.tenant) as connection:
+        first = (await links.page(connection, ref.uid, 0))[0]
+    asked = {"agent": agent, "goal": new.goal, "context": new.context}
+    stored = asked | first.data | await asyncio.to_thread(loads, first.content or "{}")
+    if other := next((name for name in asked if asked[name] != stored[name]), None):
+        raise Conflict(f"The job {job_id!r} exists, with another {other}. Nothing was started. Use a new id.")
+
+
 @router.post(
     "/jobs", response_model=Job, status_code=201, responses={200: {"description": "It already existed"}}
 )
 async def start_job(
-    new: NewJob, who: Caller, service: Shared, idempotency_key: Annotated[str | None, Header()] = None
+    new: NewJob,
+    who: Caller,
+    service: Shared,
+    idempotency_key: Annotated[str | None, Header()] = None,
+    wait: Wait = 0,
+    until: Until = "paused",
 ) -> Response:
-    """The same `id`, or with no id the same `Idempotency-Key`, is the same job, and starts nothing."""
+    """The same `id`, or with no id the same `Idempotency-Key`, is the same job, and starts nothing.
+
+    With `wait`, the answer comes once the job has ended or waits, or after that many seconds.
+    """
     if not new.goal.strip():
         raise InvalidRequest("The goal is empty. Say what the job should do.")
     agent = await service.agent(new.agent)
     job_id = new.id or f"job_{version_of(idempotency_key) if idempotency_key else secrets.token_hex(8)}"
-    ref = await service.journal.start(who, job_id, agent, new.goal, new.context)
-    if ref is None:
-        return reply(Job(**await service.view(await service.job(who, job_id))))
-    await service.wake(agent, ref, "started")
-    return reply(Job(**await service.view(ref)), 201)
+    if ref := await service.journal.start(who, job_id, agent, new.goal, new.context):
+        await service.wake(agent, ref, "started")
+        return reply(await awaited(service, ref, WANTED[until], wait), 201)
+    ref = await service.job(who, job_id)
+    await _require_same(service, ref, job_id, agent, new)
+    return reply(await awaited(service, ref, WANTED[until], wait))
 
 
 @router.get("/jobs", response_model=list[Job])
@@ -92,8 +127,11 @@ async def list_jobs(
 
 
 @router.get("/jobs/{job_id}", response_model=Job)
-async def show_job(job_id: str, who: Caller, service: Shared) -> Response:
-    return reply(Job(**await service.view(await service.job(who, job_id))))
+async def show_job(
+    job_id: str, who: Caller, service: Shared, wait: Wait = 0, until: Until = "paused"
+) -> Response:
+    """Waits up to `wait` seconds until the job no longer runs, or with `until=ended` until it has ended."""
+    return reply(await awaited(service, await service.job(who, job_id), WANTED[until], wait))
 
 
 @router.post("/jobs/{job_id}/cancel", response_model=Job)

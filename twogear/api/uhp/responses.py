@@ -7,25 +7,26 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from twogear.api.guards import ExactJson
 from twogear.api.native.jobs import cancel
 from twogear.api.refusals import Refused, refusal
 from twogear.api.service import Caller, Shared, reply
 from twogear.api.uhp import tasks
-from twogear.api.uhp.following import Watcher, Watching
+from twogear.api.uhp.following import Follower, Following
 from twogear.api.uhp.inputs import NewTask, invalid
 from twogear.api.uhp.projection import Projection
 from twogear.schemas.api import to_json
 from twogear.store import responses
 
-router = APIRouter()
+router = APIRouter(route_class=ExactJson)
 
 LastEventId = Annotated[int | None, Header(ge=0)]
 
 
-def _stream(watcher: Watcher, projection: Projection, after: int | None) -> Response:
+def _stream(follower: Follower, projection: Projection, after: int | None) -> Response:
     async def frames() -> AsyncIterator[str]:
         with suppress(Refused):  # Erased while it was being read.
-            async with aclosing(watcher.follow(projection)) as batches:
+            async with aclosing(follower.follow(projection)) as batches:
                 async for events in batches:
                     unseen = [event for event in events if after is None or event["sequence_number"] > after]
                     framed = (
@@ -38,8 +39,10 @@ def _stream(watcher: Watcher, projection: Projection, after: int | None) -> Resp
     return StreamingResponse(frames(), media_type="text/event-stream", headers=headers)
 
 
-async def _finished(request: Request, watcher: Watcher, projection: Projection, *, has_key: bool) -> Response:
-    async with aclosing(watcher.follow(projection)) as batches:
+async def _finished(
+    request: Request, follower: Follower, projection: Projection, *, has_key: bool
+) -> Response:
+    async with aclosing(follower.follow(projection)) as batches:
         async for events in batches:
             if not events and await request.is_disconnected():
                 break
@@ -60,7 +63,7 @@ async def create_response(
     request: Request,
     who: Caller,
     service: Shared,
-    watcher: Watching,
+    follower: Following,
     idempotency_key: Annotated[str | None, Header()] = None,
     last_event_id: LastEventId = None,
 ) -> Response:
@@ -73,12 +76,12 @@ async def create_response(
     stretch = first or await tasks.accept(service, who, new, idempotency_key)
     projection = Projection(stretch, str(request.base_url))
     if first:
-        await watcher.catch_up(projection)
+        await follower.catch_up(projection)
     if new.stream:
-        return _stream(watcher, projection, last_event_id)
+        return _stream(follower, projection, last_event_id)
     if new.background:
         return reply(projection.response())
-    return await _finished(request, watcher, projection, has_key=bool(idempotency_key))
+    return await _finished(request, follower, projection, has_key=bool(idempotency_key))
 
 
 @router.get("/responses/{response_id}")
@@ -87,7 +90,7 @@ async def show_response(
     request: Request,
     who: Caller,
     service: Shared,
-    watcher: Watching,
+    follower: Following,
     stream: bool = False,
     starting_after: Annotated[int | None, Query(ge=0)] = None,
     last_event_id: LastEventId = None,
@@ -95,8 +98,8 @@ async def show_response(
     """With `stream` or `Last-Event-ID`, its events: from the first, or from after the one that is named."""
     projection = Projection(await tasks.stretch_named(service, who, response_id), str(request.base_url))
     if stream or last_event_id is not None:
-        return _stream(watcher, projection, starting_after if last_event_id is None else last_event_id)
-    return reply((await watcher.catch_up(projection)).response())
+        return _stream(follower, projection, starting_after if last_event_id is None else last_event_id)
+    return reply((await follower.catch_up(projection)).response())
 
 
 @router.get("/responses/{response_id}/input_items")
@@ -110,14 +113,14 @@ async def list_input_items(response_id: str, who: Caller, service: Shared) -> Re
 
 @router.post("/responses/{response_id}/cancel")
 async def cancel_response(
-    response_id: str, request: Request, who: Caller, service: Shared, watcher: Watching
+    response_id: str, request: Request, who: Caller, service: Shared, follower: Following
 ) -> Response:
     """A write in flight is seen to its end first. A response that has ended, if only to ask, stays as it is."""
     stretch = await tasks.stretch_named(service, who, response_id)
-    projection = await watcher.catch_up(Projection(stretch, str(request.base_url)))
+    projection = await follower.catch_up(Projection(stretch, str(request.base_url)))
     if not projection.done:
         await cancel(service, who, stretch.job)
-    return reply((await watcher.catch_up(projection)).response())
+    return reply((await follower.catch_up(projection)).response())
 
 
 @router.delete("/responses/{response_id}")

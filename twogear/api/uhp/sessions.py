@@ -8,7 +8,7 @@ from twogear.api.native.jobs import cancel
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
-from twogear.api.uhp.following import Watching
+from twogear.api.uhp.following import Following
 from twogear.api.uhp.inputs import invalid
 from twogear.api.uhp.projection import Projection
 from twogear.engine.job.commands import JobRef
@@ -88,12 +88,12 @@ async def show_session(session_id: str, who: Caller, service: Shared) -> Respons
 
 @router.get("/sessions/{session_id}/turns")
 async def list_turns(
-    session_id: str, request: Request, who: Caller, service: Shared, watcher: Watching
+    session_id: str, request: Request, who: Caller, service: Shared, follower: Following
 ) -> Response:
     found = await session_named(service, who, session_id)
     async with service.transaction(who) as connection:
         stretches = await responses.of_conversation(connection, found.id)
-    turns = [await watcher.catch_up(Projection(stretch, str(request.base_url))) for stretch in stretches]
+    turns = [await follower.catch_up(Projection(stretch, str(request.base_url))) for stretch in stretches]
     # Dropping an input request ends its job, but is no turn.
     shown = [turn for turn in turns if turn.stretch.request or turn.output or turn.status != "cancelled"]
     return reply({"turns": [_turn(turn) for turn in shown]})

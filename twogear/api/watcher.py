@@ -1,0 +1,121 @@
+"""Waiting for jobs to move, for every route that holds a request open."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from twogear.engine.errors import Unavailable
+from twogear.engine.job.commands import JobRef
+from twogear.faults import log_fault
+from twogear.store.database import NO_TENANT, Database
+
+_TICK_SECONDS = 0.02
+_SLOWEST_TICKS = 8
+
+
+@dataclass(frozen=True)
+class Progress:
+    records: int
+    status: str
+
+
+Wanted = Callable[[Progress], bool]
+
+
+def paused(progress: Progress) -> bool:
+    return progress.status != "running"
+
+
+def ended(progress: Progress) -> bool:
+    return progress.status not in ("running", "waiting")
+
+
+Until = Literal["paused", "ended"]
+WANTED: dict[Until, Wanted] = {"paused": paused, "ended": ended}
+
+
+@dataclass(eq=False)
+class _Waiter:
+    wanted: Wanted
+    since: float = field(default_factory=time.monotonic)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    worker_is_here: bool = False
+
+    def is_due(self, tick: int, now: float) -> bool:
+        """Most jobs are short, so a wait is looked at often at first. Powers of two let looks coincide."""
+        age = now - self.since
+        period = 1 if age < 0.1 else 2 if age < 0.4 else 4 if age < 2 else _SLOWEST_TICKS
+        return tick % (_SLOWEST_TICKS if self.worker_is_here else period) == 0
+
+
+class Watcher:
+    """A commit in this process wakes its waiters at once. One shared query finds those of other processes.
+
+    NOTIFY would save that query, but it makes all commits take turns, and pooling proxies drop it.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiters: dict[str, set[_Waiter]] = {}
+        self._polling: asyncio.Task[None] | None = None
+        self.closed = False
+
+    def close(self) -> None:
+        """The server is stopping. Those who wait are sent away, to ask again elsewhere."""
+        self.closed = True
+        for waiter in itertools.chain(*self._waiters.values()):
+            waiter.woken.set()
+
+    async def wait(self, job: JobRef, wanted: Wanted, seconds: float) -> bool:
+        """False if the time ran out, or the server is stopping."""
+        if self.closed or seconds <= 0:
+            return False
+        waiters = self._waiters.setdefault(job.uid, set())
+        waiters.add(waiter := _Waiter(wanted))
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await waiter.woken.wait()
+            return waiter.woken.is_set() and not self.closed
+        finally:
+            waiters.remove(waiter)
+            if not waiters:
+                del self._waiters[job.uid]
+
+    def committed(self, uid: str, progress: Progress) -> None:
+        """Any thread may call this: a process can run several stacks, each on a loop of its own."""
+        if uid in self._waiters and self._polling:
+            self._polling.get_loop().call_soon_threadsafe(self._tell, uid, progress, True)
+
+    def _tell(self, uid: str, progress: Progress, from_here: bool = False) -> None:
+        for waiter in self._waiters.get(uid, ()):
+            waiter.worker_is_here |= from_here
+            if waiter.wanted(progress):
+                waiter.woken.set()
+
+    async def _poll(self) -> None:
+        for tick in itertools.count(1):
+            await asyncio.sleep(_TICK_SECONDS)
+            if not self._waiters:
+                return
+            now = time.monotonic()
+            due = [uid for uid, waiters in self._waiters.items() if any(w.is_due(tick, now) for w in waiters)]
+            try:
+                if due:
+                    await self._look_at(due)
+            except Exception as error:
+                if not isinstance(error, Unavailable):
+                    log_fault("Watching jobs", error)
+                await asyncio.sleep(1)
+
+    async def _look_at(self, uids: list[str]) -> None:
+        async with self._database.transaction(NO_TENANT) as connection:
+            rows = await connection.fetch("SELECT uid::text, records, status FROM job_progress($1)", uids)
+        for uid, records, status in rows:
+            self._tell(uid, Progress(records, status))
