@@ -134,6 +134,7 @@ def test_the_git_example_reads_on_the_fast_path_and_commits_after_approval(shell
 
 
 def test_the_same_code_runs_in_parts_on_existing_services(world, tmp_path):
+    world.unmigrate()
     settings = world.settings
     owner = Shell(
         tmp_path,

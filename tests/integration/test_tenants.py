@@ -170,6 +170,32 @@ def test_a_key_is_stored_hashed_and_stops_working_once_revoked(world):
         world.client_with(key).jobs()
 
 
+def test_a_confined_key_reaches_only_the_routes_that_are_open_to_it(world):
+    client = world.start(worker=False)
+    keys = {only: client.keys_create(only, roles=["*"], only=only) for only in ("read", "calls")}
+    revoked = client.keys_create("revoked")
+    client.keys_revoke("revoked")
+    with httpx2.Client(base_url=world.stack.url) as http:
+        paths = http.get("/api/openapi.json").json()["paths"]
+        routes = [
+            (method.upper(), path)
+            for path in paths
+            for method in paths[path]
+            if "security" in paths[path][method]
+        ]
+        assert len(routes) > 50
+        for method, path in routes:
+            read, calling, gone = (
+                http.request(method, path, headers={"Authorization": f"Bearer {key}"}).status_code
+                for key in (*keys.values(), revoked)
+            )
+            gateway = path == "/api/calls" or path.startswith("/mcp/")
+            assert (read == 403, calling == 403, gone) == (method != "GET" or gateway, not gateway, 401), path
+        assert http.post("/sign-in", data={"key": keys["calls"]}).status_code == 403
+    # An API of the release before, which may still be serving, must not take them for full keys.
+    assert not world.sql("SELECT * FROM keys, key_holder(hash) WHERE revoked_at IS NULL")
+
+
 def test_a_scoped_tool_serves_only_tenants_with_that_scope(world):
     world.start(refund(), refund={"approval": "none", "scope": "billing"})
 

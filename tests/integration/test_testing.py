@@ -88,6 +88,7 @@ def test_a_rehearsal_knows_an_mcp_servers_tools():
 
 
 def test_a_local_stack_applies_roles_and_leaves_the_environments_services_alone(world, tmp_path, monkeypatch):
+    world.unmigrate()
     monkeypatch.setenv("TWOGEAR_DATABASE_URL", world.settings.database_url)
     paid = []
     with local_stack(desk(tmp_path, paid)) as client:

@@ -7,11 +7,13 @@ import httpx2
 
 from tests.support.harness import AGENT, Harness, events_in, plan, text_of
 from tests.support.world import KEY, until
+from twogear.api.watcher import Watcher
 from twogear.launch.stack import LocalStack
-from twogear.store import jobs
 
 LOOK = ["get_order", {"order_id": "A-1"}]
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+
+STREAMS = 101  # More than a page of sessions, and than the pool has connections.
 
 
 def test_a_stream_is_progressive_and_resumes_after_its_api_has_stopped(world):
@@ -42,23 +44,21 @@ def test_a_stream_is_progressive_and_resumes_after_its_api_has_stopped(world):
     assert retried.text.startswith("id: 8\n") and "\r" not in retried.text
 
 
-def test_200_open_streams_share_one_query_and_lose_no_event(world, monkeypatch):
+def test_many_open_streams_share_one_query_and_lose_no_event(world, monkeypatch):
     world.start(**AGENT)
     world.start(worker=False)  # The agent is registered, and its jobs wait until every stream is open.
-    uhp, looks, count = Harness(world), [], jobs.record_counts
-    monkeypatch.setattr(
-        jobs, "record_counts", lambda connection, uids: looks.append(len(uids)) or count(connection, uids)
-    )
+    uhp, looks, look = Harness(world), [], Watcher._look_at
+    monkeypatch.setattr(Watcher, "_look_at", lambda self, uids: looks.append(len(uids)) or look(self, uids))
 
     assert not uhp.get("/models")["backends"]["twogear"]["models"][0]["available"]
 
     async def follow_all():
         async with httpx2.AsyncClient(headers=AUTHORIZED, limits=httpx2.Limits(), timeout=240) as http:
-            bodies = [{"input": plan(["say", f"Task {number}"]), "stream": True} for number in range(200)]
+            bodies = [{"input": plan(["say", f"Task {number}"]), "stream": True} for number in range(STREAMS)]
             streams = asyncio.gather(
                 *(http.post(f"{world.stack.url}/v1/responses", json=body) for body in bodies)
             )
-            await asyncio.to_thread(until, lambda: 200 in looks, 120)
+            await asyncio.to_thread(until, lambda: STREAMS in looks, 120)
             await asyncio.to_thread(world.stack.work_for, world.agent(**AGENT))
             return [list(events_in(stream.iter_lines())) for stream in await streams]
 

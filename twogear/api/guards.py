@@ -117,7 +117,11 @@ class ExactJson(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        return lambda request: handle(_ParsedRequest(request.scope, request.receive))
+
+        async def handle_parsed(request: Request) -> Response:
+            return await handle(_ParsedRequest(request.scope, request.receive))
+
+        return handle_parsed
 
 
 def _is_form(headers: Headers) -> bool:

@@ -256,10 +256,15 @@ class AsyncClient:
         return await self._switch("/halt", tenant, tool, system1)
 
     async def resume(
-        self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
+        self,
+        *,
+        tenant: str | None = None,
+        tool: str | None = None,
+        system1: bool = False,
+        by: str | None = None,
     ) -> list[Halt]:
-        """Lifts the halt that was set with the same arguments. Returns those that still stand."""
-        halts = await self._switch("/resume", tenant, tool, system1)
+        """Lifts your own halt with the same arguments, or that of the key `by`. Returns those that still stand."""
+        halts = await self._switch("/resume", tenant, tool, system1, **{"by": by} if by else {})
         await self._see_released_through()
         return halts
 
@@ -318,11 +323,11 @@ class AsyncClient:
         body = {"agent": await self._io.run(self._endpoint.prepare_to_run), **options}
         return Learning(**await self._io.send("POST", f"/learning/{what}", body, patient=True))
 
-    async def _switch(self, path: str, tenant: str | None, tool: str | None, system1: bool) -> list[Halt]:
-        return [
-            Halt(**row)
-            for row in await self._io.send("POST", path, {"tenant": tenant, "tool": tool, "system1": system1})
-        ]
+    async def _switch(
+        self, path: str, tenant: str | None, tool: str | None, system1: bool, **more: str
+    ) -> list[Halt]:
+        body = {"tenant": tenant, "tool": tool, "system1": system1, **more}
+        return [Halt(**row) for row in await self._io.send("POST", path, body)]
 
     async def _decide(self, item: str, **answer: Any) -> Job:
         return await self._see_through(await self._io.send("POST", f"/inbox/{_segment(item)}", answer))

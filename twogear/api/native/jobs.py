@@ -12,7 +12,7 @@ from twogear.api.guards import ExactJson
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.api.watcher import WANTED, Until, Wanted
-from twogear.engine.canonical import loads, version_of
+from twogear.engine.canonical import canonical, loads, version_of
 from twogear.engine.errors import Conflict, InvalidRequest, Unavailable
 from twogear.engine.job import answers, machine
 from twogear.engine.job.commands import JobRef
@@ -83,8 +83,12 @@ async def _require_same(service: Service, ref: JobRef, job_id: str, agent: str, 
     async with service.database.transaction(ref.tenant) as connection:
         first = (await links.page(connection, ref.uid, 0))[0]
     asked = {"agent": agent, "goal": new.goal, "context": new.context}
-    stored = asked | first.data | await asyncio.to_thread(loads, first.content or "{}")
-    if other := next((name for name in asked if asked[name] != stored[name]), None):
+
+    def difference() -> str | None:
+        stored = asked | first.data | loads(first.content or "{}")
+        return next((name for name in asked if canonical(asked[name]) != canonical(stored[name])), None)
+
+    if other := await asyncio.to_thread(difference):
         raise Conflict(f"The job {job_id!r} exists, with another {other}. Nothing was started. Use a new id.")
 
 
