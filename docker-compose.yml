@@ -82,6 +82,8 @@ services:
       POSTGRES_USER: temporal
       POSTGRES_PWD: ${TEMPORAL_DB_PASSWORD:?see docs/how-to/deployment.md}
       BIND_ON_IP: 0.0.0.0
+      # Fixed for good at the first start. The image's default, 4, is for development.
+      NUM_HISTORY_SHARDS: ${TEMPORAL_HISTORY_SHARDS:-512}
       DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/config/dynamicconfig/twogear.yaml
       TEMPORAL_VERSION_CHECK_DISABLED: 1
     volumes:
@@ -126,6 +128,13 @@ services:
   api:
     <<: *twogear
     command: [serve, --host, 0.0.0.0, --port, "8420"]
+    environment:
+      <<: *settings
+      TWOGEAR_OIDC_ISSUER: ${TWOGEAR_OIDC_ISSUER:-}
+      TWOGEAR_OIDC_CLIENT_ID: ${TWOGEAR_OIDC_CLIENT_ID:-}
+      TWOGEAR_OIDC_CLIENT_SECRET: ${TWOGEAR_OIDC_CLIENT_SECRET:-}
+      TWOGEAR_OIDC_ROLES_CLAIM: ${TWOGEAR_OIDC_ROLES_CLAIM:-}
+      TWOGEAR_OIDC_TENANT_CLAIM: ${TWOGEAR_OIDC_TENANT_CLAIM:-}
     ports: ["127.0.0.1:8420:8420"]
     volumes: ["api-home:/var/lib/twogear"]
 

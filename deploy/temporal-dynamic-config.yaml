@@ -4,3 +4,6 @@ system.enableActivityEagerExecution:
 # By default tasks are handed on in 50 ms ticks.
 history.transferProcessorMaxPollRPS:
   - value: 1000
+# Hands out queued work by turns between tenants, not in the order of its arrival.
+matching.enableFairness:
+  - value: true
