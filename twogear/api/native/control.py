@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from twogear.api.native.jobs import Body
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine.errors import InvalidRequest, NotFound
-from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Principal
+from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Only, Principal
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.agent import PolicySpec
 from twogear.engine.spec.catalog import Descriptor
@@ -48,6 +48,8 @@ class KeyRequest(Body):
     roles: list[Annotated[str, Field(pattern=rf"{NAME_PATTERN}|^\{EVERY_ROLE}$")]] = []
     scope: Name | None = None
     """Sets the tenant's scope."""
+    only: Only | None = None
+    """Confines the key to reading, or to making calls."""
 
 
 async def _flip(switch: Switch, who: Principal, service: Service, *, halt: bool) -> Response:
@@ -149,9 +151,8 @@ async def create_key(new: KeyRequest, who: Caller, service: Shared) -> Response:
         raise InvalidRequest(
             "Names that begin with 'local:' stand for the local stack's users. Choose another."
         )
-    return reply(
-        {"api_key": await keys.create(service.database, who, tenant, new.name, new.roles, new.scope)}, 201
-    )
+    key = await keys.create(service.database, who, tenant, new.name, new.roles, new.scope, only=new.only)
+    return reply({"api_key": key}, 201)
 
 
 @router.delete("/keys/{name}", status_code=204)
