@@ -8,13 +8,18 @@ import contextlib
 import json
 import re
 import threading
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
+from urllib.parse import urlsplit
+
+from tests.support.provider_profiles import Profile, Refused
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_TAGS = "\n\n<twogear:"
+_TOLD_CALL = re.compile(r"<twogear:call>(\S+) (.*)\n<twogear:result>((?s:.*?))</twogear:result>")
+_REMARK = re.compile(r"<twogear:(caller|note|user)>(.*?)</twogear:", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Seen:
     headers: dict[str, str]
     """With lower-case names."""
     api: str
+    path: str = ""
 
     @property
     def items(self) -> list[dict[str, Any]]:
@@ -32,25 +38,48 @@ class Seen:
 
     @property
     def system(self) -> str:
-        return str(self.items[0]["content"])
+        """The system message, and whatever Twogear says in tags about the job and the step."""
+        remarks = (text for item in self.items[1:] for _, text in _REMARK.findall(_text(item)))
+        return "\n\n".join([self.items[0]["content"], *remarks])
 
     @property
     def goal(self) -> str:
         """The last user message: any before it are a conversation's earlier turns."""
-        return str(next(item["content"] for item in reversed(self.items) if item.get("role") == "user"))
+        last = next(item for item in reversed(self.items) if item.get("role") == "user")
+        return _text(last).partition(_TAGS)[0]
 
     @property
     def results(self) -> list[str]:
-        """The tool results so far, oldest first."""
-        return [
-            item["content"] if item.get("role") == "tool" else item["output"]
-            for item in self.items
-            if item.get("role") == "tool" or item.get("type") == "function_call_output"
-        ]
+        """The tool results so far, oldest first, whoever made the calls."""
+        found = []
+        for item in self.items[1:]:
+            if item.get("role") == "tool" or item.get("type") == "function_call_output":
+                found.append(_text(item).partition(_TAGS)[0])
+            found += [result for _, _, result in _TOLD_CALL.findall(_text(item))]
+        return found
+
+    @property
+    def made(self) -> list[tuple[str, Any]]:
+        """The calls so far, oldest first, whoever made them."""
+        found = []
+        for item in self.items[1:]:
+            own = [call["function"] for call in item.get("tool_calls", ())]
+            found += [(each["name"], each["arguments"]) for each in (item, *own) if "arguments" in each]
+            found += [(name, args) for name, args, _ in _TOLD_CALL.findall(_text(item))]
+        return [(name, json.loads(args)) for name, args in found]
+
+    @property
+    def functions(self) -> list[dict[str, Any]]:
+        return [tool.get("function", tool) for tool in self.body.get("tools", ())]
 
     @property
     def tools(self) -> list[str]:
-        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
+        return [function["name"] for function in self.functions]
+
+
+def _text(item: dict[str, Any]) -> str:
+    text = item.get("content") or item.get("output")
+    return text if isinstance(text, str) and item.get("role") != "assistant" else ""
 
 
 @dataclass(frozen=True)
@@ -79,8 +108,7 @@ def ask(question: str) -> Move:
 
 
 def failure(status: int, headers: dict[str, str] | None = None, message: str = "Scripted failure") -> Move:
-    content = json.dumps({"error": {"message": message}}).encode()
-    return Move(status=status, headers=headers or {}, content=content)
+    return Move(text=message, status=status, headers=headers or {})
 
 
 def raw(body: Any) -> Move:
@@ -99,12 +127,17 @@ class ScriptedLLM:
         self.script = script
         self.usage = usage
         """The input and output tokens that each reply reports. None reports no usage."""
+        self.profile = Profile()
+        """The provider to imitate."""
         self.requests: list[Seen] = []
         self.rejections: list[str] = []
-        """Why requests were answered with a 400 instead of reaching the script."""
+        """Why requests were answered with an error instead of reaching the script."""
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.llm = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self._server.server_port}{self.profile.base}"
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -118,18 +151,27 @@ class ScriptedLLM:
         self.requests.append(seen)
         try:
             _check(seen)
-        except (ValueError, KeyError, TypeError) as error:
+            self.profile.check(seen)
+        except (Refused, ValueError, KeyError, TypeError) as error:
             self.rejections.append(repr(error))
-            return failure(400, message=repr(error))
+            return self.error(*error.args if isinstance(error, Refused) else (400, repr(error)))
         move = self.script(seen)
         if move.content is not None or not move.status:
             return move
+        if move.status != 200:
+            return self.error(move.status, move.text, move.headers)
         made = [
-            (f"call_{uuid.uuid4().hex[:24]}", name, args if isinstance(args, str) else json.dumps(args))
+            (self.profile.call_id(), name, args if isinstance(args, str) else json.dumps(args))
             for name, args in move.calls
         ]
         write = _chat_reply if seen.api == "chat" else _responses_reply
-        return raw(write(move.text, made, self.usage) | {"model": seen.body["model"]})
+        reply = write(move.text, made, self.usage) | {"model": seen.body["model"]}
+        self.profile.reword(reply)
+        return raw(reply)
+
+    def error(self, status: int, message: Any, headers: dict[str, str] | None = None) -> Move:
+        status, body = self.profile.error(status, message)
+        return Move(status=status, headers=headers or {}, content=json.dumps(body).encode())
 
 
 class _Server(ThreadingHTTPServer):
@@ -148,9 +190,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         content = self.rfile.read(int(self.headers["Content-Length"]))
-        api = {"/v1/chat/completions": "chat", "/v1/responses": "responses"}.get(self.path)
+        llm = self.server.llm
+        base = urlsplit(llm.url).path.rstrip("/")
+        paths = {f"{base}/chat/completions": "chat", f"{base}/responses": "responses"}
+        api = paths.get(urlsplit(self.path).path)
         headers = {name.lower(): value for name, value in self.headers.items()}
-        move = self.server.llm.respond(Seen(json.loads(content), headers, api)) if api else failure(404)
+        move = (
+            llm.respond(Seen(json.loads(content), headers, api, self.path))
+            if api
+            else llm.error(404, f"Cannot POST {self.path}")
+        )
         if not move.status:
             self.close_connection = True
             return

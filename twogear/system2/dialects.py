@@ -31,14 +31,9 @@ class CallFields:
 class Dialect(Protocol):
     name: str
     path: str
-    cap_keys: tuple[str, ...]
-    """Names for the output cap, the preferred one first."""
-    usage_keys: tuple[str, str]
+    model: str
 
     def body(self, items: list[Item], functions: list[Item]) -> dict[str, Any]: ...
-
-    def calls(self, calls: list[tuple[str, str, str]]) -> list[Item]:
-        """The items in which the model makes these calls, each an id, a name and JSON text."""
 
     def result(self, call_id: str, text: str) -> Item: ...
 
@@ -72,22 +67,15 @@ def without_nulls(item: Item) -> Item:
     return {key: value for key, value in item.items() if value is not None}
 
 
+@dataclass
 class Chat:
+    model: str
     name = "chat"
     path = "/chat/completions"
-    cap_keys: tuple[str, ...] = ("max_completion_tokens", "max_tokens")
-    usage_keys = ("prompt_tokens", "completion_tokens")
 
     def body(self, items: list[Item], functions: list[Item]) -> dict[str, Any]:
         tools = [{"type": "function", "function": function} for function in functions]
-        return {"messages": items, "tools": tools}
-
-    def calls(self, calls: list[tuple[str, str, str]]) -> list[Item]:
-        tool_calls = [
-            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for call_id, name, arguments in calls
-        ]
-        return [{"role": "assistant", "content": None, "tool_calls": tool_calls}]
+        return {"messages": items, "tools": tools or None}
 
     def result(self, call_id: str, text: str) -> Item:
         return {"role": "tool", "tool_call_id": call_id, "content": text}
@@ -96,14 +84,12 @@ class Chat:
         if not body.get("choices"):
             raise Malformed("It held no choices.")
         choice = objects(body["choices"], "`choices`")[0]
-        if choice.get("finish_reason") == "length":
+        if choice.get("finish_reason") in ("length", "model_length", "max_tokens"):
             raise Malformed(CUT_SHORT)
-        if choice.get("finish_reason") == "error":
-            raise Malformed("The server failed before it was complete.")
         if not isinstance(choice.get("message"), dict):
             raise Malformed("It held no message.")
         message = without_nulls(choice["message"])
-        if message.get("refusal") or choice.get("finish_reason") == "content_filter":
+        if message.get("refusal") or choice.get("finish_reason") in ("content_filter", "refusal"):
             raise Malformed(DECLINED)
         message.pop("annotations", None)  # Output only.
         message |= {"role": "assistant", "content": message.get("content")}
@@ -122,22 +108,17 @@ class Chat:
         return [CallFields(call, "id", call["function"]) for call in calls]
 
 
+@dataclass
 class Responses:
+    model: str
     name = "responses"
     path = "/responses"
-    cap_keys: tuple[str, ...] = ("max_output_tokens",)
-    usage_keys = ("input_tokens", "output_tokens")
 
     def body(self, items: list[Item], functions: list[Item]) -> dict[str, Any]:
         # Strict is the default here, and would make every optional argument a required one.
         tools = [{"type": "function", **function, "strict": False} for function in functions]
-        return {"input": items, "tools": tools, "store": False, "include": ["reasoning.encrypted_content"]}
-
-    def calls(self, calls: list[tuple[str, str, str]]) -> list[Item]:
-        return [
-            {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
-            for call_id, name, arguments in calls
-        ]
+        stateless = {"store": False, "include": ["reasoning.encrypted_content"]}
+        return {"input": items, "tools": tools or None} | stateless
 
     def result(self, call_id: str, text: str) -> Item:
         return {"type": "function_call_output", "call_id": call_id, "output": text}

@@ -1,62 +1,157 @@
 """System 2: asks an LLM for a job's next turn. The caller does retries, budgets and recording."""
 
 import asyncio
+import re
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from twogear.engine.errors import SpecError
-from twogear.engine.spec.providers import System2Spec
+from twogear.engine.spec.providers import Price, System2Spec
 from twogear.system2.brief import Brief, Reply, Request
-from twogear.system2.dialects import Chat, Dialect, Responses
+from twogear.system2.dialects import CUT_SHORT, Chat, Dialect, Malformed, Responses
+from twogear.system2.failures import PlannerFailure, Refusal
+from twogear.system2.prices import address_of, price_of
 from twogear.system2.prompt import encode, write_request
-from twogear.system2.replies import PlannerFailure, read_reply
+from twogear.system2.replies import read_only_part, read_reply
 
 if TYPE_CHECKING:
     from twogear.system2.provider import Provider
 
-__all__ = ["Brief", "Planner", "PlannerFailure", "Reply", "Request"]
+__all__ = ["Brief", "Planner", "PlannerFailure", "Reply", "Request", "check_settings"]
 
-_CAP_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_CHAT_CAP_KEYS = ("max_tokens", "max_completion_tokens")
+_CAP_KEYS = (*_CHAT_CAP_KEYS, "max_output_tokens")
 _OWN_KEYS = ("messages", "input", "tools")
+# Small at first: providers count the cap against rate limits, and a lost request is charged for all of it.
+_OUTPUT_CAPS = (4096, 16_384, 65_536)
+_SMALLEST_LOWERED_CAP = 1024
+_MOST_REWRITES = 10
+_UNSUPPORTED = re.compile("unsupported|not supported|unknown|unrecognized|not permitted", re.IGNORECASE)
 
 
 class Planner:
     def __init__(self, spec: System2Spec) -> None:
-        _check_params(spec.params)
-        self._spec = spec
-        self._dialect: Dialect = Chat() if spec.api == "chat" else Responses()
+        check_settings(spec)
+        self.spec = spec
+        self._dialect: Dialect = (Responses if spec.api == "responses" else Chat)(spec.model)
+        self._params = spec.params
+        # Servers that do not know the newer name may ignore it, while those that need it say so.
+        is_openais = re.match(r"https://[^/]*\.(openai|azure)\.com\b", address_of(spec))
+        self._cap_keys = _CHAT_CAP_KEYS[:: -1 if is_openais else 1]
         self._provider: Provider | None = None
+        self._is_loaded = False
 
-    def prepare(self, brief: Brief) -> Request:
+    async def load(self) -> None:
+        """Import openai and the prices in a thread, since that would hold up every other job for a second."""
+        if not self._is_loaded:
+            await asyncio.to_thread(import_module, "twogear.system2.provider")
+            await asyncio.to_thread(price_of, self.spec)
+            self._is_loaded = True
+
+    def price(self, input_tokens: int) -> Price | None:
+        return price_of(self.spec, input_tokens)
+
+    def output_cap(self, brief: Brief) -> int:
+        """A model that reasons at length is given more room, for the rest of the job."""
+        cut_off = sum(turn.feedback == CUT_SHORT for turn in brief.turns)
+        return self.spec.max_output_tokens or _OUTPUT_CAPS[min(cut_off, len(_OUTPUT_CAPS) - 1)]
+
+    def prepare(self, brief: Brief, context_tokens: int | None = None) -> Request:
         """Pure, so that the request's cost can be reserved before it is sent."""
-        return write_request(brief, self._spec, self._dialect)
+        return write_request(brief, self._dialect, self._params, context_tokens or self.spec.context_tokens)
 
     async def send(self, request: Request, *, max_output_tokens: int, timeout: float) -> Reply:
-        """Makes one attempt. Raises PlannerFailure if no reply came; an unusable one is a `Reply`."""
-        if self._provider is None:
-            # In a thread: importing openai would hold up every other job for a second.
-            module = await asyncio.to_thread(import_module, "twogear.system2.provider")
-            self._provider = self._provider or module.Provider(self._spec)
-        caps = self._caps(max_output_tokens)
-        body = encode(request.body | caps)
-        content = await self._provider.post(self._dialect.path, body, timeout)
-        return read_reply(content, request, self._dialect, min(caps.values(), default=None))
+        """Gets at most one reply. Raises PlannerFailure if none came; an unusable one is a `Reply`.
+
+        A refused request costs nothing, so where the refusal says what would do, that is sent at once.
+        """
+        await self.load()
+        provider = self._provider = self._provider or import_module("twogear.system2.provider").Provider(
+            self.spec
+        )
+        cap, context = max_output_tokens, self.spec.context_tokens
+        deadline = asyncio.get_running_loop().time() + timeout
+        for rewrites in range(_MOST_REWRITES + 1):
+            if ("messages" in request.body) != (
+                self._dialect.name == "chat"
+            ):  # Another job has learned better.
+                request = self.prepare(request.brief, context)
+            dialect, caps = self._dialect, self._caps(cap)
+            left = max(round(deadline - asyncio.get_running_loop().time(), 1), 0.1)
+            try:
+                body = await provider.post(dialect.path, encode(request.body | caps), left)
+                return self._read(body, request, dialect, min(caps.values(), default=None), provider.host)
+            except Malformed as problem:
+                return Reply(malformed=str(problem), request=request)
+            except Refusal as error:
+                refusal = error
+            about_the_cap = refusal.status in (400, 422) and any(key in refusal.said for key in caps)
+            if rewrites < len(_CAP_KEYS) and self._learn(refusal, caps):
+                request = self.prepare(request.brief, context)
+            elif about_the_cap and cap > _SMALLEST_LOWERED_CAP:
+                cap //= 2
+            elif refusal.meant_status == 413:
+                context = request.input_tokens * 2 // 3
+                if (shorter := self.prepare(request.brief, context)).input_tokens >= request.input_tokens:
+                    break
+                request = shorter
+            else:
+                break
+        raise refusal.as_failure(provider.host)
 
     async def close(self) -> None:
         provider, self._provider = self._provider, None
         if provider:
             await provider.close()
 
+    def _learn(self, refusal: Refusal, caps: dict[str, int]) -> bool:
+        """Whether the refusal named a better form for a part of the request that the agent file leaves open."""
+        said = refusal.said
+        if refusal.status not in (400, 404, 422):
+            return False
+        if "v1/responses" in said and self.spec.api is None and "max_output_tokens" not in caps:
+            self._dialect = Responses(self.spec.model)
+        elif not _UNSUPPORTED.search(said):
+            return False
+        elif refused := [key for key in _CHAT_CAP_KEYS if key in caps and key in said]:
+            self._cap_keys = _CHAT_CAP_KEYS[:: -1 if refused == ["max_tokens"] else 1]
+            return self._caps(1).keys() != caps.keys()
+        elif "encrypted" in said.lower() and "include" not in self.spec.params:
+            self._params = self.spec.params | {"include": None}
+        else:
+            return False
+        return True
+
     def _caps(self, limit: int) -> dict[str, int]:
         """The budget's cap, under the name that `params` uses for it, or the first that it leaves in."""
-        params = self._spec.params
+        params = self.spec.params
         named = {key: min(params[key], limit) for key in _CAP_KEYS if params.get(key) is not None}
-        allowed = [key for key in self._dialect.cap_keys if key not in params]
-        return named or dict.fromkeys(allowed[:1], limit)
+        keys = self._cap_keys if self._dialect.name == "chat" else ("max_output_tokens",)
+        return named or dict.fromkeys([key for key in keys if key not in params][:1], limit)
+
+    def _read(
+        self, body: dict[str, Any], request: Request, dialect: Dialect, cap: int | None, host: str
+    ) -> Reply:
+        reply = read_reply(body, request, dialect, cap)
+        if read_only_part(body, request, reply.input_tokens):
+            raise PlannerFailure(
+                f"The LLM at {host} read only {reply.input_tokens:,} tokens of about {request.input_tokens:,}, "
+                "so its context window is too small and its reply was not used. Enlarge the window (for Ollama, "
+                "set OLLAMA_CONTEXT_LENGTH), or lower `system2.context_tokens` to fit it",
+                retryable=False,
+                maybe_billed=True,
+            )
+        return replace(reply, request=request)
 
 
-def _check_params(params: dict[str, Any]) -> None:
-    for key, value in params.items():
+def check_settings(spec: System2Spec) -> None:
+    for name in spec.headers:
+        if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+            raise SpecError(
+                ("system2", "headers"), "a header's name is not allowed. Write it like `api-key: VALUE`"
+            )
+    for key, value in spec.params.items():
         path = ("system2", "params", key)
         if key in _OWN_KEYS:
             raise SpecError(path, "Twogear writes this part of the request. Remove it")
