@@ -118,7 +118,7 @@ def test_a_tools_file_loads_from_any_folder_or_its_encoding_is_named(tmp_path):
         return Agent.load(folder).functions[0].descriptor.description
 
     assert described(source, "utf-8-sig") == described(f"# coding: cp1252\n{source}", "cp1252") == "Café."
-    with pytest.raises(ConfigError, match=r"outils\.py: the file is saved as UTF-16"):
+    with pytest.raises(ConfigError, match=r"outils\.py: Python cannot read the encoding"):
         described(source, "utf-16")
     with pytest.raises(ConfigError, match=r"outils\.py:4: the byte 0xE9 .* Save it as UTF-8"):
         described(source, "cp1252")

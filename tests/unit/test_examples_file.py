@@ -1,3 +1,5 @@
+import zipfile
+
 import pytest
 
 from twogear.engine.errors import ConfigError
@@ -24,6 +26,9 @@ TOOLS = ["get_order", "refund"]
         ("a.csv", "sep=;\ntext;tool\nOù, ça?;get_order;;\nhi;None\n"),
         ("a.csv", 'Requests, May 2025\nExported by "Ann\n\ntext;tool\nOù, ça?;get_order\ntext;tool\nhi;\n'),
         ("a.json", '[\n {"text": "Où, ça?",\n  "tool": "get_order"},\n {"text": "hi", "tool": null}\n]\n'),
+        ("a.csv", 'utterance,intent\n"Où, ça?",get_order\nhi,\n'),
+        ("a.csv", 'label,text,notes\nget_order,"Où, ça?", mine\n,hi,mine\n'),
+        ("a.jsonl", '{"query": "Où, ça?", "label": "get_order"}\n{"text": "hi", "tool": null, "label": "x"}'),
         ("a.tsv", "\n text \ttool\nOù, ça?\tget_order\nhi\t\n"),
     ],
 )
@@ -51,8 +56,13 @@ def test_labelled_arguments_are_kept(tmp_path, name, content):
         ("a.jsonl", '\n{"text": "x", "tool": "refnud"}', 2, "The nearest is 'refund'"),
         ("a.csv", 'text,tool\n"two\nlines",refund\n\nx,Get_Order', 5, "The nearest is 'get_order'"),
         ("a.jsonl", '{"text": "x", "tool": null}\n{"text": ', 2, "not JSON"),
-        ("a.jsonl", '{"text": "x",\n"tool": null,}', 2, "no comma"),
-        ("a.csv", "\n```csv\ntext,tool\nx,refund\n```", 2, "Markdown fence"),
+        ("a.jsonl", '{"text": "x",\n"tool": null,}', 1, "line 2"),
+        ("a.csv", "\n```csv\ntext,tool\nx,refund\n```", 5, "names no `tool`"),
+        ("a.csv", "tool,text,notes\nget_order,Hello, where is A-1", 2, "go on in the column `notes`"),
+        ("a.csv", "tool;text;notes;by\n\nrefund;Thanks; now pay;", 3, "Put quotes"),
+        ("a.csv", "tool,text,notes\nrefund,Send 1,000 dollars", 2, "Put quotes"),
+        ("a.csv", "Id,Subject,Description,Category\n1,x,y,refund", 1, "'Subject', 'Description', 'Category'"),
+        ("a.csv", "text,intent,category\nx,refund,money", 1, "system1.columns"),
         ("a.jsonl", "[1]", 1, "not an object"),
         ("a.jsonl", '{"text": "x"}', 1, "names no `tool`"),
         ("a.jsonl", '{"text": " ", "tool": null}', 1, "no `text`"),
@@ -123,3 +133,56 @@ def test_labels_load_as_spreadsheets_write_them(tmp_path, question, labels, mean
         "text,label\n" + "".join(f"x,{each}\n" for each in labels), "utf-8"
     )
     assert [label for _, label in read_labelled(path, QUESTION.validate_python(question))] == meant
+
+
+def test_an_export_is_read_with_the_columns_and_the_encoding_that_the_user_names(tmp_path):
+    export = 'Id;Subject;Text;Macro\r\n1;Café;"Dear shop,\r\nit’s late";get_order\r\n'
+    (path := tmp_path / "tickets.csv").write_bytes(export.encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"csv:2: the byte 0xE9 .* cp1252.* `system1.encoding`"):
+        read_examples(path, TOOLS)
+    for text, read in (("subject", "Café"), ("Text", "Dear shop,\nit’s late")):
+        rows = read_examples(path, TOOLS, columns={"text": text, "tool": "Macro"}, encoding="windows-1252")
+        assert rows == [Example(read, "get_order")]
+    with pytest.raises(ConfigError, match="'ansi-ish' is no encoding"):
+        read_examples(path, TOOLS, encoding="ansi-ish")
+
+
+def save_workbook(path, sheets, merged=""):
+    def cell(value):
+        return (
+            f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+            if isinstance(value, str)
+            else f"<c><v>{value}</v></c>"
+        )
+
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    listed = "".join(f'<sheet name="{name}" sheetId="1" r:id="{name}"/>' for name in sheets)
+    links = "".join(
+        f'<Relationship Id="{n}" Type="{kind}/worksheet" Target="worksheets/{n}.xml"/>' for n in sheets
+    )
+    root = f'<Relationship Id="book" Type="{kind}/officeDocument" Target="xl/workbook.xml"/>'
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets>{listed}</sheets></workbook>')
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        for name, rows in sheets.items():
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(
+                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{data}</sheetData>{merged}</worksheet>"
+            )
+
+
+def test_a_workbook_is_read_from_the_one_sheet_that_has_the_columns(tmp_path):
+    rows = [["Requests"], ["Text", "Intent"], ["Où, ça?", "get_order"], [1042, ""], ["hi", ""]]
+    merged = '<mergeCells><mergeCell ref="B3:B4"/></mergeCells>'
+    save_workbook(path := tmp_path / "a.xlsx", {"About": [["Made in May"]], "Rows": rows}, merged)
+    meant = [Example("Où, ça?", "get_order"), Example("1042", "get_order"), Example("hi", None)]
+    assert read_examples(path, TOOLS) == meant
+    with pytest.raises(ConfigError, match=r"a\.xlsx:3: there is no tool named 'get_order'"):
+        read_examples(path, ["refund"])
+    save_workbook(path, {"Train": rows, "Test": rows})
+    with pytest.raises(ConfigError, match="'Train' and 'Test'"):
+        read_examples(path, TOOLS)
+    path.write_text("text,tool")
+    with pytest.raises(ConfigError, match="workbook cannot be read"):
+        read_examples(path, TOOLS)

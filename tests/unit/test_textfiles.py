@@ -1,7 +1,11 @@
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from twogear import Agent
+from twogear.agentfile.yamlfile import read_yaml
 from twogear.engine.errors import ConfigError
 from twogear.textfiles import read_json, read_text
 
@@ -39,7 +43,7 @@ def test_a_legacy_encoding_is_refused_at_its_line(tmp_path):
 
 
 def test_a_binary_file_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"notes\.txt:1: this is not text"):
+    with pytest.raises(ConfigError, match=r"notes\.txt: this is not text"):
         read_text(saved(tmp_path, b"PK\x03\x04\x14\x00\x06\x00"))
 
 
@@ -54,15 +58,47 @@ def test_a_missing_file_and_a_folder_are_told_apart(tmp_path):
     ("text", "said"),
     [
         (" \n", "txt: the file is empty"),
-        ('```json\n{"a": 1}\n```', ":1: this is a Markdown fence"),
-        ('{\n// why\n"a": 1}', ":2: JSON has no comments"),
-        ('{\n"a": [1, ]}', ":2: JSON allows no comma"),
-        ("{“a”: 1}", "straight double quotes"),
-        ('{"a": None}', "Python's spelling"),
-        ('{"a":\u00a01}', "special space"),
-        ('{"a" 1}', r"not JSON \(Expecting ':' delimiter\). Write an object.$"),
+        ('```json\n{"a": 1}\n```', ":1: this is not JSON .* at '```json'"),
+        ('{\n// why\n"a": 1}', ":2: .* at '// why' in line 2.* no comment"),
+        ('{"a" 1}', r"not JSON \(Expecting ':' delimiter.* Write an object.$"),
     ],
 )
-def test_a_slip_in_json_is_named(tmp_path, text, said):
+def test_a_mistake_in_json_is_shown(tmp_path, text, said):
     with pytest.raises(ConfigError, match=said):
         read_json(saved(tmp_path, text.encode()), "Write an object.")
+
+
+def test_numbers_keep_every_digit(tmp_path):
+    path = saved(tmp_path, b'{"most": 1.000000000000000001}')
+    assert str(read_json(path, "")["most"]) == str(read_yaml(path).data["most"]) == "1.000000000000000001"
+
+
+@pytest.fixture
+def agent_with(tmp_path):
+    def load(folder, env):
+        (tmp_path / folder).mkdir()
+        section = "{model: '${TEST_MODEL:-}', api_key: '${TEST_KEY:-}', base_url: '${TEST_URL:-}'}"
+        (tmp_path / folder / "agent.yaml").write_text(f"name: shop\nsystem2: {section}")
+        (tmp_path / folder / ".env").write_bytes(env)
+        return Agent.load(tmp_path / folder).spec.system2
+
+    with mock.patch.dict(os.environ, TEST_URL="http://set.example/v1"):
+        yield load
+
+
+def test_an_env_file_beside_the_agent_is_read_and_the_environment_wins(agent_with):
+    env = '# The LLM\r\nexport TEST_MODEL="big"\r\nTEST_KEY = a#b\r\nTEST_URL=http://file.example'
+    first = agent_with("first", env.encode("utf-16"))
+    assert (first.model, first.api_key, first.base_url) == ("big", "a#b", "http://set.example/v1")
+    assert os.environ["TEST_KEY"] == "a#b"
+    second = agent_with("second", b"TEST_MODEL=small")
+    assert (second.model, second.api_key) == ("small", None)
+
+
+@pytest.mark.parametrize(
+    "line", ["TEST_KEY: hunter2", 'TEST_KEY="hunter2', "TEST_KEY:hunter2", "$env:K=hunter2"]
+)
+def test_a_wrong_line_of_an_env_file_is_named_but_not_shown(agent_with, line):
+    with pytest.raises(ConfigError, match=r"\.env:3: this line is not NAME=value") as raised:
+        agent_with("shop", f"TEST_MODEL=big\n\n{line}\n".encode())
+    assert "hunter2" not in str(raised.value)

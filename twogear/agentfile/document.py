@@ -4,9 +4,8 @@ References are expanded in parsed values, so a variable cannot add keys to the f
 """
 
 import difflib
-import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +27,8 @@ class Document:
     """How numbers and booleans were typed, so that `1.10` stays `1.10` where text is wanted."""
     expanded: dict[KeyPath, tuple[str, str]] = field(default_factory=dict)
     """For each value that read the environment: what was written, and what it became."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What its references may read."""
 
     def error(self, path: KeyPath, message: str) -> ConfigError:
         if path in self.expanded:  # Any variable may hold a secret.
@@ -93,10 +94,11 @@ def _look_up(document: Document, found: re.Match[str], path: KeyPath) -> str:
             path, "a reference is malformed. Write ${NAME} or ${NAME:-default}, or $${ for a literal ${"
         )
     if default is not None:
-        return os.environ.get(name) or default
-    if name not in os.environ:
+        return document.variables.get(name) or default
+    if name not in document.variables:
         raise document.error(
             path,
-            f"the environment variable {name} is not set. Set it, or give a default: ${{{name}:-value}}",
+            f"the environment variable {name} is not set. "
+            f"Set it, add it to .env beside the agent, or give a default: ${{{name}:-value}}",
         )
-    return os.environ[name]
+    return document.variables[name]

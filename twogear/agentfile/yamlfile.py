@@ -12,11 +12,14 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner, ScannerError
 
 from twogear.agentfile.document import Document, KeyPath
+from twogear.agentfile.finding import variables_for
+from twogear.engine.canonical import number
 from twogear.engine.errors import ConfigError
 from twogear.engine.limits import MAX_DEPTH
-from twogear.textfiles import MARKDOWN_FENCE, read_text
+from twogear.textfiles import read_text
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _ALIAS_ALLOWANCE = 1_000_000
 """Roughly how many characters aliases may add to a file."""
 _WEIGHT_OF_A_VALUE = 20
@@ -116,7 +119,7 @@ def _explain(error: MarkedYAMLError, rows: list[str]) -> tuple[int, str]:
 def _pasted_fault(row: str) -> str | None:
     """What comes along with text that was copied from a page or a chat."""
     if row.startswith("```"):
-        return MARKDOWN_FENCE
+        return "this is a Markdown fence. Delete it, and the one at the other end"
     if row.lstrip().startswith("//"):
         return "`//` does not start a comment here. Use `#`"
     if space := re.match(r" *(?:-|[\w\"'-]+:)?([^\S \t])", row):
@@ -140,7 +143,7 @@ def _text(node: ScalarNode) -> str:
 
 class _Builder:
     def __init__(self, path: Path, text: str, yaml: YAML) -> None:
-        self.document = Document(str(path), None)
+        self.document = Document(str(path), None, variables=variables_for(path))
         self.rows = text.split("\n")
         self._yaml = yaml
         self._allowance = _ALIAS_ALLOWANCE + _WEIGHT_OF_A_VALUE * len(text)
@@ -175,6 +178,8 @@ class _Builder:
         if isinstance(node, ScalarNode) and _tag(node) in ("int", "float", "bool"):
             self.document.spellings[path] = node.value
             try:
+                if _tag(node) == "float" and _JSON_NUMBER.fullmatch(node.value):
+                    return number(node.value)
                 return self._yaml.constructor.construct_object(node)
             except (YAMLError, ValueError, LookupError):
                 return node.value

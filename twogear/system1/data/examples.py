@@ -1,8 +1,7 @@
 """Labelled requests and states."""
 
 import difflib
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from twogear.engine.canonical import loads
 from twogear.engine.spec.agent import RISKS, Risk
 from twogear.schemas.system1 import AgentState, Event
 from twogear.system1.data.rows import BadRow, read_rows
@@ -36,8 +36,17 @@ class Example:
         return {"text": self.text, "tool": self.tool} | given
 
 
-def read_examples(path: Path, tools: Collection[str]) -> list[Example]:
-    return read_rows(path, ("text", "tool"), lambda row: example_from(row, tools))
+def read_examples(
+    path: Path,
+    tools: Collection[str],
+    *,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> list[Example]:
+    """`columns` gives the file's own name for any of `text`, `tool`, `args`, `risk` and `after`."""
+    return read_rows(
+        path, ("text", "tool"), lambda row: example_from(row, tools), columns=columns, encoding=encoding
+    )
 
 
 def example_from(row: dict[str, Any], tools: Collection[str]) -> Example:
@@ -134,7 +143,7 @@ def _risk(given: Any) -> Risk | None:
 def _object(row: dict[str, Any], key: str, sample: str) -> dict[str, Any] | None:
     value = row.get(key)
     with suppress(ValueError, RecursionError):
-        value = json.loads(value.strip() or "null") if isinstance(value, str) else value
+        value = loads(value.strip() or "null") if isinstance(value, str) else value
     if value is None or isinstance(value, dict):
         return value
     raise BadRow(f"`{key}` is not an object. Write it like {sample}, or leave it out.")
