@@ -6,7 +6,6 @@ from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from twogear.engine.errors import SpecError
 from twogear.engine.spec.providers import Price, System2Spec
 from twogear.system2.brief import Brief, Reply, Request
 from twogear.system2.dialects import CUT_SHORT, Chat, Dialect, Malformed, Responses
@@ -14,15 +13,13 @@ from twogear.system2.failures import PlannerFailure, Refusal
 from twogear.system2.prices import address_of, price_of
 from twogear.system2.prompt import encode, write_request
 from twogear.system2.replies import read_only_part, read_reply
+from twogear.system2.settings import CAP_KEYS, CHAT_CAP_KEYS, check_settings
 
 if TYPE_CHECKING:
     from twogear.system2.provider import Provider
 
-__all__ = ["Brief", "Planner", "PlannerFailure", "Reply", "Request", "check_settings"]
+__all__ = ["Brief", "Planner", "PlannerFailure", "Reply", "Request"]
 
-_CHAT_CAP_KEYS = ("max_tokens", "max_completion_tokens")
-_CAP_KEYS = (*_CHAT_CAP_KEYS, "max_output_tokens")
-_OWN_KEYS = ("messages", "input", "tools")
 # Small at first: providers count the cap against rate limits, and a lost request is charged for all of it.
 _OUTPUT_CAPS = (4096, 16_384, 65_536)
 _SMALLEST_LOWERED_CAP = 1024
@@ -38,7 +35,7 @@ class Planner:
         self._params = spec.params
         # Servers that do not know the newer name may ignore it, while those that need it say so.
         is_openais = re.match(r"https://[^/]*\.(openai|azure)\.com\b", address_of(spec))
-        self._cap_keys = _CHAT_CAP_KEYS[:: -1 if is_openais else 1]
+        self._cap_keys = CHAT_CAP_KEYS[:: -1 if is_openais else 1]
         self._provider: Provider | None = None
         self._is_loaded = False
 
@@ -87,7 +84,7 @@ class Planner:
             except Refusal as error:
                 refusal = error
             about_the_cap = refusal.status in (400, 422) and any(key in refusal.said for key in caps)
-            if rewrites < len(_CAP_KEYS) and self._learn(refusal, caps):
+            if rewrites < len(CAP_KEYS) and self._learn(refusal, caps):
                 request = self.prepare(request.brief, context)
             elif about_the_cap and cap > _SMALLEST_LOWERED_CAP:
                 cap //= 2
@@ -114,8 +111,8 @@ class Planner:
             self._dialect = Responses(self.spec.model)
         elif not _UNSUPPORTED.search(said):
             return False
-        elif refused := [key for key in _CHAT_CAP_KEYS if key in caps and key in said]:
-            self._cap_keys = _CHAT_CAP_KEYS[:: -1 if refused == ["max_tokens"] else 1]
+        elif refused := [key for key in CHAT_CAP_KEYS if key in caps and key in said]:
+            self._cap_keys = CHAT_CAP_KEYS[:: -1 if refused == ["max_tokens"] else 1]
             return self._caps(1).keys() != caps.keys()
         elif "encrypted" in said.lower() and "include" not in self.spec.params:
             self._params = self.spec.params | {"include": None}
@@ -126,7 +123,7 @@ class Planner:
     def _caps(self, limit: int) -> dict[str, int]:
         """The budget's cap, under the name that `params` uses for it, or the first that it leaves in."""
         params = self.spec.params
-        named = {key: min(params[key], limit) for key in _CAP_KEYS if params.get(key) is not None}
+        named = {key: min(params[key], limit) for key in CAP_KEYS if params.get(key) is not None}
         keys = self._cap_keys if self._dialect.name == "chat" else ("max_output_tokens",)
         return named or dict.fromkeys([key for key in keys if key not in params][:1], limit)
 
@@ -143,19 +140,3 @@ class Planner:
                 maybe_billed=True,
             )
         return replace(reply, request=request)
-
-
-def check_settings(spec: System2Spec) -> None:
-    for name in spec.headers:
-        if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
-            raise SpecError(
-                ("system2", "headers"), "a header's name is not allowed. Write it like `api-key: VALUE`"
-            )
-    for key, value in spec.params.items():
-        path = ("system2", "params", key)
-        if key in _OWN_KEYS:
-            raise SpecError(path, "Twogear writes this part of the request. Remove it")
-        if (key in ("stream", "background") and value) or (key == "n" and value not in (1, None)):
-            raise SpecError(path, "the planner reads one whole reply to each request. Remove it")
-        if key in _CAP_KEYS and value is not None and (type(value) is not int or value < 1):
-            raise SpecError(path, "this is a number of tokens. Write a whole number above 0, or null")

@@ -10,10 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from twogear.engine.canonical import loads
+from twogear.engine.errors import ConfigError
 from twogear.engine.spec.agent import RISKS, Risk
 from twogear.schemas.system1 import AgentState, Event
 from twogear.system1.data.rows import BadRow, read_rows
 
+_COLUMNS = ("text", "tool", "args", "risk", "after", "state")
 _NO_TOOL = ("", "null", "none")
 
 
@@ -43,7 +45,12 @@ def read_examples(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
 ) -> list[Example]:
-    """`columns` gives the file's own name for any of `text`, `tool`, `args`, `risk` and `after`."""
+    """`columns` gives the file's own name for any of ours."""
+    if unknown := sorted((columns or {}).keys() - _COLUMNS):
+        raise ConfigError(
+            f"`system1.columns` has the key `{unknown[0]}`. Its keys are {', '.join(_COLUMNS)}, "
+            "and its values the file's names, like {text: Subject}."
+        )
     return read_rows(
         path, ("text", "tool"), lambda row: example_from(row, tools), columns=columns, encoding=encoding
     )

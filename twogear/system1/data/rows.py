@@ -22,10 +22,9 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _MAX_TITLE_ROWS = 20
 _UNIT_SEPARATOR = "\x1f"
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
-_NAME_THEM = "under `system1.columns` or with --column"
 _OTHER_ENCODING = (
     "Save it as UTF-8 or as a workbook, or name its encoding (Excel's is often cp1252) "
-    "under `system1.encoding` or with --encoding"
+    "under `system1.encoding` in an agent file"
 )
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -74,7 +73,8 @@ class _Columns:
         return _BadLine(
             1,
             f"no row names the columns {' and '.join(f'`{name}`' for name in wanted)} (the widest row has "
-            f"{found or 'nothing'}). Give the file the header {','.join(wanted)}, or name its columns {_NAME_THEM}.",
+            f"{found or 'nothing'}). Give the file the header {','.join(wanted)}, "
+            "or name its columns under `system1.columns` in an agent file.",
         )
 
 
