@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import threading
 import types
 import typing
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from twogear.engine.errors import ConfigError, ToolError
 
 IDEMPOTENCY_KEY = "idempotency_key"
 """A parameter of this name is filled in by Twogear, and hidden so that no planner can choose it."""
+MAX_PROGRESS_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,19 @@ class Context:
     """The same for every attempt at one call, and different for every other call."""
     context: dict[str, Any] = field(default_factory=dict, repr=False)
     """The values that the authenticated caller gave the job."""
+    on_progress: Callable[[str], None] = field(default=lambda text: None, repr=False, compare=False)
+    """Whoever makes the call sets this. A tool may call it from a thread of its own."""
+    cancellation: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
+    """Whoever makes the call sets this event. A tool that is not async may wait on it."""
+
+    def progress(self, text: str) -> None:
+        """Says how far the call has come. Each report also starts the call's time-out afresh, up to a cap."""
+        self.on_progress(str(text)[:MAX_PROGRESS_CHARACTERS])
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the job was cancelled, or the call has run out of time. The tool should then stop."""
+        return self.cancellation.is_set()
 
 
 class _UntitledSchema(GenerateJsonSchema):
