@@ -12,10 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.canonical import loads
 from twogear.engine.errors import Unavailable
 from twogear.engine.spec.agent import ToolRules
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.servers import McpSpec
+from twogear.tools import outcome as outcomes
 from twogear.tools.mcp import connection
 from twogear.tools.mcp import server as mcp_server
 from twogear.tools.outcome import Outcome
@@ -130,6 +133,52 @@ async def test_results_arrive_as_the_tool_meant_them(desk):
     assert (await call(desk, "say", {"text": '{"a": [1, NaN]}'})).value == {"a": [1, "NaN"]}
     assert (await call(desk, "say", {"text": "007"})).value == "007"
     assert (await call(desk, "say", {"text": "[not json"})).value == "[not json"
+
+
+async def test_text_that_says_more_than_the_structured_result_is_kept(desk):
+    async def answer(structured, *texts):
+        result = {"structuredContent": structured, "content": [{"type": "text", "text": t} for t in texts]}
+        return (await call(desk, "answer", {"result": result})).value
+
+    assert await answer({"id": 7}, "Only half was shipped.") == {
+        "id": 7,
+        "_content": ["Only half was shipped."],
+    }
+    assert await answer({"id": 7, "note": None}, '{"id": 7}') == {"id": 7, "note": None}
+    assert await answer({"content": "Saved"}, "Saved") == {"content": "Saved"}
+    assert await answer({"ids": [1, 2]}, "1", "2") == {"ids": [1, 2]}
+    assert (
+        repr(await answer({"sum": 1.0}, '{"sum": 1.000000000000000001}')) == "{'sum': 1.000000000000000001}"
+    )
+
+
+async def test_a_long_amount_reaches_a_decimal_parameter_whole(desk):
+    tool = Tool(descriptor=await desk.current(named("transfer")), server="desk")
+    outcome = await desk.call(tool, loads('{"amount": 1.000000000000000001}'), CONTEXT)
+    assert outcome == Outcome("ok", "1.000000000000000001")
+
+
+async def test_progress_is_passed_on_and_extends_the_time_out_up_to_a_cap(desk, monkeypatch):
+    heard = []
+    context = Context("job-1", "acme", "key-1", on_progress=heard.append)
+    assert await desk.call(named("crawl", timeout=1), {"reports": 24}, context) == Outcome("ok", "done")
+    assert heard[:2] == ["0 of 24", "1 of 24"]
+    monkeypatch.setattr(outcomes, "PROGRESS_FACTOR", 1)
+    endless = await desk.call(named("crawl", timeout=1), {"reports": 10_000}, context)
+    assert endless.status == "timeout" and "reported progress" in endless.error
+
+
+async def test_prefixes_tell_two_servers_apart_and_odd_schemas_and_long_numbers_pass(tmp_path):
+    servers = {name: HANDSHAKE.model_copy(update={"prefix": f"{name}_"}) for name in ("a", "b")}
+    async with Toolbox([], servers, tmp_path) as box:
+        offers = {offer.descriptor.name: offer for offer in box.offered()}
+        sent = await call(box, "b_third", loads('{"n": [1.000000000000000001]}'), server="b")
+        assert (await call(box, "third", server="b")).status == "unsent"
+    assert (offers["a_third"].server, offers["b_third"].server) == ("a", "b")
+    assert '"name":"third","arguments":{"n":[1.000000000000000001]}' in sent.value
+    schema = offers["a_first"].descriptor.input_schema
+    assert argument_fault({"name": "Zoë"}, schema) is None
+    assert argument_fault({"name": "R2"}, schema) and argument_fault({"name": 2}, schema)
 
 
 async def test_a_20_mb_result_arrives_whole(desk):

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import anyio
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp_types import InputRequiredResult
+from mcp_types import CallToolResult, InputRequiredResult
 from pydantic import BaseModel
 
 server = MCPServer("desk", log_level="CRITICAL")
@@ -48,6 +49,25 @@ async def say(text: str, times: int = 1) -> str:
 @server.tool()
 async def pay(cents: int, idempotency_key: str, context: Context) -> dict[str, Any]:
     return {"key": idempotency_key, "meta": dict(context.request_context.meta or {})}
+
+
+@server.tool()
+async def transfer(amount: Decimal) -> str:
+    note(f"transferred {amount}")
+    return str(amount)
+
+
+@server.tool()
+async def answer(result: dict[str, Any]) -> CallToolResult:
+    return CallToolResult.model_validate(result)
+
+
+@server.tool()
+async def crawl(reports: int, context: Context) -> str:
+    for done in range(reports):
+        await context.report_progress(done, reports)
+        await anyio.sleep(0.05)
+    return "done"
 
 
 @server.tool()

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 PAGES = {None: (["first"], "2"), "2": (["second"], "3"), "3": (["third"], None)}
+SCHEMA = {"type": "object", "properties": {"name": {"type": "STRING", "pattern": r"^[\p{L} ]+$"}}}
 description = "Before"
 
 
@@ -23,11 +24,13 @@ for line in sys.stdin:
         send(id=request["id"], result=result)
     elif request["method"] == "tools/list":
         names, cursor = PAGES[params.get("cursor")]
-        schemas = {"inputSchema": {"type": "object"}, "outputSchema": {"type": "object", "required": ["x"]}}
+        schemas = {"inputSchema": SCHEMA, "outputSchema": {"type": "object", "required": ["x"]}}
         tools = [{"name": name, "description": description, **schemas} for name in names]
         send(id=request["id"], result={"tools": tools} | ({"nextCursor": cursor} if cursor else {}))
     elif request["method"] == "tools/call" and params["name"] == "second":
         send(id=request["id"], error={"code": -32603, "message": "order not found"})
+    elif request["method"] == "tools/call" and params["name"] == "third":
+        send(id=request["id"], result={"content": [{"type": "text", "text": f"Received {line}"}]})
     elif request["method"] == "tools/call":
         print("debugging:", params["arguments"], flush=True)
         print("debugging:", params["arguments"], file=sys.stderr, flush=True)

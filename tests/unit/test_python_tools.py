@@ -19,6 +19,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from twogear import Context, ToolError, tool
+from twogear.engine.canonical import dumps, loads
 from twogear.engine.errors import ConfigError
 from twogear.engine.limits import too_deep
 from twogear.engine.spec.agent import ToolRules
@@ -26,6 +27,7 @@ from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.tools.outcome import Outcome
 from twogear.tools.python.declaration import as_python_tool, load_tools
 from twogear.tools.toolbox import Toolbox
+from twogear.tools.values import plain_json
 
 CONTEXT = Context("job-1", "acme", "key-1", {"customer": "c-7"})
 
@@ -246,8 +248,8 @@ async def test_a_tool_that_is_gone_is_not_sent():
 def test_a_process_with_a_hung_tool_exits_and_never_imported_mcp():
     program = """
         import asyncio, pathlib, sys, time
-        from twogear.engine.catalog import Tool
-        from twogear.tools.python import Context, as_python_tool
+        from twogear.engine.spec.catalog import Tool
+        from twogear.tools.python.declaration import Context, as_python_tool
         from twogear.tools.toolbox import Toolbox
         def hang(): time.sleep(600)
         async def main():
@@ -317,3 +319,126 @@ def test_a_wrong_module_gets_one_message_with_its_file_and_line(tmp_path, source
 def test_a_missing_module_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.py: No such file"):
         load_tools(tmp_path / "absent.py")
+
+
+async def test_every_digit_reaches_the_function():
+    def pay(amount: Decimal, lines: list[Receipt], extra: dict, rate: float):
+        return [amount, lines[0].total, extra, type(rate).__name__]
+
+    long = "1.000000000000000001"
+    line = f'{{"day": "2026-01-02", "total": {long}}}'
+    args = loads(f'{{"amount": {long}, "lines": [{line}], "extra": {{"n": {long}}}, "rate": {long}}}')
+    assert dumps((await run(pay, args)).value) == f'["{long}", "{long}", {{"n": {long}}}, "float"]'
+
+
+async def test_tables_and_rows_arrive_whole():
+    import pandas as pd
+    import sqlalchemy as sql
+    from sqlalchemy.orm import DeclarativeBase
+
+    class Base(DeclarativeBase):
+        pass
+
+    class Order(Base):
+        __tablename__ = "orders"
+        id = sql.Column(sql.Integer, primary_key=True)
+
+    def report():
+        both = pd.concat([pd.DataFrame({"id": [1, 2]}), pd.DataFrame({"id": [3], "at": [pd.NaT]})])
+        with sql.create_engine("sqlite://").connect() as database:
+            row = database.execute(sql.text("select 1 as id, 2 as id, 'x' as id_2")).one()
+            rows = database.execute(sql.text("select 'a' as name, 1 as n union all select 'a', 2"))
+            by_name = pd.DataFrame({"name": ["a", "a"], "n": [1, 2]}).set_index("name")
+            return [both, both["id"], row, plain_json(rows), by_name, Order(id=7), {1: "a", "1": "b"}]
+
+    pairs = [{"name": "a", "n": 1}, {"name": "a", "n": 2}]
+    assert (await run(report)).value == [
+        [{"id": n, "at": None} for n in (1, 2, 3)],
+        [1, 2, 3],
+        {"id": 1, "id_3": 2, "id_2": "x"},
+        pairs,
+        pairs,
+        {"id": 7},
+        {"1": "a", "1_2": "b"},
+    ]
+
+
+async def test_an_existing_schema_can_describe_a_function():
+    properties = {
+        "day": {"type": "STRING", "required": True},
+        "for": {"type": "ARRAY", "items": [{"type": "int"}], "maxItems": "1", "nullable": True},
+        "idempotency_key": {"type": "STRING"},
+    }
+
+    @tool(parameters={"type": "OBJECT", "properties": properties})
+    def book(day: date, job: Context, **rest):
+        return [day.weekday(), job.tenant, rest]
+
+    assert as_python_tool(book).descriptor.input_schema == {
+        "type": "object",
+        "required": ["day"],
+        "properties": {
+            "day": {"type": "string"},
+            "for": {
+                "type": ["array", "null"],
+                "prefixItems": [{"type": "integer"}],
+                "items": True,
+                "maxItems": 1,
+            },
+        },
+    }
+    outcome = await run(book, {"day": "2026-01-02", "for": [1], "idempotency_key": "chosen"})
+    assert outcome.value == [4, "acme", {"for": [1], "idempotency_key": "key-1"}]
+    for schema, cause in [
+        ({"properties": {"b": {}}}, "does not take"),
+        ({"properties": {"a": {}}}, "does not require"),
+        ({"type": "text"}, "unusable"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            as_python_tool(tool(name="f", parameters=schema)(lambda a: a))
+
+
+async def test_a_function_reports_progress_is_told_to_stop_and_its_late_result_is_kept():
+    heard = []
+
+    def export(job: Context):
+        job.progress("Fetched https://crm.example/a?key=k3y")
+        job.cancellation.wait(60)
+        return job.cancelled
+
+    python = as_python_tool(export)
+    context = Context("job-1", "acme", "key-1", on_progress=heard.append)
+    async with Toolbox([python], {}, Path()) as box:
+        outcome = await box.call(Tool(descriptor=python.descriptor, rules={"timeout": 0.2}), {}, context)
+    assert (outcome.status, await outcome.late) == ("timeout", Outcome("ok", True))
+    assert heard == ["Fetched https://crm.example/a?key=[hidden]"]
+
+
+async def test_a_trusted_path_that_matches_nothing_is_named_in_the_log(caplog):
+    def get_user():
+        return {"methods": {"card_1": {"id": "card_1"}}, "email": None}
+
+    await run(get_user, trusted=["methods.*.id", "email", "method.*.id"])
+    (warning,) = caplog.messages
+    assert "method.*.id matches nothing in what get_user returned" in warning
+
+
+@pytest.mark.parametrize(
+    ("quoted", "kept"),
+    [
+        ("401 for url 'https://api.example/v1/a?appid=S3CRET&q=S3CRET'", "https://api.example/v1/a?appid="),
+        ("Max retries exceeded with url: /v1/a?key=S3CRET (Caused by a reset)", "(Caused by a reset)"),
+        ("cannot reach postgresql://ann:S3C@RET@db.example/shop", "@db.example/shop"),
+        ("404 for https://hooks.example/bot12:AAH4S3CRETx9Zk2Lq7Vb1/send", "/send"),
+        ("{'Authorization': 'Bearer S3CRET.a-b'} Basic authentication failed", "Basic authentication failed"),
+        ("the key from-env/S3CRET, or from-env%2FS3CRET, is wrong", "is wrong"),
+    ],
+)
+async def test_credentials_that_an_exception_quotes_are_hidden(quoted, kept, monkeypatch):
+    monkeypatch.setenv("BANK_API_KEY", "from-env/S3CRET")
+
+    def fetch():
+        raise OSError(quoted)
+
+    error = (await run(fetch)).error
+    assert "S3C" not in error and "RET" not in error and kept in error

@@ -70,15 +70,15 @@ def loads(text: str | bytes, **options: Any) -> Any:
 
 def dumps(value: Any, *, default: Callable[[Any], Any] | None = None, **options: Any) -> str:
     """`json.dumps`, keeping every digit."""
-    marks = _Marks(repr)
+    marks = Marks()
     hook = None if default is None else lambda part: marks.put(default(part))
     return marks.remove(json.dumps(marks.put(value), default=hook, **options))
 
 
-class _Marks:
+class Marks:
     """Carries exact numbers through an encoder that has no hook for floats, as strings with a random prefix."""
 
-    def __init__(self, digits: Callable[[ExactNumber], str]) -> None:
+    def __init__(self, digits: Callable[[ExactNumber], str] = repr) -> None:
         self._digits = digits
         self._prefix = ""
 
@@ -127,7 +127,7 @@ def canonical(value: Any) -> bytes:
 
     A number that RFC 8785 would round is written with all its digits.
     """
-    marks = _Marks(lambda exact: str(Decimal(exact.text).normalize(_UNROUNDED)))
+    marks = Marks(lambda exact: str(Decimal(exact.text).normalize(_UNROUNDED)))
     value = marks.put(value)
     try:
         text = rfc8785.dumps(value).decode()

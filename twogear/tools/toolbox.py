@@ -1,19 +1,29 @@
 """All the tools of one agent, behind one way to describe and call them."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.errors import ToolError
+from twogear.engine.paths import MissingValue, look_up
+from twogear.engine.redaction import HIDDEN, Redactor, credentials_among, without_credentials
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.servers import McpSpec
-from twogear.tools.outcome import Outcome, failed
+from twogear.faults import log
+from twogear.tools.outcome import Deadline, Outcome, failed
 from twogear.tools.python.call import call_function
 from twogear.tools.python.declaration import Context, PythonTool
+from twogear.tools.secrets import Secrets, credentials_of
+from twogear.tools.workspace import Files
 
 if TYPE_CHECKING:
     from twogear.tools.mcp.server import McpServer
+    from twogear.tools.mcp.users import PerUserServer
 
 
 @dataclass(frozen=True)
@@ -27,18 +37,40 @@ class Offer:
 class Toolbox:
     """Holds the MCP servers open while it is entered. It keeps no record, and never repeats a call."""
 
-    def __init__(self, functions: Sequence[PythonTool], servers: Mapping[str, McpSpec], folder: Path) -> None:
+    def __init__(
+        self,
+        functions: Sequence[PythonTool],
+        servers: Mapping[str, McpSpec],
+        folder: Path,
+        *,
+        secrets: Secrets | None = None,
+        files: Files | None = None,
+    ) -> None:
+        """`files` takes the images and other files that MCP tools return."""
         self._functions = list(functions)
         self._by_name = {function.descriptor.name: function for function in functions}
         self._specs, self._folder = servers, folder
-        self._servers: dict[str, McpServer] = {}
+        self._servers: dict[str, McpServer | PerUserServer] = {}
+        self._secrets, self._files = secrets or Secrets(), files
+        self._checked_paths: set[tuple[str, str]] = set()
+        configured = [each for spec in servers.values() for each in credentials_of(spec)]
+        known = dict.fromkeys([*credentials_among(os.environ), *configured], HIDDEN)
+        given = {value: shown for shown, value in self._secrets.values.items()}
+        self._for_errors = Redactor(known | given)
+        # A password like "postgres" is also ordinary data, which a result must keep.
+        self._for_results = Redactor(
+            {value: HIDDEN for value in known if len(value) >= 16}
+            | {value: shown for value, shown in given.items() if len(value) >= 8}
+        )
 
     async def __aenter__(self) -> Self:
         if not self._specs:
             return self
-        from twogear.tools.mcp.server import McpServer  # mcp is slow to import.
+        from twogear.tools.mcp.users import server_for  # mcp is slow to import.
 
-        self._servers = {name: McpServer(name, spec, self._folder) for name, spec in self._specs.items()}
+        self._servers = {
+            name: server_for(name, spec, self._folder, self._files) for name, spec in self._specs.items()
+        }
         try:
             await asyncio.gather(*(server.start() for server in self._servers.values()))
         except BaseException:
@@ -73,8 +105,61 @@ class Toolbox:
         A server that has to be restarted first gets `tool.timeout` for that too, so that no write is
         sent with only a moment left to answer.
         """
+        try:
+            filled = self._secrets.fill((tool.name,), args)
+        except ToolError as error:
+            return failed("refused", str(error))
+        if filled != args and argument_fault(filled, tool.descriptor.input_schema):
+            return failed(
+                "refused", f"A credential does not fit the schema of {tool.name}. Check its variable"
+            )
+        loop, deadline, listener = asyncio.get_running_loop(), Deadline(tool.timeout), context.on_progress
+
+        def on_progress(text: str) -> None:
+            deadline.renew()
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(listener, without_credentials(self._for_errors.text(text)))
+
+        context = replace(context, on_progress=on_progress)
+        try:
+            outcome = await self._send(tool, filled, context, deadline)
+        except asyncio.CancelledError:
+            context.cancellation.set()
+            raise
+        if outcome.status == "timeout":
+            context.cancellation.set()
+        return self._finished(tool, outcome)
+
+    async def _send(self, tool: Tool, args: dict[str, Any], context: Context, deadline: Deadline) -> Outcome:
         if tool.server is None and (function := self._by_name.get(tool.name)):
-            return await call_function(function, tool, args, context)
+            return await call_function(function, tool, args, context, deadline)
         if tool.server is not None and (server := self._servers.get(tool.server)):
-            return await server.call(tool, args, context)
+            return await server.call(tool, args, context, deadline)
         return failed("unsent", f"This worker has no tool {tool.name}. Restore it in the agent file")
+
+    def _finished(self, tool: Tool, outcome: Outcome) -> Outcome:
+        async def finish(late: asyncio.Future[Outcome]) -> Outcome:
+            return self._finished(tool, await late)
+
+        if outcome.status == "ok":
+            self._check_trusted_paths(tool, outcome.value)
+        return Outcome(
+            outcome.status,
+            self._for_results.value(outcome.value),
+            outcome.error and self._for_errors.text(outcome.error),
+            outcome.late and asyncio.ensure_future(finish(outcome.late)),
+        )
+
+    def _check_trusted_paths(self, tool: Tool, result: Any) -> None:
+        """A misspelt path would silently leave its field untrusted. Each is judged once, on a result with content."""
+        for path in tool.rules.trusted if result else ():
+            if (tool.name, path) not in self._checked_paths:
+                self._checked_paths.add((tool.name, path))
+                try:
+                    look_up(path, result)
+                except MissingValue:
+                    log.warning(
+                        "The `trusted` path %s matches nothing in what %s returned, so that field is not trusted. "
+                        "Correct the path, unless the field is optional.",
+                        *(path, tool.name),
+                    )

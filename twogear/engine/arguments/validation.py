@@ -13,6 +13,7 @@ import jsonschema_rs
 from twogear.engine import regexes
 from twogear.engine.canonical import ExactNumber, dumps
 from twogear.engine.limits import MAX_ARGUMENT_BYTES, MAX_DEPTH, too_deep
+from twogear.engine.redaction import PLACEHOLDER
 
 _EXACT_INTEGERS = 2**53
 _MOST_BYTES_FULLY_EXPLAINED = 20_000
@@ -130,8 +131,17 @@ def _errors(
     try:
         validator.validate(instance)
     except jsonschema_rs.ValidationError as first:
-        return [first] if most == 1 else list(islice(validator.iter_errors(instance), most))
+        errors = [first] if most == 1 and not _is_deferred(first) else validator.iter_errors(instance)
+        return list(islice((error for error in errors if not _is_deferred(error)), most))
     return []
+
+
+def _is_deferred(error: jsonschema_rs.ValidationError) -> bool:
+    """A placeholder need not have its credential's form. The toolbox checks the credential itself."""
+    if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.AnyOf):
+        return any(all(map(_is_deferred, branch)) for branch in error.kind.context)
+    is_about_form = error.kind.name in ("pattern", "minLength", "maxLength")
+    return is_about_form and isinstance(error.instance, str) and bool(PLACEHOLDER.search(error.instance))
 
 
 def _describe(error: Exception, whole: str) -> str:

@@ -1,5 +1,6 @@
 """The agent file's MCP servers and remote harnesses."""
 
+import re
 from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -8,11 +9,28 @@ from twogear.engine.spec.fields import Seconds, Spec
 from twogear.engine.spec.providers import Price
 
 
+class OAuthSpec(Spec):
+    """OAuth's client credentials grant: the worker signs in as itself, and renews its token."""
+
+    issuer: str = Field(pattern="^https?://")
+    """The authorization server. The secret is sent nowhere else."""
+    client_id: str = Field(min_length=1)
+    client_secret: str = Field(min_length=1, repr=False)
+    scopes: list[str] = []
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
 class McpSpec(Spec):
     command: list[str] | None = Field(default=None, min_length=1)
     env: dict[str, str] = Field(default={}, repr=False)
-    url: str | None = None
+    url: str | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
+    oauth: OAuthSpec | None = None
+    auth: str | None = None
+    """`FILE.py:FUNCTION`. It takes a call's Context, and gives the HTTP headers to send with that call."""
+    prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_.-]{0,32}$")
+    """Goes before the name of each of this server's tools."""
     timeout: Seconds = 30.0
     signed_by: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
     """An Ed25519 public key. This server's tools are held until their descriptors are signed with it."""
@@ -23,6 +41,10 @@ class McpSpec(Spec):
     def _one_transport(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("an MCP server needs exactly one of `command` and `url`")
+        if self.command and (self.auth or self.oauth):
+            raise ValueError("`auth` and `oauth` need a `url`. Give a `command` its credentials in `env`")
+        if self.auth is not None and not re.fullmatch(r".+\.py:\w+", self.auth):
+            raise ValueError("`auth` names no function. Write it like auth.py:headers_for")
         return self
 
 

@@ -12,7 +12,7 @@ import mcp_types
 from mcp import Client
 
 from twogear.tools.mcp.transport import Http, Stdio
-from twogear.tools.outcome import within
+from twogear.tools.outcome import Deadline, within
 
 _GOODBYE_SECONDS = 3.0
 
@@ -68,7 +68,7 @@ class Connection:
         self.changed_at = time.monotonic()
 
     async def relist(self, timeout: float) -> None:
-        await within(timeout, self._list())
+        await within(Deadline(timeout), self._list())
 
     async def _list(self) -> None:
         asked_at = time.monotonic()

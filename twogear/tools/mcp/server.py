@@ -6,17 +6,23 @@ import time
 from pathlib import Path
 from typing import Any, cast
 
+import httpx2
 import mcp_types
 from mcp.shared.exceptions import SessionNotFoundError
 
+from twogear.engine.arguments.amounts import as_digits
+from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.errors import Unavailable
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.servers import McpSpec
 from twogear.tools.mcp import results
+from twogear.tools.mcp.attachments import Attachments
 from twogear.tools.mcp.connection import Connection
-from twogear.tools.mcp.transport import Http, Stdio, silence_library_logs
-from twogear.tools.outcome import Outcome, Overdue, failed, timed_out, within
-from twogear.tools.python.parameters import IDEMPOTENCY_KEY, Context
+from twogear.tools.mcp.transport import EXACT, Http, Stdio, silence_library_logs
+from twogear.tools.outcome import Deadline, Outcome, Overdue, failed, within
+from twogear.tools.python.parameters import Context
+from twogear.tools.schemas import IDEMPOTENCY_KEY, takes_key
+from twogear.tools.workspace import Files
 
 LISTING_LIFE_SECONDS = 3.0
 PROBE_SECONDS = 5.0
@@ -26,9 +32,12 @@ MIN_START_SECONDS = 20.0
 
 
 class McpServer:
-    def __init__(self, name: str, spec: McpSpec, folder: Path) -> None:
+    def __init__(
+        self, name: str, spec: McpSpec, folder: Path, files: Files | None, oauth: httpx2.Auth | None
+    ) -> None:
         silence_library_logs()
         self._name, self._spec, self._folder = name, spec, folder
+        self._files, self._oauth = files, oauth
         self._connection: Connection | None = None
         self._unfinished: set[Connection] = set()
         self._refreshing: asyncio.Task[Connection | str] | None = None
@@ -49,14 +58,20 @@ class McpServer:
 
     def offered(self) -> list[tuple[Descriptor, dict[str, Any]]]:
         listing = self._connection.tools.values() if self._connection else ()
-        return [(results.descriptor_of(listed), results.hints_of(listed)) for listed in listing]
+        return [
+            (results.descriptor_of(listed, self._spec.prefix), results.hints_of(listed)) for listed in listing
+        ]
 
     async def current(self, name: str, *, fresh: bool) -> Descriptor | None:
         connection = await self._connected(time.monotonic() - (0 if fresh else LISTING_LIFE_SECONDS))
-        listed = connection.tools.get(name)
-        return results.descriptor_of(listed) if listed else None
+        listed = self._listed(connection, name)
+        return results.descriptor_of(listed, self._spec.prefix) if listed else None
 
-    async def call(self, tool: Tool, args: dict[str, Any], context: Context) -> Outcome:
+    def _listed(self, connection: Connection, name: str) -> mcp_types.Tool | None:
+        prefix = self._spec.prefix
+        return connection.tools.get(name.removeprefix(prefix)) if name.startswith(prefix) else None
+
+    async def call(self, tool: Tool, args: dict[str, Any], context: Context, deadline: Deadline) -> Outcome:
         try:
             # What the transport cannot encode would end the connection, and every call on it.
             json.dumps(args, ensure_ascii=False, allow_nan=False).encode()
@@ -69,23 +84,23 @@ class McpServer:
             return failed("unsent", str(error))
         except TimeoutError:
             return failed("unsent", f"MCP server {self._name} was not ready within {tool.timeout:g} s")
-        listed = connection.tools.get(tool.name)
+        listed = self._listed(connection, tool.name)
         if listed is None:
             connection.doubt_listing()
             return failed("unsent", f"MCP server {self._name} no longer offers {tool.name}")
         with connection.in_use():
             try:
-                result = await within(tool.timeout, _send(connection, listed, args, context))
+                result = await within(deadline, _send(connection, listed, _exact(tool, args), context))
             except Overdue:
                 # Slow or hung? The listing that must now precede the next call finds out.
                 connection.doubt_listing()
-                return timed_out(tool)
+                return deadline.missed(tool)
             except Exception as error:
                 connection.doubt_listing()
                 if isinstance(error, SessionNotFoundError):
                     connection.retire()
-                return results.outcome_of_error(tool, error, over_http=self._spec.url is not None)
-        return results.outcome_of_result(tool, listed, result)
+                return results.outcome_of_error(tool, listed, error, over_http=self._spec.url is not None)
+        return await results.outcome_of_result(tool, listed, result, Attachments(self._files, context))
 
     async def _connected(self, listed_since: float = float("-inf")) -> Connection:
         """A working connection, whose listing is no older than `listed_since` or the last doubt."""
@@ -114,7 +129,7 @@ class McpServer:
                 return old
         if self._closed:
             return "the worker is stopping. Try again once it is back"
-        transport = Stdio(self._spec, self._folder) if self._spec.command else Http(self._spec)
+        transport = Stdio(self._spec, self._folder) if self._spec.command else Http(self._spec, self._oauth)
         new = Connection(transport, max(self._spec.timeout, MIN_START_SECONDS))
         self._unfinished.add(new)
         new.task.add_done_callback(lambda _: self._unfinished.discard(new))
@@ -124,14 +139,26 @@ class McpServer:
         return new
 
 
+def _exact(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
+    """Most servers read a number as a float, so a long amount goes as text if the tool takes that."""
+    schema = tool.descriptor.input_schema
+    if (spelled := as_digits(args, schema)) is not args and argument_fault(spelled, schema) is None:
+        args = spelled
+    return dict(EXACT.put(args))
+
+
 async def _send(
     connection: Connection, listed: mcp_types.Tool, args: dict[str, Any], context: Context
 ) -> Any:
-    if results.takes_key(listed):
+    if takes_key(listed.input_schema):
         args = args | {IDEMPOTENCY_KEY: context.idempotency_key}
     meta = {IDEMPOTENCY_KEY: context.idempotency_key, "job_id": context.job_id, "tenant": context.tenant}
+
+    async def report(progress: float, total: float | None, message: str | None) -> None:
+        context.progress(message or (f"{progress:g} of {total:g}" if total else f"{progress:g}"))
+
     # The session's method sends once. Client.call_tool sends again when the server asks for input
     # or reports a header mismatch.
     return await connection.client.session.call_tool(
-        listed.name, args, meta=cast(Any, meta), allow_input_required=True
+        listed.name, args, progress_callback=report, meta=cast(Any, meta), allow_input_required=True
     )

@@ -1,5 +1,6 @@
 """The two ways to reach an MCP server, and what to tell the user when one fails."""
 
+import json
 import logging
 import os
 import shutil
@@ -7,20 +8,30 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 import anyio
 import httpx2
+from anyio.abc import ObjectSendStream
+from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCRequest
 
+from twogear.engine.canonical import Marks
+from twogear.engine.errors import ConfigError
+from twogear.engine.redaction import Redactor
 from twogear.engine.spec.servers import McpSpec
+from twogear.tools.secrets import credentials_of
 
 _STDERR_BYTES_KEPT = 16_384
 _STDERR_CHARACTERS_SHOWN = 600
+
+EXACT = Marks()
+"""The client writes numbers as floats. Exact ones are marked before it, and restored on the wire."""
 
 
 def silence_library_logs() -> None:
@@ -30,11 +41,38 @@ def silence_library_logs() -> None:
     logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 
+class _ExactRequest(JSONRPCRequest):
+    def model_dump_json(self, **options: Any) -> str:
+        return EXACT.remove(super().model_dump_json(**options))
+
+
+class _ExactClient(httpx2.AsyncClient):
+    def build_request(self, *args: Any, **options: Any) -> httpx2.Request:
+        if (body := options.pop("json", None)) is not None:
+            options["content"] = EXACT.remove(json.dumps(body, ensure_ascii=False, separators=(",", ":")))
+            options["headers"] = httpx2.Headers(options.get("headers"))
+            options["headers"].setdefault("content-type", "application/json")
+        return super().build_request(*args, **options)
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if (
+            response.status_code == 401
+            and request.method == "POST"
+            and b'"tools/call"' in request.content[:200]
+        ):
+            # The client would report a failure like any other, though this one shows that nothing ran.
+            await response.aclose()
+            raise OAuthError("it answered HTTP 401")
+        return response
+
+
 class Stdio:
     def __init__(self, spec: McpSpec, folder: Path) -> None:
         assert spec.command
         self._program, *self._arguments = spec.command
         self._env = spec.env
+        self._redactor = Redactor.hiding([*spec.env.values(), *credentials_of(spec)])
         self._folder = folder.absolute()
         self._stderr = b""
 
@@ -52,7 +90,7 @@ class Stdio:
                     stdio_client(parameters, stderr) as (incoming, outgoing),
                     _watched(incoming, on_end) as watched,
                 ):
-                    yield watched, outgoing
+                    yield watched, _Exactly(outgoing)
         finally:
             # The last words of a server that died are the ones that say why.
             with anyio.CancelScope(shield=True):
@@ -62,7 +100,7 @@ class Stdio:
         if isinstance(error, OSError) and not isinstance(error, TimeoutError):
             return f"`{self._program}` cannot be started ({error.strerror}). Install it, or correct `command`"
         cause = "did not answer" if isinstance(error, TimeoutError) else "exited, or does not speak MCP"
-        tail = _redact(self._stderr.decode(errors="replace"), [*self._env.values(), *self._secret_flags()])
+        tail = self._redactor.text(self._stderr.decode(errors="replace"))
         lines = tail[-_STDERR_CHARACTERS_SHOWN:].strip().splitlines()
         # A traceback's frames are indented; its last line is the one that names the cause.
         telling = [line for line in lines if not line.startswith((" ", "Traceback"))] or lines
@@ -77,34 +115,49 @@ class Stdio:
             return str(self._folder / self._program)
         return shutil.which(self._program, path=Path(sys.executable).parent) or self._program
 
-    def _secret_flags(self) -> list[str]:
-        """The values of arguments like `--token X` and `--api-key=X`, and passwords in URLs."""
-        words = [word for argument in self._arguments for word in argument.split("=", 1)]
-        telltales = ("key", "token", "secret", "password")
-        flagged = [
-            value
-            for flag, value in pairwise(words)
-            if any(telltale in flag.lower() for telltale in telltales)
-        ]
-        return flagged + [secret for word in self._arguments for secret in _url_secrets(word)]
-
     def _keep_stderr_tail(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb", buffering=0) as pipe:
             while chunk := pipe.read(65_536):
                 self._stderr = (self._stderr + chunk)[-_STDERR_BYTES_KEPT:]
 
 
+class _Exactly(ObjectSendStream[SessionMessage]):
+    def __init__(self, outgoing: Any) -> None:
+        self._outgoing = outgoing
+
+    async def send(self, item: SessionMessage) -> None:
+        if isinstance(request := item.message, JSONRPCRequest):
+            exact = _ExactRequest.model_construct(request.model_fields_set, **dict(request))
+            item = SessionMessage(exact, item.metadata)
+        await self._outgoing.send(item)
+
+    async def aclose(self) -> None:
+        await self._outgoing.aclose()
+
+
+def oauth_of(name: str, spec: McpSpec) -> httpx2.Auth | None:
+    if not (spec.oauth and spec.url):
+        return None
+    try:
+        return ClientCredentialsAuth(spec.url, **spec.oauth.model_dump())
+    except (ValueError, OAuthError):
+        raise ConfigError(
+            f"MCP server {name}: OAuth cannot use its `url` or `issuer`. Give https addresses with no password"
+        ) from None
+
+
 class Http:
-    def __init__(self, spec: McpSpec) -> None:
+    def __init__(self, spec: McpSpec, oauth: httpx2.Auth | None) -> None:
         assert spec.url is not None
         self._url = spec.url
-        self._headers = spec.headers
+        self._headers, self._oauth = spec.headers, oauth
         self._last_status = 0
 
     @asynccontextmanager
     async def open(self, on_end: Callable[[], None]) -> AsyncIterator[Any]:
-        client = httpx2.AsyncClient(
+        client = _ExactClient(
             headers=self._headers,
+            auth=self._oauth,
             timeout=httpx2.Timeout(None, connect=10),
             # Idle connections are dropped before a server would drop them (commonly after 5 s):
             # a write sent down a closing connection would have an unknown outcome.
@@ -129,8 +182,10 @@ class Http:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             return "its `url` is not an HTTP address. Write one like https://host/mcp"
         host = parts.netloc.rpartition("@")[2]
+        if isinstance(error, OAuthError):
+            return f"signing in for {host} failed ({error.error_code or error.reason}). Check `oauth`"
         if self._last_status in (401, 403):
-            return f"{host} answered HTTP {self._last_status}. Check the credentials in `headers`"
+            return f"{host} answered HTTP {self._last_status}. Check the credentials in `headers`, `oauth` or `auth`"
         if self._last_status >= 300:
             return f"{host} answered HTTP {self._last_status}. Check the server, and the path in `url`"
         if isinstance(error, TimeoutError):
@@ -161,18 +216,3 @@ async def _watched(incoming: Any, on_end: Callable[[], None]) -> AsyncIterator[A
             tasks.start_soon(relay)
             yield receiver
             tasks.cancel_scope.cancel()
-
-
-def _url_secrets(word: str) -> list[str]:
-    try:
-        parts = urlsplit(word[word.find("://") + 1 :] if "://" in word else "")
-    except ValueError:
-        return []
-    return [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
-
-
-def _redact(text: str, secrets: list[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= 4:  # Shorter values are settings like "1", found all over any text.
-            text = text.replace(secret, "[hidden]")
-    return text

@@ -1,108 +1,44 @@
 """Runs one call of a Python tool."""
 
 import asyncio
-import base64
 import contextlib
 import contextvars
-import dataclasses
 import inspect
-import math
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
-from enum import Enum
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
-
 from twogear.engine.errors import ToolError
-from twogear.engine.limits import MAX_DEPTH
 from twogear.engine.spec.catalog import Tool
-from twogear.tools.outcome import Outcome, Overdue, failed, is_harmless, timed_out, within
+from twogear.tools.outcome import Deadline, Outcome, Overdue, failed, is_harmless, within
 from twogear.tools.python.declaration import Context, PythonTool
-
-# Python refuses to write an integer of more than 4,300 decimal digits.
-_MAX_INTEGER_BITS = 14_000
+from twogear.tools.values import plain_json
 
 
-def plain_json(value: Any) -> Any:
-    """Never raises: the tool has run, and a result that is hard to write down must not hide that."""
-    return _convert(value, set())
-
-
-def _convert(value: Any, ancestors: set[int]) -> Any:
-    kind = type(value)
-    if value is None or kind is str or kind is bool:
-        return value
-    if kind is int:
-        return value if value.bit_length() <= _MAX_INTEGER_BITS else hex(value)
-    if kind is float:
-        if math.isfinite(value):
-            return value
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if id(value) in ancestors:
-        return "[circular reference]"
-    if len(ancestors) >= MAX_DEPTH:
-        return "[nested too deeply]"
-    ancestors.add(id(value))
+async def call_function(
+    python: PythonTool, tool: Tool, args: dict[str, Any], context: Context, deadline: Deadline
+) -> Outcome:
+    threads: list[asyncio.Future[Any]] = []
     try:
-        simple = _simplify(value)
-        if isinstance(simple, dict):
-            return {_key(key): _convert(part, ancestors) for key, part in simple.items()}
-        if isinstance(simple, list):
-            return [_convert(part, ancestors) for part in simple]
-        return _convert(simple, ancestors)
-    except Exception:
-        return f"[{kind.__name__} that cannot be written as JSON]"
-    finally:
-        ancestors.remove(id(value))
-
-
-def _simplify(value: Any) -> Any:
-    """One step towards JSON. The parts of what it returns may need more."""
-    if isinstance(value, dict | list):
-        return value
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, bytes | bytearray | memoryview):
-        try:
-            return bytes(value).decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
-    if isinstance(value, BaseModel):
-        try:
-            return value.model_dump(mode="json", by_alias=True, warnings=False)
-        except ValueError:
-            return value.model_dump(by_alias=True, warnings=False)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping) or hasattr(value, "keys"):  # Database rows are seldom Mappings.
-        return dict(value)
-    if isinstance(value, Set):
-        return sorted(value, key=repr)
-    if isinstance(value, tuple | deque | range | ValuesView | Iterator):
-        return list(value)
-    if hasattr(value, "tolist"):  # Arrays and their scalars.
-        return value.tolist()
-    for base in (float, int):
-        if isinstance(value, base):
-            return base(value)
-    return to_jsonable_python(value, fallback=str)
-
-
-def _key(key: Any) -> str:
-    return key if type(key) is str else str(plain_json(key))
-
-
-async def call_function(python: PythonTool, tool: Tool, args: dict[str, Any], context: Context) -> Outcome:
-    try:
-        return await within(tool.timeout, _run(python, tool, args, context))
+        return await within(deadline, _run(python, tool, args, context, threads))
     except Overdue:
-        return timed_out(tool)
+        if not threads or threads[0].done():
+            return deadline.missed(tool)
+        late: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def deliver(thread: asyncio.Future[Any]) -> None:
+            if not late.done():
+                ended = thread.result()
+                late.set_result(ended if isinstance(ended, Outcome) else deadline.missed(tool))
+
+        threads[0].add_done_callback(deliver)
+        return replace(deadline.missed(tool), late=late)
 
 
-async def _run(python: PythonTool, tool: Tool, args: dict[str, Any], context: Context) -> Outcome:
+async def _run(
+    python: PythonTool, tool: Tool, args: dict[str, Any], context: Context, threads: list[asyncio.Future[Any]]
+) -> Outcome:
     try:
         positional, keywords = python.parameters.bind(args, context)
     except (Exception, SystemExit) as error:
@@ -118,7 +54,11 @@ async def _run(python: PythonTool, tool: Tool, args: dict[str, Any], context: Co
             return _outcome_of(error, tool)
 
     try:
-        started = start() if inspect.iscoroutinefunction(python.function) else await _in_thread(start)
+        if inspect.iscoroutinefunction(python.function):
+            started = start()
+        else:
+            threads.append(_in_thread(start))
+            started = await asyncio.shield(threads[0])
         return started if isinstance(started, Outcome) else Outcome("ok", plain_json(await started))
     except GeneratorExit:
         raise

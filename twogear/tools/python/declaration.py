@@ -97,6 +97,7 @@ class _Declaration:
     name: str | None = None
     description: str | None = None
     rules: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -112,24 +113,38 @@ class PythonTool:
 def tool(function: Function, /) -> Function: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, **rules: Any
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parameters: dict[str, Any] | None = None,
+    **rules: Any,
 ) -> Callable[[Function], Function]: ...
 def tool(
-    function: Any = None, /, *, name: str | None = None, description: str | None = None, **rules: Any
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parameters: dict[str, Any] | None = None,
+    **rules: Any,
 ) -> Any:
     """Declares a function as a tool. The keywords are the keys of a `tools` entry in the agent file.
 
-    The schema comes from the type hints and the description from the docstring. Calling the
-    function directly works as before, and passes no gate.
+    The schema comes from the type hints, unless `parameters` gives a JSON Schema, and the description
+    from the docstring. Calling the function directly works as before, and passes no gate.
     """
     _check_rules(rules)
+    if not isinstance(parameters, dict | None):
+        raise ConfigError(
+            "@tool(parameters): this is no JSON Schema. Give a dict, such as Model.model_json_schema()"
+        )
 
     def declare(function: Function) -> Function:
         if not callable(function):
             raise ConfigError(f"@tool takes keywords only. Write @tool(name={function!r})")
         # A wrapper carries the mark, so one function or bound method can be declared more than once.
         declared = _wrap(function)
-        setattr(declared, _MARK, _Declaration(name, description, rules))
+        setattr(declared, _MARK, _Declaration(name, description, rules, parameters))
         return cast(Function, declared)
 
     return declare if function is None else declare(function)
@@ -144,7 +159,7 @@ def as_python_tool(function: Callable[..., Any]) -> PythonTool:
     written = inspect.unwrap(function)
     if inspect.isgeneratorfunction(written) or inspect.isasyncgenfunction(written):
         raise ConfigError(f"tool {name} is a generator, so calling it would run nothing. Return a list")
-    parameters = Parameters(function, name)
+    parameters = Parameters(function, name, declaration.parameters)
     description = declaration.description or inspect.getdoc(getattr(written, "func", function)) or ""
     descriptor = Descriptor(name=name, description=description, input_schema=parameters.schema)
     return PythonTool(function, descriptor, dict(declaration.rules), parameters)
@@ -189,7 +204,7 @@ def _check_rules(rules: dict[str, Any]) -> None:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            keys = ", ".join(["name", "description", *ToolRules.model_fields])
+            keys = ", ".join(["name", "description", "parameters", *ToolRules.model_fields])
             raise ConfigError(f"@tool has no key `{key}`. Use one of: {keys}") from None
         cause = problem["msg"].removeprefix("Value error, ")
         raise ConfigError(f"@tool({key}): {cause}") from None

@@ -13,10 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from twogear.engine.arguments.amounts import as_digits
+from twogear.engine.arguments.validation import schema_fault
+from twogear.engine.canonical import holds_exact_number
 from twogear.engine.errors import ConfigError, ToolError
+from twogear.tools.schemas import IDEMPOTENCY_KEY, input_schema, takes_key
 
-IDEMPOTENCY_KEY = "idempotency_key"
-"""A parameter of this name is filled in by Twogear, and hidden so that no planner can choose it."""
 MAX_PROGRESS_CHARACTERS = 500
 
 
@@ -55,14 +57,23 @@ class _UntitledSchema(GenerateJsonSchema):
 
 
 class Parameters:
-    def __init__(self, function: Callable[..., Any], tool_name: str) -> None:
-        self._all = list(inspect.signature(function).parameters.values())
+    def __init__(
+        self, function: Callable[..., Any], tool_name: str, given: dict[str, Any] | None = None
+    ) -> None:
+        """`given` is a JSON Schema to show in place of the one that the type hints make."""
+        written = list(inspect.signature(function).parameters.values())
+        self._all = [each for each in written if given is None or each.kind is not each.VAR_KEYWORD]
+        self._takes_rest = len(self._all) < len(written)
+        self._rest_takes_key = self._takes_rest and takes_key(given or {})
         self._for_context: set[str] = set()
+        self._floats: set[str] = set()
         fields: dict[str, Any] = {}
         for parameter in self._all:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise ConfigError(f"tool {tool_name}: `{parameter}` has no schema. Name each parameter")
             hint = _hint(function, parameter, tool_name)
+            if hint in (float, float | None):
+                self._floats.add(parameter.name)
             if hint in (Context, Context | None):
                 self._for_context.add(parameter.name)
             elif parameter.name != IDEMPOTENCY_KEY:
@@ -85,11 +96,41 @@ class Parameters:
             part.setdefault("additionalProperties", False)
         some_are_open = any(part["additionalProperties"] for part in nested)
         self._extra: Literal["forbid"] | None = None if some_are_open else "forbid"
+        self._hinted_schema = self.schema
+        if given is not None:
+            self.schema = self._checked(input_schema(given), tool_name)
+
+    def _checked(self, schema: dict[str, Any], tool_name: str) -> dict[str, Any]:
+        if fault := schema_fault(schema):
+            raise ConfigError(f"tool {tool_name}: `parameters` is unusable: {fault}. Correct the schema")
+        if schema.setdefault("type", "object") != "object":
+            raise ConfigError(
+                f"tool {tool_name}: `parameters` must describe an object. Set its type to object"
+            )
+        for name in () if self._takes_rest else schema.get("properties", ()):
+            if name not in self._hinted_schema["properties"]:
+                raise ConfigError(
+                    f"tool {tool_name}: `parameters` has `{name}`, which the function does not take. "
+                    "Add that parameter, or **arguments"
+                )
+        for name in self._hinted_schema.get("required", ()):
+            if name not in schema.get("required", ()):
+                raise ConfigError(
+                    f"tool {tool_name}: the function needs `{name}`, which `parameters` does not require. "
+                    "Require it, or give it a default"
+                )
+        return schema
 
     def bind(self, args: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments. Raises ToolError if the function's types refuse `args`."""
-        checked = self._validate(args)
         positional, keywords = [], {}
+        if self._takes_rest:
+            named = {parameter.name for parameter in self._all}
+            keywords = {name: value for name, value in args.items() if name not in named}
+            args = {name: value for name, value in args.items() if name in named}
+        if self._rest_takes_key:
+            keywords[IDEMPOTENCY_KEY] = context.idempotency_key
+        checked = self._validate(as_digits(args, self._hinted_schema))
         for parameter in self._all:
             value: Any
             if parameter.name in self._for_context:
@@ -98,6 +139,8 @@ class Parameters:
                 value = context.idempotency_key
             elif parameter.name in args or parameter.default is parameter.empty:
                 value = getattr(checked, _field_name(parameter))
+                if parameter.name not in self._floats:
+                    value = _unrounded(value, args.get(parameter.name))
             else:
                 declared = isinstance(parameter.default, FieldInfo)
                 value = getattr(checked, _field_name(parameter)) if declared else parameter.default
@@ -119,6 +162,13 @@ class Parameters:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, part['loc']))}: {part['msg']}" for part in error.errors())
             raise ToolError(f"Invalid arguments. {'; '.join(problems)}") from None
+
+
+def _unrounded(checked: Any, given: Any) -> Any:
+    """Pydantic reads each number as a float. What it left as plain JSON is passed with all its digits."""
+    if holds_exact_number(given) and repr(checked) == repr(json.loads(json.dumps(given))):
+        return given
+    return checked
 
 
 def _whole_if_equal(text: str) -> float | int:
