@@ -17,7 +17,7 @@ from twogear.engine.errors import ConfigError
 app = typer.Typer()
 
 _STARTER_FILES = ("agent.yaml", "tools.py", "examples.jsonl")
-_GITIGNORE = b"# Twogear's local state holds an API key.\n.twogear/\n__pycache__/\n"
+_GITIGNORE = b"# Twogear's local state and .env hold keys.\n.twogear/\n.env\n__pycache__/\n"
 
 
 @app.command()
@@ -94,6 +94,9 @@ def _write(folder: Path, makers: dict[str, Callable[[], bytes]], gitignore: byte
             with (folder / name).open("xb") as file:
                 written.append(folder / name)
                 file.write(content)
+        if ".gitignore" not in contents and b".env" not in (folder / ".gitignore").read_bytes().split():
+            with (folder / ".gitignore").open("ab") as ignored:
+                ignored.write(b"\n" + gitignore)
     except BaseException as error:
         with suppress(OSError):  # Half an agent would only make the next attempt fail.
             for path in written:
