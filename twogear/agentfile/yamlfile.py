@@ -214,8 +214,8 @@ class _Builder:
         """Unquoted values that are valid YAML, but cannot be what their writer meant."""
         if node.style:
             return
-        if node.value[:1].isspace():
-            raise self._wrong(node, _special_space(node.value[0]))
+        if space := re.match(r"(?:[\w-]+:)?([^\S \t\n])", node.value):
+            raise self._wrong(node, _special_space(space[1]))
         if re.fullmatch("[‘“„].*[’”“]", node.value):
             raise self._wrong(node, "YAML does not take curly quotes for quotes. Type straight ones")
         end = node.end_mark

@@ -140,7 +140,9 @@ def _table_rows(
 def _csv_rows(content: str, columns: _Columns) -> Rows:
     if not content.strip():
         return
-    lines = content.split("\n")
+    lines = content.rstrip("\n").split("\n")
+    if lines[-1] == "```":  # The end of a Markdown fence, whose start passes for a title.
+        lines.pop()
     readings = [
         (index, delimiter, cells)
         for index, text in enumerate(lines[:_MAX_TITLE_ROWS])
