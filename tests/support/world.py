@@ -128,9 +128,8 @@ class World:
             "refund": {"risk": "high"} | (refund or {}),
             "find_refund": {"risk": "low", "effect": "read"},
         }
-        system2 = (
-            None if planner is False else {"model": "scripted", "base_url": self.llm.url} | (planner or {})
-        )
+        scripted = {"model": "scripted", "base_url": self.llm.url, "price": {"input": 0, "output": 0}}
+        system2 = None if planner is False else scripted | (planner or {})
         tools = [*self.bank.functions(), listed | (rules or {})] if functions is None else functions
         defaults = {"system1": {"mode": "off"}, "system2": system2, "tools": tools, "folder": self.folder}
         return twogear.Agent(self.name, **defaults | sections)
