@@ -1,4 +1,4 @@
-"""What the step benchmark compares Twogear with. These modules run in an environment of their own."""
+"""What the step benchmark compares Twogear with. These modules run in environments of their own."""
 
 REQUIREMENTS = (
     "pydantic-ai-slim[temporal,openai]==2.82.0",
@@ -8,3 +8,4 @@ REQUIREMENTS = (
     "langgraph-checkpoint-postgres==3.2.0",
     "psycopg[binary,pool]==3.3.11",
 )
+DBOS_REQUIREMENTS = ("dbos==3.9.0",)

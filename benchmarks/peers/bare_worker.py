@@ -1,4 +1,4 @@
-"""The floor: a Temporal workflow that runs one activity a step, and decides and audits nothing."""
+"""The floor: one Temporal activity a step, perhaps after a local one. It decides and audits nothing."""
 
 import asyncio
 import os
@@ -17,12 +17,19 @@ async def call(job: str, number: int) -> int:
     return await record(job, number)
 
 
+@activity.defn
+async def think() -> None:
+    pass
+
+
 @workflow.defn(name="job")
 class Job:
     @workflow.run
-    async def run(self, goal: str) -> str:
+    async def run(self, goal: str, variant: str) -> str:
         job, steps = read_goal(goal)
         for number in range(steps):
+            if variant == "with_local":
+                await workflow.execute_local_activity(think, start_to_close_timeout=timedelta(minutes=1))
             await workflow.execute_activity(
                 call, args=[job, number], start_to_close_timeout=timedelta(minutes=1)
             )
@@ -31,7 +38,7 @@ class Job:
 
 async def main() -> None:
     client = await Client.connect(os.environ["TEMPORAL_ADDRESS"])
-    async with Worker(client, task_queue="bare_worker", workflows=[Job], activities=[call]):
+    async with Worker(client, task_queue="bare_worker", workflows=[Job], activities=[call, think]):
         print("ready", flush=True)
         await asyncio.Future()
 
