@@ -1,49 +1,30 @@
 """The console over HTTP: who gets in, what each route lets them reach, and what it finds and exports."""
 
-import csv
-import html
-import io
 import json
 import re
 from contextlib import closing
 
-import httpx2
 import pytest
 
+from tests.support.browsing import Browser
 from tests.support.commands import Shell
 from tests.support.post_room import MARKUP, PARCEL, calling, post_room
 from tests.support.world import KEY, World
 from twogear.api import console
 from twogear.api.console import jobs as jobs_page
 from twogear.launch.stack import LocalStack
-from twogear.store import browsing
+from twogear.store.reporting import search
 
-OPEN = {("GET", "/static/{name}"), ("GET", "/sign-in"), ("POST", "/sign-in")}
+OPEN = {
+    ("GET", "/static/{name}"),
+    ("GET", "/sign-in"),
+    ("POST", "/sign-in"),
+    ("GET", "/sign-in/company"),
+    ("GET", "/sign-in/callback"),
+}
 ROUTES = {
     (method, route.path) for each in console.ROUTERS for route in each.routes for method in route.methods
 }
-
-
-class Browser(httpx2.Client):
-    def __init__(self, url, key=None):
-        super().__init__(base_url=url, trust_env=False, timeout=60)
-        if key:
-            assert self.post("/sign-in", data={"key": key}).status_code == 303
-            self.csrf = re.search(r'name="csrf" value="(\w+)"', self.get("/").text)[1]
-
-    def submit(self, path, **form):
-        return self.post(path, data={"csrf": self.csrf} | form)
-
-    def signed_in(self):
-        return self.get("/jobs").status_code == 200
-
-    def listed(self, path="/jobs", **query):
-        page = self.get(path, params=query or None).text
-        older = re.search(r'rel="next" href="([^"]+)"', page)
-        return re.findall(r'<td><a href="/jobs/([^"]+)"', page), older and html.unescape(older[1])
-
-    def table(self, path):
-        return list(csv.DictReader(io.StringIO(self.get(path).content.decode("utf-8-sig"), newline="")))
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +48,13 @@ def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
     form = {"action": "approve", "tool": "", "what": "tool:ship", "tenant": "owner", "goal": "Hello"}
     as_other = {
         ("GET", "/"): 200,
-        ("GET", "/inbox/changes"): 404,
+        ("GET", "/inbox"): 200,
+        ("GET", "/live"): 200,
+        ("GET", "/calls"): 200,
+        ("GET", "/calls.csv"): 200,
+        ("GET", "/learning"): 200,
+        ("GET", "/labels"): 200,
+        ("POST", "/labels/{decision}"): 404,
         ("GET", "/inbox/{item_id}"): 404,
         ("POST", "/inbox/{item_id}"): 404,
         ("GET", "/jobs"): 200,
@@ -83,14 +70,14 @@ def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
         ("GET", "/overview"): 200,
         ("POST", "/overview/halt"): 403,
         ("POST", "/overview/resume"): 403,
-        ("POST", "/overview/models"): 422,
+        ("POST", "/learning"): 422,
         ("POST", "/sign-out"): 303,
     }
     assert as_other.keys() == ROUTES - OPEN
     before = room.sql("SELECT count(*) FROM audit WHERE tenant = 'owner'")
 
     for (method, route), status in as_other.items():
-        path = route.format(**names) + f"?shown={item}&add=1&q=secret"
+        path = route.format(**names) + "?q=job"
         refused = stranger.request(method, path, data=form if method == "POST" else None)
         assert refused.status_code == (200 if route == "/" else 401), route
         assert method == "POST" or 'name="key"' in refused.text
@@ -123,10 +110,10 @@ def test_roles_apply_and_the_first_answer_counts(room):
     job = client.run(calling("refund", order_id="A-7", cents=5))
     path = f"/inbox/{job.pending[0].id}"
 
-    assert "Only a key with the role" in clerk.get(path).text
+    assert "Only someone with the role" in clerk.get(path).text
     assert clerk.submit(path, action="approve").status_code == 403
     assert clerk.submit("/overview/halt", what="everything").status_code == 403
-    assert clerk.submit("/overview/models", action="rollback").status_code == 403
+    assert clerk.submit("/learning", action="retrain").status_code == 403
     assert (
         clerk.submit("/review").status_code == clerk.submit(f"/review/{job.id}", tool="").status_code == 403
     )
@@ -134,14 +121,14 @@ def test_roles_apply_and_the_first_answer_counts(room):
     assert finance.submit(path, action="reject", reason="No").status_code == 303
     late = finance.submit(path, action="approve")
     assert (late.status_code, "already decided" in late.text) == (409, True)
-    assert finance.get(path).headers["location"] == f"/jobs/{job.id}"
+    assert "Rejected by fay" in finance.get(path).text
 
 
 def test_an_unknown_outcome_is_resolved(room, monkeypatch):
-    client, browser = join(room, "fay", "finance", tenant="doubt")
+    client, (_, browser) = room.person("desk", tenant="doubt"), join(room, "fay", "finance", tenant="doubt")
     monkeypatch.setattr(room.bank, "after", lambda: 1 / 0)
     job = client.run(calling("refund", order_id="A-8", cents=5))
-    client.approve(job.pending[0].id)
+    room.person("gus", "finance", tenant="doubt").approve(job.pending[0].id)
     (item,) = client.wait(job.id).pending
 
     assert item.idempotency_key in browser.get("/").text
@@ -154,7 +141,7 @@ def test_an_escalation_is_answered_with_a_call_from_the_tools_form(world):
     client, browser = join(post_room(world, planner=False), "ann", tenant="default")
     job = client.run("Where is it?")
     path = f"/inbox/{job.pending[0].id}"
-    (field,) = re.findall(r'name="(arg-\w+)"', browser.get(path, params={"tool": "find_refund"}).text)
+    (field,) = re.findall(r'name="(arg-\w+)"', browser.get(path, params={"call": "find_refund"}).text)
 
     assert browser.submit(path, action="call", tool="get_order", **{field: "12"}).status_code == 303
     browser.submit(f"/inbox/{client.wait(job.id).pending[0].id}", action="answer", text="Here.")
@@ -236,7 +223,7 @@ def test_jobs_are_found_paged_and_exported_as_text(room, monkeypatch):
 
     monkeypatch.setattr(jobs_page, "_PAGE", 4)
     monkeypatch.setattr(jobs_page, "_EXPORTED_AT_ONCE", 4)
-    monkeypatch.setattr(browsing, "SEARCHED_AT_ONCE", 4)
+    monkeypatch.setattr(search, "SEARCHED_AT_ONCE", 4)
     newest, older = browser.listed()
     assert (newest, browser.listed(older)) == (["j5", "j4", "j3", "j2"], (["j1", "j0"], None))
     nothing, older = browser.listed(q="hyperlink")

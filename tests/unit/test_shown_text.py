@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from twogear.api.console import forms, spreadsheet, text
+from twogear.api import spreadsheet
+from twogear.api.console import forms, text
 from twogear.cli import terminal
 from twogear.cli.timeline import call_text
 from twogear.engine.errors import InvalidRequest
@@ -78,6 +79,6 @@ def test_a_form_follows_references_and_gives_back_only_changes_in_their_types():
         "cents": 2**60 + 1,
         "gift": None,
     }
-    for wrong in ("1,900", "NaN", "1e999"):
-        with pytest.raises(InvalidRequest, match="cents is not a number"):
+    for wrong in ("1,900", "NaN", "1e999", "20.00", "2e3", "$20"):
+        with pytest.raises(InvalidRequest, match="cents takes a whole number"):
             typing(cents=wrong)

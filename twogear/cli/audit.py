@@ -3,13 +3,17 @@
 import json
 import sys
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from twogear.cli.insight import moment
 from twogear.cli.options import AgentPath, AsJson, JobId, client
-from twogear.cli.terminal import one_line, say, say_json, tell
+from twogear.cli.terminal import one_line, say, say_json, say_table, tell
+from twogear.cli.timeline import call_text
+from twogear.engine.canonical import dumps
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -37,7 +41,56 @@ def show(job_id: OptionalJob = None, agent: AgentPath = None, as_json: AsJson = 
                 )
             )
             if record.content:
-                say(f"      {one_line(json.dumps(record.content, ensure_ascii=False), 300)}")
+                say(f"      {one_line(dumps(record.content, ensure_ascii=False), 300)}")
+
+
+class _Source(StrEnum):
+    system1 = "system1"
+    system2 = "system2"
+    code = "code"
+    human = "human"
+    external = "external"
+
+
+@app.command()
+def calls(
+    tool: Annotated[str | None, typer.Option(help="Only calls of this tool.")] = None,
+    approved_by: Annotated[str | None, typer.Option(help="A key's name, or a person's address.")] = None,
+    source: Annotated[_Source | None, typer.Option(help="Who proposed the call.")] = None,
+    outcome: Annotated[
+        str | None, typer.Option(help="Such as ok, failed, unknown, blocked or rejected.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help="7d, 12h, 30m, a date or a time.")] = None,
+    until: Annotated[str | None, typer.Option(help="The same. A date takes in that whole day.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV for a spreadsheet.")] = False,
+    agent: AgentPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """List calls, newest first: who proposed and approved each, and what came of it."""
+    if as_csv and as_json:
+        raise ConfigError("Give --csv or --json, not both.")
+    wanted: dict[str, Any] = {"tool": tool, "approved_by": approved_by, "outcome": outcome}
+    wanted |= {"source": source and source.value, "since": moment("--since", since)}
+    wanted["until"] = moment("--until", until, end_of_day=True)
+    stdout = sys.stdout.buffer
+    with client(agent) as twogear:
+        found = twogear.audit_calls(**wanted, csv=stdout if as_csv else None)
+    if as_csv:
+        return
+    if as_json:
+        say_json(found)
+        return
+    rows = (
+        (
+            *(f"{call.at.astimezone():%Y-%m-%d %H:%M}", call.job, call.seq, call.source),
+            *(", ".join(call.approved_by) or None, call.outcome),
+            f"{call.tool} (erased)" if call.args is None else one_line(call_text(call.tool, call.args), 100),
+        )
+        for call in found
+    )
+    say_table(
+        ("WHEN", "JOB", "RECORD", "SOURCE", "APPROVED BY", "OUTCOME", "CALL"), rows, empty="No call matches."
+    )
 
 
 def _verify_file(file: Path, public_key: str | None) -> "Verification":

@@ -105,14 +105,20 @@ def replay(
     raise typer.Exit(1 if check and failed else 0)
 
 
-def _moment(text: str) -> datetime:
+def moment(option: str, text: str | None, *, end_of_day: bool = False) -> datetime | None:
+    """A date or a time with no zone is local."""
+    if text is None:
+        return None
     try:
         if ago := re.fullmatch(r"(\d+)([mhd])", text):
             unit = {"m": "minutes", "h": "hours", "d": "days"}[ago[2]]
             return datetime.now(UTC) - timedelta(**{unit: int(ago[1])})
-        return datetime.fromisoformat(text).astimezone()
+        whole_day = end_of_day and len(text) <= len("2030-01-31")
+        return (datetime.fromisoformat(text) + timedelta(days=whole_day)).astimezone()
     except (ValueError, OverflowError):
-        raise ConfigError(f"--since {text!r} is no time. Write it like 7d, 12h, 30m or 2030-01-31.") from None
+        raise ConfigError(
+            f"{option} {text!r} is no time. Write it like 7d, 12h, 30m or 2030-01-31."
+        ) from None
 
 
 def _usd(amount: float | None) -> str:
@@ -154,7 +160,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Show who decides, how fast, at what cost, and what that saves."""
-    start = None if since is None else _moment(since)
+    start = moment("--since", since)
     with client(agent) as twogear:
         figures = twogear.report(since=start)
     if as_json:

@@ -1,4 +1,4 @@
-"""What `replay`, `report` and `playbook propose` return."""
+"""What `audit calls`, `replay`, `report` and `playbook propose` return."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -6,6 +6,27 @@ from typing import Any, Literal
 from twogear.schemas.api import View
 
 ChangeKind = Literal["decision", "choice", "step", "verdict"]
+CallOutcome = Literal[
+    "ok", "failed", "unknown", "blocked", "rejected", "expired", "cancelled", "waiting", "running"
+]
+
+
+class CallRecord(View):
+    """A call that came before the gate, whether it ran or not."""
+
+    job: str
+    tool: str | None
+    """None if it named a tool that does not exist."""
+    args: dict[str, Any] | None
+    """None once they are erased."""
+    source: str
+    approved_by: list[str]
+    """Everyone who approved these very arguments."""
+    outcome: CallOutcome
+    at: datetime
+    """When the gate last judged it."""
+    seq: int
+    """That verdict's place among the job's records."""
 
 
 class Change(View):
@@ -63,6 +84,12 @@ class Report(View):
     cost_per_successful_job_usd: float | None
     overrides: Overrides
     avoided: Avoided
+    unpriced_llm_calls: int = 0
+    """Those whose price is not known. They add nothing to `cost_usd`, which is then a lower bound."""
+    held: dict[str, int] = {}
+    """Jobs that are held just now, by reason."""
+    events: dict[str, int] = {}
+    """How often jobs waited, were steered, were retried and so on."""
 
 
 class Evidence(View):

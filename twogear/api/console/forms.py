@@ -1,12 +1,12 @@
 """A form from a tool's schema, and the typed arguments that come back from it."""
 
-import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from twogear.engine.canonical import version_of
+from twogear.engine.canonical import loads, version_of
 from twogear.engine.errors import InvalidRequest
 from twogear.engine.invisible import exact_json, reveal
 from twogear.engine.limits import MAX_DEPTH, too_deep
@@ -33,6 +33,7 @@ class Field:
     hint: str
     options: dict[str, str]
     """For a choice: each value as JSON, and how it reads."""
+    whole: bool
 
     @property
     def key(self) -> str:
@@ -96,7 +97,15 @@ def _field(name: str, schema: dict[str, Any], required: bool, value: Any) -> Fie
     terms = ", ".join(filter(None, [hint, *limits]))
     about = str(schema.get("description", "")).strip().rstrip(".")
     sentences = (about, terms[:1].upper() + terms[1:], "" if required else "Optional")
-    return Field(name, control, text, required, " ".join(f"{each}." for each in sentences if each), options)
+    return Field(
+        name,
+        control,
+        text,
+        required,
+        " ".join(f"{each}." for each in sentences if each),
+        options,
+        kind == "integer",
+    )
 
 
 def fields_of(schema: dict[str, Any], args: Mapping[str, Any]) -> list[Field]:
@@ -116,7 +125,7 @@ def _finite(text: str) -> float:
 
 def parse_json(text: str, problem: str) -> Any:
     try:
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        value = loads(text, parse_constant=_finite)
     except (ValueError, RecursionError):
         raise InvalidRequest(problem) from None
     if too_deep(value):
@@ -129,6 +138,11 @@ def _value(field: Field, typed: str) -> Any:
         return typed or None
     if not typed.strip():
         return None
+    # To a schema 20.00 is a whole number. To whoever typed it into `cents`, it is twenty dollars.
+    if field.control == "number" and field.whole and not re.fullmatch(r"\s*-?(0|[1-9][0-9]*)\s*", typed):
+        raise InvalidRequest(
+            f"{field.name} takes a whole number, such as 1900, with no point, comma or unit."
+        )
     if field.control == "number":
         return parse_json(typed, f"{field.name} is not a number. Write it like 1900 or 19.5, with no unit.")
     return parse_json(typed, f'{field.name} is not JSON. Write it like "text", [1, 2] or {{"key": true}}.')

@@ -1,161 +1,119 @@
-"""The inbox: what waits for a person, and their answers."""
+"""The inbox: a list of what waits for a person, the open card, and their answers."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
-from fastapi import Query, Response
+from fastapi import Depends, Query, Response
 
-from twogear.api.console import forms, timeline
-from twogear.api.console.pages import by_script, go_to, page_router
+from twogear.api.console import cards, forms
+from twogear.api.console.pages import address, go_to, page_router
 from twogear.api.console.text import segment
 from twogear.api.console.visit import Visit, Visitor
-from twogear.api.console.words import say
 from twogear.api.native.jobs import NewAnswer, answer_item
-from twogear.api.service import reply
-from twogear.engine.errors import InvalidRequest
-from twogear.engine.job.commands import JobRef
-from twogear.engine.spec.catalog import Definition, Tool
-from twogear.schemas.api import Item
-from twogear.store import browsing, inbox, jobs, links
-from twogear.store.database import Connection
+from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.engine.job.records import ItemKind
+from twogear.store.reporting import calls, waiting
 
 router = page_router()
 
-_PAGE = 20
-_RECORDS_READ = 40
-_STEPS_SHOWN = 5
+_PAGE = 25
+_QUERY = ("show", "kind", "tool", "q", "order", "after")
 
 
-@dataclass(frozen=True)
-class Card:
-    item: Item
-    definition: Definition
-    tool: Tool | None
-    """The call's, or for an escalation the one whose form is shown."""
-    fields: list[forms.Field]
-    start: timeline.Entry
-    recent: list[timeline.Entry]
-    has_earlier: bool
-    not_by: list[str]
-
-    @property
-    def guesses(self) -> list[tuple[str, float]]:
-        return [(each.tool, each.probability) for each in self.item.candidates or ()][:3]
+async def _filter(
+    visit: Visitor,
+    show: Literal["mine", "all", ""] = "",
+    kind: ItemKind | Literal[""] = "",
+    tool: str = "",
+    q: Annotated[str, Query(max_length=200)] = "",
+) -> waiting.Filter:
+    everyones = show == "all" or visit.who.only is not None
+    return waiting.Filter(None if everyones else visit.who, kind or None, tool or None, q.strip())
 
 
-async def _definition(visit: Visit, connection: Connection, ref: JobRef) -> Definition:
-    version = await browsing.pinned_version(connection, ref.uid)
-    assert version is not None  # A job asks nothing before it is pinned.
-    return await visit.service.versions.definition(connection, version)
+Wanted = Annotated[waiting.Filter, Depends(_filter)]
 
 
-def _fields(tool: Tool | None, item: Item) -> list[forms.Field]:
-    return forms.fields_of(tool.descriptor.input_schema, item.args or {}) if tool else []
-
-
-async def _card(visit: Visit, connection: Connection, item: Item, chosen: str | None = None) -> Card:
-    ref = await jobs.find(connection, item.job)
-    definition, (_, length) = await _definition(visit, connection, ref), await jobs.progress(connection, ref)
-    first = max(0, length - _RECORDS_READ)
-    read = timeline.entries(await links.page(connection, ref.uid, first, timeline.LARGEST_CONTENT))
-    start = read if first == 0 else timeline.entries((await links.page(connection, ref.uid, 0, 2**15))[:1])
-    steps = [each for each in read if each.is_news]
-    asked = next((each.link.data for each in reversed(read) if each.link.kind == "asked"), {})
-    likeliest = item.candidates[0].tool if item.candidates else next(iter(definition.tools), "")
-    tool = definition.tools.get(item.tool or chosen or likeliest)
-    has_earlier = first > 0 or len(steps) > _STEPS_SHOWN
-    return Card(
-        item,
-        definition,
-        tool,
-        _fields(tool, item),
-        start[0],
-        steps[-_STEPS_SHOWN:],
-        has_earlier,
-        asked.get("not_by", []),
+async def _page(visit: Visit, wanted: waiting.Filter, item_id: str | None, **choices: Any) -> Response:
+    query = visit.query(*_QUERY)
+    order: waiting.Order = "expiry" if query["order"] == "expiry" else "oldest"
+    async with visit.snapshot() as connection:
+        items = await waiting.page(connection, wanted, order, query["after"] or None, _PAGE + 1)
+        is_whole = len(items) <= _PAGE and not query["after"]
+        matching = len(items) if is_whole else await waiting.count(connection, wanted)
+        others = await waiting.count(connection, waiting.Filter()) if not items else 0
+        opened = item_id or (items[0].id if items else None)
+        card = await cards.card(visit, connection, opened, **choices) if opened else None
+        sequel = await cards.card(visit, connection, card.sequel) if card and card.sequel else None
+        tools = await calls.tools(connection, "waiting_items")
+    return await visit.page(
+        "inbox",
+        items=items[:_PAGE],
+        more=len(items) > _PAGE,
+        matching=matching,
+        others=others,
+        card=card,
+        sequel=sequel,
+        chosen=item_id is not None,
+        everyones=wanted.decider is None,
+        query=query,
+        kinds=get_args(ItemKind),
+        tools=tools,
     )
 
 
-def _outcome(entry: inbox.Entry) -> str:
-    return say(entry.outcome, "outcome") + (f" by {entry.decided_by}" if entry.decided_by else "")
-
-
 @router.get("/")
-async def show_inbox(visit: Visitor, after: str | None = None) -> Response:
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
-        items = [Item(**item) for item in await inbox.pending(connection, after=after, limit=_PAGE + 1)]
-        cards = [await _card(visit, connection, item) for item in items[:_PAGE]]
-    return await visit.page("inbox", cards=cards, after=after, more=len(items) > _PAGE, alone=False)
-
-
-@router.get("/inbox/changes")
-async def changes(
-    visit: Visitor,
-    shown: Annotated[list[str], Query(default_factory=list, max_length=2 * _PAGE)],
-    after: str | None = None,
-    add: bool = False,
-) -> Response:
-    """How many items wait, which of those `shown` are decided, and with `add` the cards that follow them."""
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
-        entries = {item: await inbox.entry(connection, item) for item in shown}
-        decided = {item: _outcome(entry) for item, entry in entries.items() if entry.outcome}
-        pending = await inbox.pending(connection, after=after, limit=_PAGE) if add else []
-        new = [Item(**item) for item in pending if item["id"] not in entries]
-        cards = [await _card(visit, connection, item) for item in new]
-        waiting = await browsing.waiting(connection)
-    return reply({"waiting": waiting, "decided": decided, "cards": visit.part("cards", cards=cards)})
+@router.get("/inbox")
+async def show_inbox(visit: Visitor, wanted: Wanted) -> Response:
+    return await _page(visit, wanted, None)
 
 
 @router.get("/inbox/{item_id}")
-async def show_item(item_id: str, visit: Visitor, tool: str | None = None) -> Response:
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
-        entry = await inbox.entry(connection, item_id)
-        if entry.outcome:
-            return go_to(visit.request, f"/jobs/{segment((await jobs.view(connection, entry.job))['id'])}")
-        (item,) = await inbox.pending(connection, item=item_id)
-        card = await _card(visit, connection, Item(**item), tool)
-    return await visit.page("inbox", cards=[card], after=None, more=False, alone=True)
-
-
-async def _arguments(visit: Visit, item_id: str) -> dict[str, Any] | None:
-    """What was typed into a tool's form. None if the item no longer waits, which its answer will say."""
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
-        ref = (await inbox.entry(connection, item_id)).job
-        for found in await inbox.pending(connection, item=item_id):
-            item, tools = Item(**found), (await _definition(visit, connection, ref)).tools
-            return forms.changes(_fields(tools.get(item.tool or visit.field("tool") or ""), item), visit.form)
-    return None
-
-
-async def _answer(visit: Visit, item_id: str) -> NewAnswer:
-    """Each button sends the whole form, and takes from it only what it stands for."""
-    button = visit.field("action")
-    given: dict[str, Any] = {"action": button, "reason": visit.field("reason")}
-    if button == "edit":
-        given |= {"action": "approve", "args": await _arguments(visit, item_id)}
-        if given["args"] == {}:
-            raise InvalidRequest(
-                "Nothing is changed. Change a value, or close the editor to approve the call."
-            )
-    elif button == "approve" and (changed := await _arguments(visit, item_id)):
-        raise InvalidRequest(
-            f"You have changed {', '.join(changed)} in the editor, so nothing was approved. "
-            "Open it and approve with the changes, or load the page again to drop them."
-        )
-    elif button == "call":
-        given |= {"action": "answer", "tool": visit.field("tool"), "args": await _arguments(visit, item_id)}
-    elif button == "answer":
-        given["text"] = visit.field("text")
-    elif button == "done" and (result := visit.field("result")):
-        given["result"] = forms.parse_json(result, 'The result is not JSON. Write it like {"paid": 1900}.')
-    return NewAnswer(**given)
+async def show_item(item_id: str, visit: Visitor, wanted: Wanted, call: str | None = None) -> Response:
+    """`call` is the tool whose form an escalation shows."""
+    return await _page(visit, wanted, item_id, chosen=call)
 
 
 @router.post("/inbox/{item_id}")
-async def answer(item_id: str, visit: Visitor) -> Response:
-    await answer_item(item_id, await _answer(visit, item_id), visit.who, visit.service)
-    if not by_script(visit.request):
-        return go_to(visit.request, "/")
-    async with visit.service.transaction(visit.who) as connection:
-        outcome = _outcome(await inbox.entry(connection, item_id))
-    return reply({"outcome": f"{outcome}, with changes" if visit.field("action") == "edit" else outcome})
+async def answer(item_id: str, visit: Visitor, wanted: Wanted) -> Response:
+    """Each button sends the whole form, and takes from it only what it stands for."""
+    button = visit.field("action")
+    async with visit.snapshot() as connection:
+        card = await cards.card(visit, connection, item_id, chosen=visit.field("tool"))
+    if card.decision:
+        raise Conflict(f"This is already decided, so your answer changed nothing. {card.decision.words}.")
+    typed = button in ("draft", "edit", "approve", "call")
+    changes = forms.changes(card.fields, visit.form) if typed else None
+    given: dict[str, Any] = {"action": button, "reason": visit.field("reason")}
+    if button in ("draft", "edit"):
+        given |= {"action": "approve", "args": changes}
+        if changes == {}:
+            raise InvalidRequest(
+                "Nothing is changed. Change a value, or close the editor to approve the call."
+            )
+        draft = await cards.draft(visit, card, changes) if changes else None
+        if draft and (button, visit.field("shown")) != ("edit", draft.digest):
+            return await _page(visit, wanted, item_id, edit=draft)
+    elif button == "approve" and changes:
+        raise InvalidRequest(
+            f"You have changed {', '.join(changes)} in the editor, so nothing was approved. "
+            "Open it and approve with the changes, or load the page again to drop them."
+        )
+    elif button == "call":
+        given |= {"action": "answer", "tool": visit.field("tool"), "args": changes}
+    elif button == "answer":
+        given["text"] = visit.field("text")
+    elif button == "done" and (result := visit.field("result")):
+        given["result"] = forms.parse_json(result, 'The result cannot be read. Write it like {"paid": 1900}.')
+    if given["action"] == "approve" and len(card.duplicates) > int(visit.field("told") or 0):
+        raise InvalidRequest(
+            "An identical call has come up since this card was shown, so nothing was approved. "
+            "Read the warning on the card, and then decide."
+        )
+    await answer_item(item_id, NewAnswer(**given), visit.who, visit.service)
+    return go_to(visit.request, address(f"/inbox/{segment(item_id)}", **visit.query(*_QUERY)))
+
+
+@router.get("/live")
+async def show_header(visit: Visitor) -> Response:
+    """For pages on which only the badge and the banner change."""
+    return await visit.page("page", section=None)

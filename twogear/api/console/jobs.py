@@ -3,28 +3,31 @@
 import json
 import secrets
 from collections.abc import AsyncIterator
-from datetime import date
 from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Depends, Query, Response
 
-from twogear.api.console import spreadsheet, timeline
+from twogear.api import spreadsheet
+from twogear.api.console import timeline
 from twogear.api.console.forms import parse_json
 from twogear.api.console.pages import go_to, page_router
 from twogear.api.console.text import segment
-from twogear.api.console.visit import Visit, Visitor
+from twogear.api.console.visit import Days, Visit, Visitor
 from twogear.api.native import audit
 from twogear.api.native.jobs import NewJob, cancel_job, start_job
+from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.invisible import exact_json
 from twogear.engine.job.records import Source, Status
 from twogear.schemas.api import Job, Verification
-from twogear.store import browsing, jobs, links
-from twogear.store.browsing import Search
+from twogear.store import jobs, links, switches
+from twogear.store.reporting import search, waiting
+from twogear.store.reporting.search import Search
 
 router = page_router()
 
 _PAGE = 50
+_BEFORE_CITED = 10
 _EXPORTED_AT_ONCE = 1000
 # Verifying a job reads the tenant's whole register. Beyond this many records it waits for a click.
 _VERIFIED_UNASKED = 5000
@@ -32,12 +35,12 @@ _SOURCES = get_args(Source)
 
 
 async def _search(
+    days: Days,
     q: Annotated[str, Query(max_length=200)] = "",
-    status: Status | Literal[""] = "",
+    status: Status | Literal["held", ""] = "",
     agent: str = "",
-    until: date | Literal[""] = "",
 ) -> Search:
-    return Search(q.strip(), status or None, agent or None, until or None)
+    return Search(q.strip(), status or None, agent or None, *days)
 
 
 Wanted = Annotated[Search, Depends(_search)]
@@ -48,16 +51,16 @@ async def list_jobs(
     visit: Visitor, wanted: Wanted, before: Annotated[int | None, Query(ge=1, lt=2**63)] = None
 ) -> Response:
     agent, agents = await visit.agents(None)
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
-        found = await browsing.search(connection, wanted, before, _PAGE)
-        named = await browsing.named(connection, wanted.words) if wanted.words and not before else []
+    async with visit.snapshot() as connection:
+        found = await search.search(connection, wanted, before, _PAGE)
+        named = await search.named(connection, wanted.words) if wanted.words and not before else []
     return await visit.page(
         "jobs",
         jobs=[*named, *(job for job in found.jobs if job not in named)],
         found=found,
-        query={"q": wanted.words, "status": wanted.status, "agent": wanted.agent, "until": wanted.until},
+        query=visit.query("q", "status", "agent", "since", "until"),
         before=before,
-        statuses=get_args(Status),
+        statuses=(*get_args(Status), "held"),
         agent=agent,
         agents=agents,
         attempt=secrets.token_hex(16),
@@ -78,7 +81,7 @@ async def export_jobs(visit: Visitor, wanted: Wanted) -> Response:
         before = None
         while True:
             async with visit.service.long_reads, visit.service.transaction(visit.who) as connection:
-                found = await browsing.search(connection, wanted, before, _EXPORTED_AT_ONCE)
+                found = await search.search(connection, wanted, before, _EXPORTED_AT_ONCE)
             yield map(row, found.jobs)
             if (before := found.before) is None:
                 return
@@ -116,7 +119,7 @@ async def start(visit: Visitor) -> Response:
 
 async def _verification(visit: Visit, job: Job, asked: bool) -> Verification | None:
     async with visit.service.transaction(visit.who) as connection:
-        quick = await browsing.register_length(connection) <= _VERIFIED_UNASKED
+        quick = await search.register_length(connection) <= _VERIFIED_UNASKED
     # A running job's page is drawn again at every step.
     if not asked and (job.status == "running" or not quick or visit.service.long_reads.locked()):
         return None
@@ -125,21 +128,35 @@ async def _verification(visit: Visit, job: Job, asked: bool) -> Verification | N
 
 @router.get("/jobs/{job_id}")
 async def show_job(
-    job_id: str, visit: Visitor, start: audit.Start = 0, verify: bool = False, seen: str | None = None
+    job_id: str,
+    visit: Visitor,
+    start: audit.Start = 0,
+    verify: bool = False,
+    record: audit.Start = 0,
+    seen: str | None = None,
 ) -> Response:
     """Answers 204 if the job is still as the page that asks has `seen` it."""
-    async with visit.service.database.transaction(visit.who.tenant, "snapshot") as connection:
+    async with visit.snapshot() as connection:
         ref = await jobs.find(connection, job_id)
-        state = "{}-{}".format(*await jobs.progress(connection, ref))
+        header = (
+            await waiting.count(connection, waiting.Filter(visit.who)),
+            await switches.halts(connection, visit.who),
+        )
+        state = version_of(repr([await jobs.progress(connection, ref), header]))
         if state == seen:
             return Response(status_code=204)
         job = Job(**await jobs.view(connection, ref))
         read = await links.page(connection, ref.uid, start, timeline.LARGEST_CONTENT)
+        if read and read[-1].seq < record < job.records:
+            read = await links.page(
+                connection, ref.uid, start := record - _BEFORE_CITED, timeline.LARGEST_CONTENT
+            )
     return await visit.page(
         "job",
         job=job,
         state=state,
         start=start,
+        cited=record or None,
         entries=timeline.entries(read),
         verification=await _verification(visit, job, verify),
     )

@@ -1,8 +1,8 @@
 """What every page shares: its headers, its templates, and how a refusal looks."""
 
-import re
 from collections.abc import Callable, Coroutine
-from functools import cache
+from datetime import UTC, datetime
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
@@ -11,10 +11,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twogear.api.console import assets, text, words
-from twogear.api.refusals import refusal
-from twogear.engine.errors import InvalidRequest, TwogearError, Unauthenticated
+from twogear.api.refusals import Refused, refusal
+from twogear.engine.errors import InvalidRequest, NotFound, TwogearError, Unauthenticated
+from twogear.faults import log_fault
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -28,7 +30,16 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
-_TERMINAL_ADVICE = re.compile(r" `twogear [^`]*` (lists|shows|makes) [^.]*\.$")
+_NOT_PAGES = ("/api/", "/v1/", "/mcp/")
+_HELP = {
+    "inbox": ("/", "the inbox"),
+    "jobs": ("/jobs", "the list of jobs"),
+    "calls": ("/calls", "the list of calls"),
+    "learning": ("/learning", "the learning page"),
+    "review": ("/review", "review"),
+    "labels": ("/labels", "the labels"),
+    "overview": ("/overview", "the overview"),
+}
 
 
 def address(path: str, **query: Any) -> str:
@@ -50,8 +61,10 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters.update(text.FILTERS, say=words.say)
-    templates.globals.update(asset=assets.address, address=address, cautions=text.cautions)
+    templates.filters.update(text.FILTERS, say=words.say, plain=words.plain)
+    templates.globals.update(
+        asset=assets.address, address=address, cautions=text.cautions, now=partial(datetime.now, UTC)
+    )
     return templates
 
 
@@ -70,12 +83,13 @@ def go_to(request: Request, path: str) -> Response:
     return RedirectResponse(path, 303)
 
 
-def sign_in_page(status: int, *, then: str = "/", problem: str | None = None) -> Response:
-    return HTMLResponse(html("sign_in", then=then, problem=problem), status)
+def sign_in_page(request: Request, status: int, *, then: str = "/", problem: str | None = None) -> Response:
+    company = request.app.state.company is not None
+    return HTMLResponse(html("sign_in", then=then, problem=problem, company=company), status)
 
 
 def plainly(error: TwogearError) -> str:
-    return _TERMINAL_ADVICE.sub("", str(error))
+    return words.plain(str(error))
 
 
 def _refused(request: Request, error: TwogearError) -> Response:
@@ -85,8 +99,26 @@ def _refused(request: Request, error: TwogearError) -> Response:
     if isinstance(error, Unauthenticated) and request.method == "GET":
         wanted = text.segment(request.scope["path"]).replace("%2F", "/")
         query = request.scope["query_string"].decode("latin-1")
-        return sign_in_page(200 if wanted == "/" else status, then=f"{wanted}?{query}".removesuffix("?"))
-    return HTMLResponse(html("refused", status=status, message=message), status)
+        return sign_in_page(
+            request, 200 if wanted == "/" else status, then=f"{wanted}?{query}".removesuffix("?")
+        )
+    helps = _HELP.get(request.scope["path"].split("/")[1], _HELP["inbox"])
+    return HTMLResponse(html("refused", status=status, message=message, helps=helps), status)
+
+
+def or_no_such_page(fallback: ASGIApp) -> ASGIApp:
+    """A browser that asks for an address that nothing serves gets a page. A program gets `fallback`."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        is_page = scope["type"] == "http" and not f"{scope['path']}/".startswith(_NOT_PAGES)
+        if not (is_page and "text/html" in Request(scope).headers.get("accept", "")):
+            await fallback(scope, receive, send)
+            return
+        response = _refused(Request(scope), NotFound("There is no page at this address."))
+        response.headers.update(_HEADERS)
+        await response(scope, receive, send)
+
+    return answer
 
 
 class _PageRoute(APIRoute):
@@ -100,11 +132,16 @@ class _PageRoute(APIRoute):
                 response = _refused(request, error)
             except (RequestValidationError, ValidationError) as error:
                 first = error.errors()[0]
-                name, cause = (*first["loc"],)[-1:], first["msg"].removeprefix("Value error, ")
-                message = (
-                    f"The {''.join(map(str, name)) or 'form'} is wrong: {cause}. Correct it, and try again."
-                )
+                name = words.say(
+                    "".join(map(str, first["loc"][1:2] or first["loc"])) or "form", "field"
+                ).lower()
+                cause = first["msg"].removeprefix("Value error, ") if first["type"] == "value_error" else ""
+                message = f"The {name} cannot be used{cause and f': {cause}'}. Correct it, and try again."
                 response = _refused(request, InvalidRequest(message))
+            except Exception as error:
+                log_fault("A page", error)
+                message = "Twogear itself failed, and has logged why. Load the page again to see what stands."
+                response = _refused(request, Refused(500, "internal_error", message))
             response.headers.update(_HEADERS)
             return response
 

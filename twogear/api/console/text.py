@@ -9,6 +9,7 @@ from urllib.parse import quote
 from markupsafe import Markup, escape
 
 from twogear.engine.invisible import exact_json, reveal
+from twogear.schemas.api import Item
 
 _LATIN, _LOOK_ALIKES = "A-Za-z", "\u0370-\u03ff\u0400-\u052f"
 _MIXED = re.compile(f"[{_LATIN}][{_LOOK_ALIKES}]|[{_LOOK_ALIKES}][{_LATIN}]")
@@ -61,6 +62,28 @@ def cut(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
+def uncapital(text: str) -> str:
+    return text[:1].lower() + text[1:]
+
+
+def pairs(fields: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name if name.isidentifier() else exact_json(name)}: {exact_json(value)}"
+        for name, value in fields.items()
+    )
+
+
+def headline(item: Item) -> str:
+    """An item in a list."""
+    if item.kind in ("approval", "unknown_outcome"):
+        return getattr(item, "summary", None) or f"{item.tool}: {pairs(item.args or {})}"
+    return (item.message if item.kind == "question" else item.goal) or ""
+
+
+def tone(kind: str) -> str:
+    return {"approval": "warn", "unknown_outcome": "bad", "quarantine": "bad"}.get(kind, "busy")
+
+
 def segment(name: str) -> str:
     return quote(name, safe="")
 
@@ -106,4 +129,4 @@ def when(moment: datetime, form: str = "date") -> Markup:
 FILTERS = {
     function.__name__: function
     for function in (exact, exact_json, prose, cut, segment, count, usd, percent, duration, ms_until, when)
-}
+} | {function.__name__: function for function in (uncapital, pairs, headline, tone)}

@@ -1,6 +1,5 @@
 """A job's records, as steps that a person can read."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from twogear.api.console.text import count, cut, duration, percent, usd
 from twogear.api.console.words import say
 from twogear.engine.audit.chain import Link
+from twogear.engine.canonical import loads
 from twogear.engine.invisible import exact_json
 from twogear.engine.templates import as_text
 
@@ -208,7 +208,7 @@ def entries(links: Iterable[Link]) -> list[Entry]:
         # A record that was tampered with is when an auditor most needs the page.
         step = Step("Job", f"A record of the kind {link.kind} that cannot be read", "bad")
         with suppress(LookupError, TypeError, ValueError, AttributeError):
-            content = dict(json.loads(link.content or "{}"))
+            content = dict(loads(link.content or "{}"))
             options = content.get("options", []) if link.kind == "value_needed" else options
             step = _step(link.kind, link.data, content, options)
             step.figures += _figures(link.data)

@@ -1,7 +1,32 @@
 """Plain words for the codes that the audit keeps."""
 
+import re
+from typing import Any
+
 _WORDS = {
-    "source": {"system1": "System 1", "system2": "LLM", "code": "Playbook", "human": "Person"},
+    "source": {
+        "system1": "System 1",
+        "system2": "LLM",
+        "code": "Playbook",
+        "human": "Person",
+        "external": "Outside agent",
+    },
+    "call": {
+        "ok": "Succeeded",
+        "failed": "Failed",
+        "unknown": "Outcome unknown",
+        "blocked": "Blocked",
+        "rejected": "Rejected",
+        "expired": "Expired",
+        "cancelled": "Not made",
+        "waiting": "Waits for approval",
+        "running": "Under way",
+    },
+    "standing": {"shadow": "In shadow", "familiar": "Familiar only"},
+    "labeller": {"people": "Given by people", "planner": "The LLM's choices"},
+    "order": {"expiry": "Expiring first"},
+    "field": {"since": "First day", "until": "Last day", "q": "Search", "goal": "Request"},
+    "event": {"held": "Times that a job was held"},
     "kind": {
         "approval": "Approval",
         "question": "Question",
@@ -137,3 +162,34 @@ def say(code: str | None, topic: str) -> str:
     """A code that a later release adds is still shown, if less well."""
     name = (code or "").removeprefix("playbook_") if topic == "reason" else code or ""
     return _WORDS.get(topic, {}).get(name) or (code or "").replace("_", " ").capitalize()
+
+
+_TYPES = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
+_REWORDINGS: list[tuple[str, Any]] = [
+    (
+        r"The key '.*' may not (.*)\. Use a key with the role '(.*)'\.",
+        r"You may not \1. That needs the role \2.",
+    ),
+    (r"The key '.*' can only (read|make calls).*", r"Your key can only \1."),
+    (
+        r"\bitem_[0-9a-f]+ is already decided .*",
+        "Someone else has just decided this, so your answer changed nothing.",
+    ),
+    (r"(?<=decide )item_[0-9a-f]+", "this item"),
+    (r"the rule `.*` applies", "a policy rule applies"),
+    (r"the rule `.*` failed: .*", "a policy rule could not be judged, so the call is blocked"),
+    (r"is not of type '(\w+)'", lambda found: f"is not {_TYPES.get(found[1], 'of the right kind')}"),
+    (r"does not match '.*'", "is not in the form that the tool takes"),
+    (r"is not valid under any of the given schemas", "is not of a kind that the tool takes"),
+    (r"'([^']*)' is a required property", r"\1 is missing"),
+]
+
+
+def plain(message: str) -> str:
+    """One of Twogear's messages, for someone who has no terminal and reads neither CEL nor JSON Schema."""
+    message = message[:2000]
+    for pattern, wording in _REWORDINGS:
+        message = re.sub(pattern, wording, message, flags=re.S)
+    sentences = re.split(r"(?<=\.) (?=[A-Z`])", message)
+    kept = [each for each in sentences if not re.search(r"`twogear |(?<!\S)--[a-z]|TWOGEAR_", each)]
+    return " ".join(kept) or "This needs the help of whoever runs Twogear."

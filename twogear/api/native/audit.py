@@ -1,35 +1,53 @@
 """Routes for reading, verifying, exporting and erasing the audit."""
 
-import asyncio
-import json
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack, aclosing
-from datetime import UTC, datetime
-from typing import Annotated
+from datetime import UTC, date, datetime, timedelta
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
+from pydantic import PlainValidator
 
-from twogear.api.service import Caller, Shared, reply
+from twogear.api import spreadsheet
+from twogear.api.service import Caller, Service, Shared, reply
+from twogear.api.watcher import WANTED, Until
 from twogear.engine.audit.chain import Link
 from twogear.engine.audit.export import Exporter
 from twogear.engine.audit.verification import Broken, Verifier
-from twogear.engine.policy.roles import ADMIN, OPERATOR
-from twogear.schemas.api import AuditRecord, Job, RecordPage, Verification
+from twogear.engine.canonical import loads
+from twogear.engine.invisible import exact_json
+from twogear.engine.policy.roles import ADMIN, OPERATOR, Principal
+from twogear.schemas.api import AuditRecord, Job, RecordPage, Verification, to_json
+from twogear.schemas.insights import CallOutcome, CallRecord
 from twogear.store import agents, history, jobs, keys, links
 from twogear.store.keys import load_signer
+from twogear.store.reporting import calls
 
 router = APIRouter()
 
 Start = Annotated[int, Query(ge=0, lt=2**31)]
 _BRIEF_CONTENT_BYTES = 256 * 2**10
+_CALLS_AT_ONCE = 200
+
+
+def _day_or_moment(text: str) -> date | datetime:
+    try:
+        given = date.fromisoformat(text) if len(text) <= len("2030-01-31") else datetime.fromisoformat(text)
+    except ValueError:
+        given = None
+    if given is None or not 1000 < given.year < 9000:
+        raise ValueError("it is no time. Write it like 2030-01-31 or 2030-01-31T09:00:00Z")
+    return given
+
+
+Moment = Annotated[date | datetime | None, PlainValidator(_day_or_moment, json_schema_input_type=str)]
 
 
 def _record(link: Link) -> AuditRecord:
     try:
-        content = json.loads(link.content) if link.content else None
+        content = loads(link.content) if link.content else None
     except ValueError:
         content = None  # Damaged. Verification says so; the rest of the record is still worth showing.
     fields = {key: getattr(link, key) for key in AuditRecord.model_fields}
@@ -43,20 +61,22 @@ async def job_records(
     service: Shared,
     start: Start = 0,
     wait: Annotated[float, Query(ge=0, le=30)] = 0,
+    until: Until = "paused",
     full: bool = False,
 ) -> Response:
-    """A page of records. While the job runs, wait up to `wait` seconds for one. `full` adds large contents."""
-    ref, deadline, pause = await service.job(who, job_id), time.monotonic() + wait, 0.01
-    while True:
-        async with service.database.transaction(who.tenant, "snapshot") as connection:
-            status, count = await jobs.progress(connection, ref)
-            if count > start or status != "running" or time.monotonic() >= deadline:
-                page = await links.page(
-                    connection, ref.uid, start, largest_content=None if full else _BRIEF_CONTENT_BYTES
-                )
-                more = bool(page) and page[-1].seq + 1 < count
-                return reply({"records": [_record(link) for link in page], "status": status, "more": more})
-        await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+    """A page of records. `full` adds large contents.
+
+    Waits up to `wait` seconds for one while the job runs, or with `until=ended` until it has ended.
+    """
+    ref = await service.job(who, job_id)
+    await service.watcher.wait(ref, lambda now: now.records > start or WANTED[until](now), wait)
+    async with service.database.transaction(who.tenant, "snapshot") as connection:
+        status, count = await jobs.progress(connection, ref)
+        page = await links.page(
+            connection, ref.uid, start, largest_content=None if full else _BRIEF_CONTENT_BYTES
+        )
+    more = bool(page) and page[-1].seq + 1 < count
+    return reply({"records": [_record(link) for link in page], "status": status, "more": more})
 
 
 @router.delete("/jobs/{job_id}/content", response_model=Job)
@@ -75,6 +95,62 @@ async def register_records(who: Caller, service: Shared, start: Start = 0) -> Re
     async with service.transaction(who) as connection:
         page = await links.page(connection, await links.chain(connection), start)
     return reply({"records": [_record(link) for link in page], "status": None, "more": bool(page)})
+
+
+def _moment(given: date | datetime | None, *, days_on: int = 0) -> datetime | None:
+    if given is None or isinstance(given, datetime):
+        return given and given.replace(tzinfo=given.tzinfo or UTC)
+    return datetime(given.year, given.month, given.day, tzinfo=UTC) + timedelta(days=days_on)
+
+
+async def _calls(who: Principal, service: Service, wanted: calls.Filter) -> AsyncIterator[list[CallRecord]]:
+    before = None
+    while True:
+        async with service.long_reads, service.database.transaction(who.tenant, "snapshot") as connection:
+            batch = await calls.newest(connection, wanted, before, _CALLS_AT_ONCE)
+            before = await calls.position(connection, batch[-1].job, batch[-1].seq) if batch else None
+        yield batch
+        if len(batch) < _CALLS_AT_ONCE:
+            return
+
+
+def calls_as_csv(who: Principal, service: Service, wanted: calls.Filter) -> Response:
+    def row(call: CallRecord) -> Iterable[object]:
+        args = None if call.args is None else exact_json(call.args)
+        return (dict(call) | {"args": args, "approved_by": ", ".join(call.approved_by)}).values()
+
+    batches = ([list(row(call)) for call in batch] async for batch in _calls(who, service, wanted))
+    return spreadsheet.download("calls.csv", list(CallRecord.model_fields), batches)
+
+
+@router.get("/audit/calls", response_model=list[CallRecord])
+async def list_calls(
+    who: Caller,
+    service: Shared,
+    tool: str | None = None,
+    approved_by: str | None = None,
+    source: Literal["code", "system1", "system2", "human", "external"] | None = None,
+    outcome: CallOutcome | None = None,
+    since: Moment = None,
+    until: Moment = None,
+    format: Literal["json", "csv"] | None = None,
+    accept: Annotated[str, Header(include_in_schema=False)] = "",
+) -> Response:
+    """Every call that matches, newest first. A date alone is that whole day, and a time with no zone is UTC."""
+    wanted = calls.Filter(tool, approved_by, source, outcome, _moment(since), _moment(until, days_on=1))
+    if format == "csv" or (format is None and accept.startswith("text/csv")):
+        return calls_as_csv(who, service, wanted)
+
+    async def chunks() -> AsyncIterator[str]:
+        separator = ""
+        yield "["
+        async for batch in _calls(who, service, wanted):
+            for call in batch:
+                yield separator + to_json(call)
+                separator = ",\n"
+        yield "]"
+
+    return StreamingResponse(chunks(), media_type="application/json")
 
 
 @router.get("/audit/verify", response_model=Verification)

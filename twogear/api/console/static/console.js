@@ -1,9 +1,11 @@
 // Keeps pages live, and sends forms without leaving them. The server writes all markup; this adds only text.
 
 const POLL_MS = 2000;
+// Longer than a double click or a doubled key, and shorter than anyone can read a new question.
+const PAUSE_MS = 700;
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const parse = (html) => new DOMParser().parseFromString(html, "text/html");
+const parse = async (response) => new DOMParser().parseFromString(await response.text(), "text/html");
 
 class Refusal extends Error {}
 
@@ -20,6 +22,8 @@ const FORMS = {
   clock: new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" }),
   date: new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" }),
 };
+// This machine's clock may be wrong, so deadlines are counted by the server's.
+const skew = Date.parse(one("[data-now]")?.dataset.now) - Date.now();
 
 function timeLeft(ms) {
   const seconds = Math.floor(ms / 1000), minutes = Math.floor(seconds / 60), hours = Math.floor(minutes / 60);
@@ -30,72 +34,92 @@ function timeLeft(ms) {
 }
 
 function showTimes() {
-  for (const time of all("time[data-form]")) {
+  for (const time of all("time[data-form=clock], time[data-form=date]")) {
     time.textContent = FORMS[time.dataset.form].format(new Date(time.dateTime));
     delete time.dataset.form;
   }
-  for (const clock of all("[data-ms-left]")) {
-    // Counted from the server's figure, since this machine's clock may be wrong.
-    clock.dataset.until ??= Date.now() + Number(clock.dataset.msLeft);
-    const left = clock.dataset.until - Date.now();
+  for (const clock of all("time[data-form=left]")) {
+    const left = Date.parse(clock.dateTime) - Date.now() - skew;
     clock.textContent = timeLeft(left);
     clock.classList.toggle("bad", left < 15 * 60_000);
   }
 }
 
-// Inbox
+// Live parts. One is drawn again when its `data-live` stamp changes or, if it has none, when its markup does.
 
-function markDecided(card, outcome) {
-  if (!card || card.classList.contains("decided")) return;
-  card.classList.add("decided");
-  one(".outcome", card).textContent = outcome;
-  for (const control of all("button, select", card)) control.disabled = true;
+const drawn = new WeakMap();
+const stampOf = (part) => part.dataset.live || part.outerHTML;
+
+function remember(root) {
+  for (const part of [root, ...all("[data-live]", root)]) drawn.set(part, stampOf(part));
 }
 
-async function refreshInbox() {
-  const list = one("#cards");
-  const address = new URL(list?.dataset.changes ?? "/inbox/changes", location.href);
-  for (const card of all(".card:not(.decided)")) address.searchParams.append("shown", card.id);
-  const { waiting, decided, cards } = await (await ask(address)).json();
-  const tally = one("#waiting");
-  tally.textContent = tally.dataset.count = waiting;
-  if (!list) return;
-  document.title = `${waiting ? `(${waiting}) ` : ""}Inbox · Twogear`;
-  for (const [id, outcome] of Object.entries(decided)) {
-    const card = document.getElementById(id);
-    if (card && !one("[aria-busy]", card)) markDecided(card, outcome);
-  }
-  // New cards only ever go at the end, and old ones stay until the reader hides them.
-  list.append(...all(".card", parse(cards)).filter((card) => !document.getElementById(card.id)));
+// Buttons that have just come under the pointer, or under a finger on Enter, stay deaf for a moment.
+function pause(part) {
+  const buttons = all("button:enabled", part);
+  for (const button of buttons) button.disabled = true;
+  setTimeout(() => buttons.forEach((button) => (button.disabled = false)), PAUSE_MS);
 }
 
-async function showFieldsOf(select) {
-  const form = select.form, tool = select.value;
-  one("[data-fields]", form).replaceChildren();
-  const response = await ask(`${form.getAttribute("action")}?${new URLSearchParams({ tool })}`);
-  const fields = one("[data-fields]", parse(await response.text()));
-  if (fields && select.value === tool) one("[data-fields]", form).replaceWith(fields);
+function redraw(part, fresh) {
+  const link = part.contains(document.activeElement) && document.activeElement.getAttribute("href");
+  const scrolled = one(".items", part)?.scrollTop;
+  remember(fresh);
+  part.replaceWith(fresh);
+  if (scrolled) one(".items", fresh)?.scrollTo(0, scrolled);
+  if (link) one(`[href="${CSS.escape(link)}"]`, fresh)?.focus({ preventScroll: true });
+  pause(fresh);
+  showTimes();
 }
 
-function moveAmongCards(step) {
-  const cards = all(".card"), here = cards.indexOf(document.activeElement.closest(".card"));
-  const ahead = step > 0 ? cards.slice(here + 1) : cards.slice(0, Math.max(here, 0)).reverse();
-  ahead.find((card) => !card.classList.contains("decided"))?.focus();
-}
-
-// Job
-
-async function refreshJob() {
-  const address = one("[data-poll]")?.dataset.poll;
-  if (!address) return;
-  const response = await ask(address);
+async function refresh() {
+  const main = one("[data-poll]"), response = await ask(main.dataset.poll);
   if (response.status === 204) return;
-  const page = parse(await response.text());
+  const page = await parse(response);
+  main.dataset.poll = one("[data-poll]", page).dataset.poll;
   for (const part of all("[data-live]")) {
     const fresh = page.getElementById(part.id);
-    // A form that is still on offer stays as the reader left it.
-    if (!(one("form", part) && one("form", fresh))) part.replaceWith(fresh);
+    if (fresh && part.isConnected && stampOf(fresh) !== drawn.get(part)) redraw(part, fresh);
   }
+  const mine = Number(one("#mine").dataset.count);
+  if (one(".inbox")) document.title = `${mine ? `(${mine}) ` : ""}Inbox · Twogear`;
+}
+
+async function poll() {
+  const notice = one("#connection");
+  try {
+    // A hidden inbox goes on, so that its tab's title counts what waits.
+    if (!document.hidden || one(".inbox")) await refresh();
+    notice.textContent = "";
+  } catch (error) {
+    notice.textContent = error instanceof Refusal ? error.message : "The server does not answer. Still trying.";
+  }
+  setTimeout(poll, interval());
+}
+
+const interval = () => (document.hidden ? 5 * POLL_MS : one("[data-busy]") ? POLL_MS / 4 : POLL_MS);
+
+// Inbox
+
+async function showFieldsOf(select) {
+  const form = select.form, call = select.value;
+  one("[data-fields]", form).replaceChildren();
+  const page = await parse(await ask(`${form.getAttribute("action").split("?")[0]}?${new URLSearchParams({ call })}`));
+  const fields = one("[data-fields]", page);
+  if (fields && select.value === call) one("[data-fields]", form).replaceWith(fields);
+}
+
+// The server has answered an edit with what it would do. Only that part is taken, so the typing stays.
+function showDraft(form, page) {
+  const draft = one(".draft", page);
+  one(".draft", form).replaceWith(draft);
+  pause(draft);
+  draft.focus();
+}
+
+function openItem(step) {
+  const links = all(".items a"), here = links.findIndex((link) => link.ariaCurrent);
+  links[here < 0 ? 0 : here + step]?.click();
 }
 
 // Review
@@ -107,7 +131,8 @@ function showDecision(step) {
   const next = decisions[decisions.indexOf(currentDecision()) + step];
   if (!next) return;
   for (const decision of decisions) decision.hidden = decision !== next;
-  (one(".draw button", next) ?? next).focus();
+  next.focus();
+  pause(next);
 }
 
 function labelled(form, { tool }) {
@@ -121,7 +146,7 @@ function labelled(form, { tool }) {
 
 function labelByKey(event, decision) {
   if (event.key === "t") return one("[name=other]", decision)?.focus();
-  const selector = event.key === "Enter" ? "[data-suggested]" : `[data-key="${CSS.escape(event.key)}"]`;
+  const selector = event.key === "Enter" ? "[data-suggested], .draw button" : `[data-key="${CSS.escape(event.key)}"]`;
   one(selector, decision)?.click();
 }
 
@@ -143,17 +168,18 @@ async function send(form, button) {
   const address = form.getAttribute("action");
   const response = await ask(address, { method: "POST", body: new URLSearchParams(new FormData(form, button)) });
   if (response.headers.has("Location")) {
-    const target = response.headers.get("Location");
-    if (target.split("?")[0] === location.pathname) location.reload();
+    const target = new URL(response.headers.get("Location"), location.href);
+    if (target.pathname + target.search === location.pathname + location.search) location.reload();
     else location.assign(target);
-  } else if (form.matches(".draw")) {
-    one("#review").replaceWith(one("#review", parse(await response.text())));
+    return new Promise(() => {}); // The form stays busy until the next page has come.
+  }
+  if (form.matches(".draw")) {
+    one("#review").replaceWith(one("#review", await parse(response)));
     showDecision(0);
   } else if (form.matches(".decision")) {
     labelled(form, await response.json());
   } else {
-    markDecided(form.closest(".card"), (await response.json()).outcome);
-    one(".outcome", form).focus({ preventScroll: true });
+    showDraft(form, await parse(response));
   }
 }
 
@@ -169,10 +195,14 @@ document.addEventListener("submit", async (event) => {
 
 document.addEventListener("change", ({ target }) => {
   if (target.matches(".card [name=tool]")) reporting(target.form, () => showFieldsOf(target));
+  if (target.matches(".filters select")) target.form.requestSubmit();
+});
+
+document.addEventListener("input", ({ target }) => {
+  if (target.closest("[data-fields]")) one(".draft", target.form)?.classList.remove("shown");
 });
 
 document.addEventListener("click", ({ target }) => {
-  if (target.matches("#tidy")) for (const card of all(".decided")) card.remove();
   const step = { s: 1, b: -1 }[target.dataset?.key];
   if (step && !one("[aria-busy]")) showDecision(step);
 });
@@ -191,31 +221,25 @@ document.addEventListener("keydown", (event) => {
     event.preventDefault();
     if (!event.repeat) labelByKey(event, decision); // A key that is held down must not label what nobody saw.
   } else if (key === "j" || key === "k") {
-    moveAmongCards(key === "j" ? 1 : -1);
+    openItem(key === "j" ? 1 : -1);
   } else if (key === "/" && one("[type=search]")) {
     event.preventDefault();
     one("[type=search]").focus();
   }
 });
 
+// The browser's cache of pages would bring a form back as busy, and the page as it was.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
 // Start
 
-async function poll() {
-  const notice = one("#connection");
-  try {
-    // A hidden inbox goes on, so that its tab's title counts what waits.
-    if (!document.hidden || one("#cards")) await Promise.all([refreshInbox(), refreshJob()]);
-    notice.textContent = "";
-  } catch (error) {
-    notice.textContent = error instanceof Refusal ? error.message : "The server does not answer. Still trying.";
-  }
-  showTimes();
-  setTimeout(poll, pause());
-}
-
-const pause = () => (document.hidden ? 5 * POLL_MS : one("[data-poll] .busy") ? POLL_MS / 4 : POLL_MS);
-
+const zone = `twogear-zone=${encodeURIComponent(FORMS.date.resolvedOptions().timeZone)}`;
+document.cookie = `${zone}; path=/; max-age=31536000; samesite=lax`;
+remember(document.body);
+all("[data-pause]").forEach(pause);
 showTimes();
 setInterval(showTimes, 1000);
-if (one("#waiting")) setTimeout(poll, pause());
+if (one("[data-poll]")) setTimeout(poll, interval());
+const open = one(".items [aria-current]");
+if (open) one(".items").scrollTop = open.offsetTop - one(".items").clientHeight / 2;
 one("[data-undrawn] .draw")?.requestSubmit();

@@ -9,7 +9,7 @@ from twogear.schemas.insights import Avoided, Latency, Overrides, Report
 from twogear.store.database import Connection
 
 _SOURCES: tuple[str, ...] = get_args(Source)
-_COUNTS = ("llm_calls", "choices", "answers_by_code", "answered", "overridden")
+_COUNTS = ("llm_calls", "unpriced", "choices", "answers_by_code", "answered", "overridden")
 _CHOSEN = "SELECT * FROM jobs WHERE agent = $1 AND ($2::timestamptz IS NULL OR created_at >= $2)"
 _METHOD = (
     "One LLM call for each tool call that System 1 or a playbook made, and one for each final answer that "
@@ -18,42 +18,30 @@ _METHOD = (
 )
 
 _STEPS = ", ".join(f"sum((usage #>> '{{decided_by,{source}}}')::int) AS {source}" for source in _SOURCES)
+_TIMES = {"job": "SELECT ms FROM figures WHERE status = 'completed' AND NOT waited"} | {
+    part: f"SELECT unnest({part}_ms)::float8 AS ms FROM figures" for part in ("system1", "system2", "tool")
+}
+_SPREAD = "SELECT count(*)::float8 || percentile_cont(ARRAY[0.5, 0.95]) WITHIN GROUP (ORDER BY ms)"
 # Each of these follows `WITH chosen AS (...)`.
 _JOBS = f"""
     SELECT status, count(*) AS jobs, sum((usage ->> 'tokens')::bigint)::bigint AS tokens,
         sum((usage ->> 'cost_usd')::numeric)::float8 AS cost_usd, {_STEPS}
     FROM chosen GROUP BY status ORDER BY status
 """
+_HELD = " SELECT held, count(*) FROM chosen WHERE held IS NOT NULL GROUP BY held ORDER BY held"
 _RECORDS = f"""
-    , per_job AS (
-        SELECT min(status) AS status,
-            count(*) FILTER (WHERE kind = 'llm_reserved') AS llm_calls,
-            count(*) FILTER (WHERE kind = 'decision' AND data ->> 'source' = 'system2') AS llm_replies,
-            sum((data ->> 'cost_usd')::float8)
-                FILTER (WHERE kind = 'decision' AND data ->> 'source' = 'system2') AS reply_cost,
-            count(*) FILTER (WHERE data @> '{{"source": "system1", "output": "value"}}') AS choices,
-            count(*) FILTER (WHERE kind = 'ended' AND data ->> 'completed_by' = 'code') AS answers_by_code,
-            count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval') AS answered,
-            count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval'
-                AND (data ->> 'action' = 'reject' OR data ->> 'edited' = 'true')) AS overridden
-        FROM chosen JOIN audit ON chain = uid GROUP BY uid)
+    , figures AS MATERIALIZED (
+        SELECT status, extract(epoch FROM ended_at - created_at)::float8 * 1000 AS ms, job_figures.*
+        FROM chosen JOIN job_figures ON job = uid WHERE ended_at IS NOT NULL
+        UNION ALL
+        SELECT status, NULL, open.* FROM chosen, figures_of(uid) open WHERE ended_at IS NULL)
     SELECT count(*) FILTER (WHERE status = 'completed' AND llm_calls = 0) AS without_llm,
         sum(reply_cost) / nullif(sum(llm_replies), 0)::float8 AS mean_cost,
-        {", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COUNTS)}
-    FROM per_job
-"""
-_LATENCY = """
-    , timed AS (
-        SELECT coalesce(data ->> 'source', 'tool') AS part, (data ->> 'latency_ms')::float8 AS ms
-        FROM chosen JOIN audit ON chain = uid
-        WHERE (kind = 'result' AND data ? 'latency_ms')
-            OR (kind = 'decision' AND data ->> 'source' IN ('system1', 'system2') AND data ->> 'model_version' <> '')
-        UNION ALL
-        SELECT 'job', extract(epoch FROM ended_at - created_at)::float8 * 1000 FROM chosen
-        WHERE status = 'completed'
-            AND NOT EXISTS (SELECT FROM audit WHERE chain = uid AND kind IN ('asked', 'held')))
-    SELECT part, count(*), percentile_cont(ARRAY[0.5, 0.95]) WITHIN GROUP (ORDER BY ms)
-    FROM timed GROUP BY part ORDER BY part
+        {", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in _COUNTS)},
+        {", ".join(f"({_SPREAD} FROM ({times}) timed) AS {part}_latency" for part, times in _TIMES.items())},
+        (SELECT jsonb_object_agg(event, times)
+            FROM (SELECT unnest(events) AS event, count(*) AS times FROM figures GROUP BY 1) counted) AS events
+    FROM figures
 """
 
 
@@ -93,15 +81,10 @@ async def start_of_newest(connection: Connection, agent: str, jobs: int) -> date
     return found
 
 
-async def report(
-    connection: Connection, agent: str, since: datetime | None, *, newest: int | None = None
-) -> Report:
-    limit = ""
-    if newest is not None:
-        limit = f" ORDER BY number DESC LIMIT {newest:d}"
-        # Left to itself, Postgres reads the whole audit to join it to a few thousand jobs.
-        await connection.execute("SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off")
-    chosen = f"WITH chosen AS ({_CHOSEN}{limit})"
+async def report(connection: Connection, agent: str, since: datetime | None) -> Report:
+    # Compiling these queries would take longer than running them.
+    await connection.execute("SET LOCAL jit = off; SET LOCAL work_mem = '64MB'")
+    chosen = f"WITH chosen AS NOT MATERIALIZED ({_CHOSEN})"
     by_status = await connection.fetch(chosen + _JOBS, agent, since)
     counted = await connection.fetchrow(chosen + _RECORDS, agent, since)
     assert counted is not None
@@ -122,14 +105,15 @@ async def report(
         jobs_without_llm=counted["without_llm"],
         steps=steps,
         latency={
-            part: Latency(count=count, p50_ms=round(p50, 1), p95_ms=round(p95, 1))
-            for part, count, (p50, p95) in await connection.fetch(chosen + _LATENCY, agent, since)
+            part: Latency(count=int(count), p50_ms=round(spread[0], 1), p95_ms=round(spread[1], 1))
+            for part, (count, *spread) in ((part, counted[f"{part}_latency"]) for part in _TIMES)
+            if count
         },
         llm_calls=counted["llm_calls"],
         tokens=sum(row["tokens"] or 0 for row in by_status),
         cost_usd=round(cost, 9),
         cost_per_successful_job_usd=round(spent_on_ended / jobs["completed"], 9)
-        if "completed" in jobs
+        if "completed" in jobs and not counted["unpriced"]
         else None,
         overrides=Overrides(
             answered=answered,
@@ -138,7 +122,10 @@ async def report(
         ),
         avoided=Avoided(
             llm_calls=avoided,
-            cost_usd=None if mean_cost is None else round(avoided * mean_cost, 9),
+            cost_usd=None if mean_cost is None or counted["unpriced"] else round(avoided * mean_cost, 9),
             method=_METHOD,
         ),
+        unpriced_llm_calls=counted["unpriced"],
+        held={row[0]: row[1] for row in await connection.fetch(chosen + _HELD, agent, since)},
+        events=counted["events"] or {},
     )

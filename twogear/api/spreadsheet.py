@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from fastapi.responses import StreamingResponse
 
-from twogear.api.console.text import visible
+from twogear.engine.invisible import reveal
 
 Rows = Iterable[Sequence[object]]
 
@@ -19,7 +19,9 @@ _FORMULA = re.compile(r"""^(?=[\t\n])|(^|[;\t\n])(?=[ "\u00a0\u202f\u3000]*[=+\-
 def cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat()
-    return _FORMULA.sub(r"\1'", visible(value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _FORMULA.sub(r"\1'", reveal(value.replace("\r\n", "\n"), lambda each: f"[U+{ord(each):04X}]"))
 
 
 def _lines(rows: Rows) -> str:

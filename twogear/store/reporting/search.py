@@ -3,10 +3,11 @@
 import json
 import re
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import datetime
 from typing import Any
 
 from twogear.store.database import Connection
+from twogear.store.reporting.calls import Parameters
 
 SEARCHED_AT_ONCE = 20_000
 _SEARCHED_BYTES = 4096
@@ -16,18 +17,24 @@ _START = f"""(
     SELECT substr(body, CASE WHEN substr(body, 2, 6) = '"goal"' THEN 2 ELSE position('"goal":"' IN body) END + 8,
         {_SEARCHED_BYTES})
     FROM content WHERE (chain, seq) = (uid, 0))"""
-_NOT_THE_USERS = r'"context":|"salt":"[0-9a-f]*"'
+_CALLS = f"""(
+    SELECT string_agg(convert_to(concat_ws(' ', tool, array_to_string(approved_by, ' ')), 'UTF8') || coalesce(
+        (SELECT substr(body, 8, {_SEARCHED_BYTES}) FROM content WHERE (chain, seq) = (job, calls.seq)), ''), ' ')
+    FROM calls WHERE job = uid)"""
+_DECIDERS = "(SELECT convert_to(string_agg(decided_by, ' '), 'UTF8') FROM inbox WHERE job = uid)"
+_NOT_THE_USERS = r'"context":|"salt":"[0-9a-f]*"|"origin":\{[^}]*\}|"message":"[^"]*"\}'
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u.{4})*')
 
 
 @dataclass(frozen=True)
 class Search:
     words: str = ""
-    """Each must be in the job's id, request or context, in any letter case."""
+    """Each must be in the job's id, request, context or calls, or name who decided in it, in any letter case."""
     status: str | None = None
     agent: str | None = None
-    until: date | None = None
-    """The last day, in UTC."""
+    since: datetime | None = None
+    until: datetime | None = None
+    """The first moment that is left out."""
 
 
 @dataclass(frozen=True)
@@ -78,41 +85,36 @@ async def named(connection: Connection, job_id: str) -> list[dict[str, Any]]:
 
 async def search(connection: Connection, wanted: Search, before: int | None, limit: int) -> Found:
     """Newest first."""
-    values: list[Any] = []
-
-    def bound(value: Any) -> str:
-        values.append(value)
-        return f"${len(values)}"
-
+    bound = Parameters()
     chosen = f"SELECT * FROM jobs WHERE number < {bound(before or _NO_BOUND)}"
-    chosen += f" AND status = {bound(wanted.status)}" if wanted.status else ""
+    if wanted.status == "held":
+        chosen += " AND status = 'waiting' AND held IS NOT NULL"
+    elif wanted.status:
+        chosen += f" AND status = {bound(wanted.status)}"
     chosen += f" AND agent = {bound(wanted.agent)}" if wanted.agent else ""
-    if wanted.until:
-        chosen += f" AND created_at < ({bound(wanted.until)}::date + 1)::timestamp AT TIME ZONE 'UTC'"
+    chosen += f" AND created_at >= {bound(wanted.since)}" if wanted.since else ""
+    chosen += f" AND created_at < {bound(wanted.until)}" if wanted.until else ""
     chosen += " ORDER BY number DESC"
-    source, filters = chosen, len(values)
+    source, filters = chosen, len(bound)
     if patterns := [_pattern(word) for word in wanted.words.split()]:
         every = bound(patterns)
         # The second test is the exact one. The first spares most rows its cost.
         source = f"""
             SELECT * FROM (
                 SELECT *, encode(convert_to(id, 'UTF8'), 'escape') AS name,
-                    coalesce(encode({_START}, 'escape'), '') AS text
+                    concat_ws(' ', encode({_START}, 'escape'), encode({_CALLS}, 'escape'),
+                        encode({_DECIDERS}, 'escape')) AS text
                 FROM ({chosen} LIMIT {SEARCHED_AT_ONCE}) stretch ORDER BY number DESC OFFSET 0) texts
             WHERE CASE WHEN (name || ' ' || text) COLLATE "C" ~* ALL ({every}) THEN
                 (name || ' ' || regexp_replace(text, {bound(_NOT_THE_USERS)}, '', 'g')) COLLATE "C" ~* ALL ({every}) END
             ORDER BY number DESC"""
-    jobs = await _rows(connection, f"{source} LIMIT {limit + 1:d}", *values)
+    jobs = await _rows(connection, f"{source} LIMIT {limit + 1:d}", *bound)
     if len(jobs) > limit:
         return Found(jobs[:limit], jobs[limit - 1]["number"])
     last = f"{chosen} OFFSET {SEARCHED_AT_ONCE - 1} LIMIT 1"
-    if patterns and (end := await connection.fetchrow(last, *values[:filters])):
+    if patterns and (end := await connection.fetchrow(last, *bound[:filters])):
         return Found(jobs, end["number"], end["created_at"])
     return Found(jobs, None)
-
-
-async def waiting(connection: Connection) -> int:
-    return int(await connection.fetchval("SELECT count(*) FROM inbox WHERE outcome IS NULL"))
 
 
 async def register_length(connection: Connection) -> int:
@@ -126,9 +128,3 @@ async def pinned_version(connection: Connection, uid: str) -> str | None:
         uid,
     )
     return version
-
-
-async def drift_checked_at(connection: Connection, agent: str) -> datetime | None:
-    query = "SELECT checked_at FROM drift_watches WHERE agent = $1"
-    found: datetime | None = await connection.fetchval(query, agent)
-    return found
