@@ -6,9 +6,11 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 import typer
 
+from twogear.agentfile.finding import read_env_beside
 from twogear.cli import (
     audit,
     control,
@@ -63,6 +65,8 @@ def main() -> None:
             signal.signal(ending, signal.default_int_handler)
     json_log = False
     try:
+        if not any(argument.partition("=")[0] == "--agent" for argument in sys.argv):
+            read_env_beside(Path())
         json_log = _configure_log()
         app(prog_name="twogear")
     except TwogearError as error:

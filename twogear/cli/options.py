@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from twogear.agentfile.finding import read_env_beside
 from twogear.cli.timeline import tell_record
 from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError
@@ -15,8 +16,19 @@ from twogear.engine.errors import ConfigError
 if TYPE_CHECKING:
     from twogear.cli.client import CommandClient
 
+
+def _with_its_env(agent: Path | None) -> Path | None:
+    """The agent's `.env` may hold settings, which commands read before they load the agent."""
+    if agent:
+        read_env_beside(agent)
+    return agent
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print only the result, as JSON.")]
-AgentPath = Annotated[Path | None, typer.Option("--agent", help="The agent's file or folder. [default: .]")]
+AgentPath = Annotated[
+    Path | None,
+    typer.Option("--agent", callback=_with_its_env, help="The agent's file or folder. [default: .]"),
+]
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
 Tenant = Annotated[str | None, typer.Option(help="The tenant.")]
 
