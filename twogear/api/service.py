@@ -22,7 +22,7 @@ from twogear.engine.job.commands import JobRef
 from twogear.engine.policy.roles import Principal
 from twogear.schemas.api import to_json
 from twogear.settings import Settings
-from twogear.store import agents, jobs, keys, sign_ins
+from twogear.store import agents, jobs, keys
 from twogear.store.agents import Versions
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.journal import Edit, Journal
@@ -64,11 +64,6 @@ class Service:
         if who := await self.key_holder(keys.hash_of(key), request):
             return who
         raise Unauthenticated("This key is unknown or revoked. `twogear keys create` makes a new one.")
-
-    async def signed_in(self, token: str) -> Principal | None:
-        """Whose key a console's token stands for, if both are still good."""
-        found = await sign_ins.find(self.database, token)
-        return await self.key_holder(found.key_hash, None) if found else None
 
     async def agent(self, named: str | None) -> str:
         name = named or self.default_agent

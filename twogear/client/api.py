@@ -79,6 +79,7 @@ class Client:
     resolve = _blocking(AsyncClient.resolve)
     audit_show = _iterating(AsyncClient.audit_show)
     audit_verify = _blocking(AsyncClient.audit_verify)
+    audit_calls = _blocking(AsyncClient.audit_calls)
     audit_export = _blocking(AsyncClient.audit_export)
     audit_erase = _blocking(AsyncClient.audit_erase)
     replay = _blocking(AsyncClient.replay)

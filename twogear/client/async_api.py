@@ -26,7 +26,7 @@ from twogear.schemas.api import (
     RecordPage,
     Verification,
 )
-from twogear.schemas.insights import Draft, Replay, Report
+from twogear.schemas.insights import CallRecord, Draft, Replay, Report
 from twogear.schemas.learning import Label, LabelExport, Learning, ReviewItem
 from twogear.settings import read_settings
 
@@ -180,9 +180,39 @@ class AsyncClient:
     async def audit_verify(self, job_id: str | None = None) -> Verification:
         return Verification(**await self._io.send("GET", "/audit/verify", job=job_id, patient=True))
 
+    async def audit_calls(
+        self,
+        *,
+        tool: str | None = None,
+        approved_by: str | None = None,
+        source: str | None = None,
+        outcome: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        csv: BinaryIO | None = None,
+    ) -> list[CallRecord]:
+        """Every call that matches, newest first. With `csv`, they are written there instead."""
+        query: dict[str, Any] = {
+            "tool": tool,
+            "approved_by": approved_by,
+            "source": source,
+            "outcome": outcome,
+        }
+        for name, moment in (("since", since), ("until", until)):
+            query[name] = moment and moment.astimezone().isoformat()
+        if csv is not None:
+            await self._download(csv, "/audit/calls", format="csv", **query)
+            return []
+        return [
+            CallRecord(**call) for call in await self._io.send("GET", "/audit/calls", patient=True, **query)
+        ]
+
     async def audit_export(self, out: BinaryIO, job_id: str | None = None) -> None:
+        await self._download(out, "/audit/export", job=job_id)
+
+    async def _download(self, out: BinaryIO, path: str, **query: Any) -> None:
         def copy() -> None:
-            with self._api.stream("GET", "/audit/export", job=job_id, patient=True) as response:
+            with self._api.stream("GET", path, patient=True, **query) as response:
                 for chunk in response.iter_bytes():
                     out.write(chunk)
 
