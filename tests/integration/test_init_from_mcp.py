@@ -89,6 +89,7 @@ def test_a_url_is_listed_and_its_key_is_not_saved(monkeypatch):
         (["--mcp", "python -V", "--env", "NOT_SET"], "NOT_SET is not set"),
         (["--mcp", "python -V", "--header", "A: ${B}"], "--header for its URL"),
         (["--mcp", "http://127.0.0.1:1/mcp?api_key=hunter2"], "`api_key` would be saved"),
+        (["--mcp", "python -V --api-key=hunter2"], "would be saved"),
         (["--env", "KEY"], "--mcp"),
     ],
 )

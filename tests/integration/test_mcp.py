@@ -164,7 +164,7 @@ async def test_progress_is_passed_on_and_extends_the_time_out_up_to_a_cap(desk, 
     assert await desk.call(named("crawl", timeout=1), {"reports": 24}, context) == Outcome("ok", "done")
     assert heard[:2] == ["0 of 24", "1 of 24"]
     monkeypatch.setattr(outcomes, "PROGRESS_FACTOR", 1)
-    endless = await desk.call(named("crawl", timeout=1), {"reports": 10_000}, context)
+    endless = await desk.call(named("crawl", timeout=1, effect="read"), {"reports": 10_000}, context)
     assert endless.status == "timeout" and "reported progress" in endless.error
 
 
@@ -223,6 +223,13 @@ async def test_a_slow_or_cancelled_call_harms_no_other(desk, folder):
     (folder / f"go-{before}").touch()
     assert await asyncio.gather(*others) == [Outcome("ok", before)] * 19
     assert cancelled.cancelled()
+
+
+async def test_a_write_that_answers_after_its_time_out_is_still_heard(desk, folder):
+    process = (await call(desk, "pid")).value
+    outcome = await call(desk, "wait_for", {"name": f"late-{process}"}, timeout=0.2)
+    (folder / f"late-{process}").touch()
+    assert (outcome.status, await outcome.late) == ("timeout", Outcome("ok", process))
 
 
 async def test_a_call_is_not_sent_again_when_the_server_asks_for_that(desk, folder):

@@ -32,22 +32,28 @@ def init(
     header: Annotated[
         list[str] | None, typer.Option(help="For the server's URL, like 'Authorization: Bearer ${TOKEN}'.")
     ] = None,
+    trust_read_only: Annotated[
+        bool,
+        typer.Option("--trust-read-only", help="Run tools that the server marks read-only without approval."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a working starter agent, or an agent for an MCP server."""
-    if mcp is None and (env or header):
-        raise ConfigError("--env and --header are for an MCP server. Name it with --mcp.")
+    if mcp is None and (env or header or trust_read_only):
+        raise ConfigError("--env, --header and --trust-read-only are for an MCP server. Name it with --mcp.")
     written = (
-        write_starter(folder) if mcp is None else _write_for_server(folder, mcp, env or [], header or [])
+        write_starter(folder)
+        if mcp is None
+        else _write_for_server(folder, mcp, env or [], header or [], trust_read_only)
     )
     if as_json:
         say_json({"folder": str(folder), "files": [str(file) for file in written]})
         return
-    advice, first = (
-        ("Try it", 'run "Where is order A-1042?"')
-        if mcp is None
-        else ("Every call needs approval until you lower its tool's risk in agent.yaml. Check it", "doctor")
-    )
+    advice, first = "Try it", 'run "Where is order A-1042?"'
+    if mcp is not None:
+        gated = "write" if trust_read_only else "call"
+        advice = f"Every {gated} needs approval until you lower its tool's risk in agent.yaml. Start the gate"
+        first = "dev"
     say(f"Wrote {', '.join(file.name for file in written)} in {folder}. {advice}:")
     say(f"  cd {shlex.quote(str(folder))}\n  twogear {first}")
 
@@ -66,11 +72,19 @@ def write_starter(folder: Path) -> list[Path]:
     return _write(folder, makers, _GITIGNORE + b"shop.db*\n")
 
 
-def _write_for_server(folder: Path, server: str, variables: list[str], headers: list[str]) -> list[Path]:
+def _write_for_server(
+    folder: Path, server: str, variables: list[str], headers: list[str], trust_reads: bool
+) -> list[Path]:
     from twogear.starter.from_mcp import agent_file
 
     return _write(
-        folder, {"agent.yaml": lambda: agent_file(folder, server, variables, headers).encode()}, _GITIGNORE
+        folder,
+        {
+            "agent.yaml": lambda: agent_file(
+                folder, server, variables, headers, trust_reads=trust_reads
+            ).encode()
+        },
+        _GITIGNORE,
     )
 
 

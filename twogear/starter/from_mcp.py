@@ -1,4 +1,4 @@
-"""An agent file from an MCP server's tool list. What a server says of itself can only make it stricter."""
+"""An agent file from an MCP server's tool list. Only the user can let a server's hints loosen it."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.errors import ConfigError
 from twogear.engine.job.transcript import ASK_USER
 from twogear.engine.spec.servers import McpSpec
+from twogear.tools.secrets import credentials_of
 from twogear.tools.toolbox import Offer, Toolbox
 
 _DESCRIPTION_CHARACTERS = 100
@@ -36,13 +37,20 @@ mcp:
   {name}:
 {connection}
 
-# The allowlist: delete what this agent does not need. As written, every call waits for a person's approval
-# and is never retried blindly. For a tool that you know changes nothing, write `risk: low` and `effect: read`.
+# The allowlist: delete what this agent does not need. A call with a high or critical risk waits for a person's
+# approval. For a tool that you know changes nothing, write `risk: low` and `effect: read`.
+# A write that answers with an error may have done part of its work, so a person is asked what happened.
+# List the errors that mean that nothing changed, like `harmless_errors: ["^Could not find"]`.
 tools:
-{tools}"""
+{tools}
+# An MCP client's session is one job, and each of its calls is a step.
+budget: {{steps: 1000, time: 1h}}
+"""
 
 
-def agent_file(folder: Path, server: str, variables: Sequence[str], headers: Sequence[str]) -> str:
+def agent_file(
+    folder: Path, server: str, variables: Sequence[str], headers: Sequence[str], *, trust_reads: bool
+) -> str:
     """`server` is a command line or a URL. It is started or asked once, from `folder`, and no tool is called."""
     connection = _connection(folder, server.strip(), variables, headers)
     spec = McpSpec(**expand(Document("--mcp", connection), connection, ()))
@@ -53,7 +61,7 @@ def agent_file(folder: Path, server: str, variables: Sequence[str], headers: Seq
     return _TEMPLATE.format(
         name=_scalar(name),
         connection="\n".join(f"    {key}: {_flow(value)}" for key, value in connection.items()),
-        tools="\n".join(map(_entry, offers)),
+        tools="\n".join(_entry(offer, trust_reads) for offer in offers),
     )
 
 
@@ -85,6 +93,11 @@ def _connection(
     if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in variables):
         raise ConfigError(
             "--env takes only a variable's name, so that no secret is saved. Export its value first."
+        )
+    if any("${" not in secret for secret in credentials_of(McpSpec(command=words))):
+        raise ConfigError(
+            "The command holds a key or a password, which would be saved in the agent file. "
+            "Write it as ${NAME}, and put the command in single quotes."
         )
     command = [_seen_from(folder, word) for word in words]
     return {"command": command} | ({"env": {name: f"${{{name}}}" for name in variables}} if variables else {})
@@ -129,14 +142,16 @@ def _comment(text: str) -> str:
     return line if len(line) <= _DESCRIPTION_CHARACTERS else f"{line[: _DESCRIPTION_CHARACTERS - 3]}..."
 
 
-def _entry(offer: Offer) -> str:
+def _entry(offer: Offer, trust_reads: bool) -> str:
     descriptor, hints = offer.descriptor, offer.hints
     if descriptor.name == ASK_USER:
         return f"  # {ASK_USER} is left out: the planner asks its questions under this name.\n"
     if fault := schema_fault(descriptor.input_schema):
         return f"  # {_comment(descriptor.name)} is left out. Its schema is unusable: {_comment(fault)}\n"
     risk, effect = "high", "once"
-    if hints.get("readOnlyHint"):
+    if hints.get("readOnlyHint") and trust_reads:
+        risk, effect = "low", "read  # The server says that it only reads, and you took its word."
+    elif hints.get("readOnlyHint"):
         effect += "  # The server says that it only reads. Twogear does not take its word."
     elif hints.get("destructiveHint"):
         risk = "critical  # The server says that it may destroy data."

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from twogear.engine.redaction import without_credentials
@@ -32,7 +32,15 @@ class Outcome:
     error: str | None = None
     """May hold secrets, like the arguments and the value: store it as content, and never log it."""
     late: "asyncio.Future[Outcome] | None" = field(default=None, compare=False, repr=False)
-    """After a time-out, what a function that runs on in its thread comes to in the end."""
+    """After a time-out, what a call that runs on comes to in the end."""
+
+    def changed(self, change: "Callable[[Outcome], Outcome]") -> "Outcome":
+        """With the change made to it, and to its late outcome when that comes."""
+
+        async def later(late: asyncio.Future[Outcome]) -> Outcome:
+            return change(await late)
+
+        return replace(change(self), late=self.late and asyncio.ensure_future(later(self.late)))
 
 
 def failed(status: Status, text: str) -> Outcome:

@@ -51,13 +51,19 @@ def credentials_of(spec: McpSpec) -> list[str]:
     """Those in `env`, `headers`, `oauth` and URLs, and the values of arguments like `--token X`."""
     arguments = spec.command or []
     words = [word for argument in arguments for word in argument.split("=", 1)]
-    found = [value for flag, value in pairwise(words) if flag.startswith("-") and names_a_credential(flag)]
+    found = [value for flag, value in pairwise(words) if _takes_a_credential(flag, value)]
     found += [
         each for word in (spec.url or "", *arguments) if "://" in word for each in credentials_in_url(word)
     ]
     found += [spec.oauth.client_secret] if spec.oauth else []
     found += random_parts(spec.url or "")
     return found + credentials_among(spec.env) + credentials_among(spec.headers)
+
+
+def _takes_a_credential(flag: str, value: str) -> bool:
+    """`--no-auth ./data` and `--auth none` pass none."""
+    is_value = len(value) >= 6 and not value.startswith(("-", "/", "./", "~/"))
+    return flag.startswith("-") and names_a_credential(flag) and is_value
 
 
 def _between(pieces: Sequence[str], text: str) -> list[str] | None:

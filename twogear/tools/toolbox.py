@@ -58,10 +58,9 @@ class Toolbox:
         given = {value: shown for shown, value in self._secrets.values.items()}
         self._for_errors = Redactor(known | given)
         # A password like "postgres" is also ordinary data, which a result must keep.
-        self._for_results = Redactor(
-            {value: HIDDEN for value in known if len(value) >= 16}
-            | {value: shown for value, shown in given.items() if len(value) >= 8}
-        )
+        long = {value: HIDDEN for value in known if len(value) >= 16}
+        self._for_results = Redactor(long | {value: given[value] for value in given if len(value) >= 8})
+        self._for_echoes = Redactor(long | given)
 
     async def __aenter__(self) -> Self:
         if not self._specs:
@@ -128,7 +127,8 @@ class Toolbox:
             raise
         if outcome.status == "timeout":
             context.cancellation.set()
-        return self._finished(tool, outcome)
+        redactor = self._for_results if filled == args else self._for_echoes
+        return outcome.changed(lambda each: self._finished(tool, each, redactor))
 
     async def _send(self, tool: Tool, args: dict[str, Any], context: Context, deadline: Deadline) -> Outcome:
         if tool.server is None and (function := self._by_name.get(tool.name)):
@@ -137,18 +137,10 @@ class Toolbox:
             return await server.call(tool, args, context, deadline)
         return failed("unsent", f"This worker has no tool {tool.name}. Restore it in the agent file")
 
-    def _finished(self, tool: Tool, outcome: Outcome) -> Outcome:
-        async def finish(late: asyncio.Future[Outcome]) -> Outcome:
-            return self._finished(tool, await late)
-
+    def _finished(self, tool: Tool, outcome: Outcome, redactor: Redactor) -> Outcome:
         if outcome.status == "ok":
             self._check_trusted_paths(tool, outcome.value)
-        return Outcome(
-            outcome.status,
-            self._for_results.value(outcome.value),
-            outcome.error and self._for_errors.text(outcome.error),
-            outcome.late and asyncio.ensure_future(finish(outcome.late)),
-        )
+        return Outcome(outcome.status, redactor.value(outcome.value), self._for_errors.value(outcome.error))
 
     def _check_trusted_paths(self, tool: Tool, result: Any) -> None:
         """A misspelt path would silently leave its field untrusted. Each is judged once, on a result with content."""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from twogear.tools.mcp import results
 from twogear.tools.mcp.attachments import Attachments
 from twogear.tools.mcp.connection import Connection
 from twogear.tools.mcp.transport import EXACT, Http, Stdio, silence_library_logs
-from twogear.tools.outcome import Deadline, Outcome, Overdue, failed, within
+from twogear.tools.outcome import PROGRESS_FACTOR, Deadline, Outcome, Overdue, failed, within
 from twogear.tools.python.parameters import Context
 from twogear.tools.schemas import IDEMPOTENCY_KEY, takes_key
 from twogear.tools.workspace import Files
@@ -29,6 +30,8 @@ PROBE_SECONDS = 5.0
 """A server that cannot list its tools in this time counts as hung."""
 MIN_START_SECONDS = 20.0
 """A short `timeout` is meant for calls; starting an interpreter on a busy machine takes longer."""
+_LATE_SECONDS = 300.0
+"""After its time-out, a write's answer is awaited for at least this long."""
 
 
 class McpServer:
@@ -41,7 +44,12 @@ class McpServer:
         self._connection: Connection | None = None
         self._unfinished: set[Connection] = set()
         self._refreshing: asyncio.Task[Connection | str] | None = None
+        self._late: set[asyncio.Future[Outcome]] = set()
         self._closed = False
+
+    @property
+    def awaits_answers(self) -> bool:
+        return bool(self._late)
 
     async def start(self) -> None:
         await self._connected()
@@ -88,13 +96,35 @@ class McpServer:
         if listed is None:
             connection.doubt_listing()
             return failed("unsent", f"MCP server {self._name} no longer offers {tool.name}")
+        attempt = asyncio.ensure_future(self._attempt(connection, tool, listed, args, context))
+        try:
+            return await within(deadline, _shielded(attempt))
+        except Overdue:
+            # Slow or hung? The listing that must now precede the next call finds out.
+            connection.doubt_listing()
+            if tool.rules.effect == "read":
+                attempt.cancel()
+                return deadline.missed(tool)
+        except BaseException:
+            attempt.cancel()
+            raise
+        # A cancellation would not undo a write, and the server would then keep its answer to itself.
+        late = asyncio.ensure_future(_late(attempt, tool, deadline))
+        self._late.add(late)
+        late.add_done_callback(self._late.discard)
+        return replace(deadline.missed(tool), late=late)
+
+    async def _attempt(
+        self,
+        connection: Connection,
+        tool: Tool,
+        listed: mcp_types.Tool,
+        args: dict[str, Any],
+        context: Context,
+    ) -> Outcome:
         with connection.in_use():
             try:
-                result = await within(deadline, _send(connection, listed, _exact(tool, args), context))
-            except Overdue:
-                # Slow or hung? The listing that must now precede the next call finds out.
-                connection.doubt_listing()
-                return deadline.missed(tool)
+                result = await _send(connection, listed, _exact(tool, args), context)
             except Exception as error:
                 connection.doubt_listing()
                 if isinstance(error, SessionNotFoundError):
@@ -137,6 +167,17 @@ class McpServer:
             return transport.explain(error)
         self._connection = new
         return new
+
+
+async def _shielded(attempt: asyncio.Future[Outcome]) -> Outcome:
+    return await asyncio.shield(attempt)
+
+
+async def _late(attempt: asyncio.Future[Outcome], tool: Tool, deadline: Deadline) -> Outcome:
+    try:
+        return await asyncio.wait_for(attempt, max(_LATE_SECONDS, PROGRESS_FACTOR * tool.timeout))
+    except TimeoutError:
+        return deadline.missed(tool)
 
 
 def _exact(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:

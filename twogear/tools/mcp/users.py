@@ -5,7 +5,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +73,9 @@ class PerUserServer:
         with self._using(headers) as server:
             outcome = await server.call(tool, args, context, deadline)
         secrets = credentials_among(headers)
-        return replace(
-            outcome,
-            value=Redactor.hiding(secrets).value(outcome.value),
-            error=outcome.error and Redactor.hiding([*secrets, *headers.values()]).text(outcome.error),
+        for_results, for_errors = Redactor.hiding(secrets), Redactor.hiding([*secrets, *headers.values()])
+        return outcome.changed(
+            lambda each: Outcome(each.status, for_results.value(each.value), for_errors.value(each.error))
         )
 
     @contextmanager
@@ -113,7 +111,11 @@ class PerUserServer:
         return McpServer(self._name, spec, self._folder, self._files, oauth)
 
     def _close_idle(self) -> None:
-        idle = [key for key in self._servers if key not in self._calls]
+        idle = [
+            key
+            for key, server in self._servers.items()
+            if key not in self._calls and not server.awaits_answers
+        ]
         for key in idle[: max(0, len(self._servers) - MAX_CONNECTIONS)]:
             self._closing.add(task := asyncio.create_task(self._servers.pop(key).close()))
             task.add_done_callback(self._closing.discard)
