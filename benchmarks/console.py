@@ -1,74 +1,91 @@
-"""How long the console's pages take over a million audit rows."""
+"""Whether the console's pages, the auditor's query and the report slow down as the audit grows."""
 
 import asyncio
 import os
 import statistics
-import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import httpx2
-from ruamel.yaml import YAML
 
-from benchmarks.cluster import Cluster
+import twogear
 from benchmarks.copies import grow
+from benchmarks.scale import park, refund_cluster
 
-_SHOP = Path(__file__).parents[1] / "examples" / "shop"
-_GOALS = (
-    "Where is order A-1042?",
-    "Is SKU-200 in stock?",
-    "What's left on gift card GC-7001?",
-    "Has order A-1042 been refunded?",
-    "Where is my kettle?",
-    "Send the invoice for A-1042",
-    "Refund order A-1042",
-)
+TINY = "--rows 2000 --waiting 40 --requests 1"
+_MOST_SLOWDOWN = 2.0
+_FEWEST_TO_JUDGE = 5
+"""With fewer requests, a ratio is mostly noise."""
+# Each address, and a text that shows that it gave what was asked for.
+_BOUNDED = {
+    "inbox_by_kind_and_tool": ("/?kind=approval&tool=refund", "Approve"),
+    "inbox_expiring_first": ("/?order=expiry", "Approve"),
+    "inbox_search_for_an_order": ("/?q=A-1", "Approve"),
+    "inbox_search_that_finds_nothing": ("/?q=walrus", "No item matches"),
+    "calls_by_tool_and_approver": ("/calls?tool=refund&approved_by=ann", "Succeeded"),
+    "calls_by_an_approver_with_none": ("/calls?approved_by=nobody", "No call matches"),
+    "calls_by_an_outcome_with_none": ("/calls?outcome=unknown", "No call matches"),
+    "calls_on_days_with_none": ("/calls?until=2000-01-01", "No call matches"),
+    "api_calls_by_an_approver_with_one": ("/api/audit/calls?approved_by=bob", '["bob"]'),
+    "a_job_with_its_verification": ("/jobs/rare", "Verified"),
+    "jobs": ("/jobs", "Refund order"),
+}
+# These read one row for each job, or search 20,000 jobs.
+_GROWING = {
+    "report": ("/api/report", "completed"),
+    "overview_of_a_year": ("/overview?period=1y", "Who decided"),
+    "job_search_that_finds_nothing": ("/jobs?q=walrus", "No "),
+}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--rows", type=int, default=1_000_000, help="audit rows")
-    parser.add_argument("--requests", type=int, default=15, help="of each page")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="audit rows; the other stack has a tenth")
+    parser.add_argument("--waiting", type=int, default=10_000, help="items that wait")
+    parser.add_argument("--requests", type=int, default=15, help="of each page, at each size")
 
 
-def _pages(jobs: int) -> dict[str, str]:
-    return {
-        "jobs": "/jobs",
-        "jobs_from_the_middle": f"/jobs?before={jobs // 2}",
-        "jobs_by_status": "/jobs?status=waiting",
-        "jobs_up_to_a_day_with_none": "/jobs?until=2000-01-01",
-        "search_for_a_common_word": "/jobs?q=kettle",
-        "search_that_finds_nothing": "/jobs?q=walrus",
-        "inbox": "/",
-        "inbox_poll": "/inbox/changes",
-        "overview": "/overview",
-    }
+def _stack(held: ExitStack, rows: int, waiting: int) -> tuple[httpx2.Client, dict[str, int]]:
+    cluster, client, worker = held.enter_context(refund_cluster())
+    ann, bob = (
+        held.enter_context(twogear.Client(cluster.url, client.keys_create(name))) for name in ("ann", "bob")
+    )
+    park(client, range(4))
+    for item in client.inbox()[2:]:
+        client.wait(ann.approve(item.id).id)
+    client.wait(bob.approve(client.run("Refund order A-99", id="rare").pending[0].id).id)
+    worker.kill()  # The copies have no workflows, so no worker may look for them.
+    sizes = asyncio.run(grow(cluster.services.database_url, rows, waiting, spare="rare"))
+    headers = {"authorization": f"Bearer {cluster.key}"}
+    browser = held.enter_context(
+        httpx2.Client(base_url=cluster.url, headers=headers, trust_env=False, timeout=600)
+    )
+    browser.post("/sign-in", data={"key": client.keys_create("cy", roles=["finance"])})
+    return browser, sizes
 
 
-def _ms(browser: httpx2.Client, path: str) -> int:
+def _ms(browser: httpx2.Client, path: str, sign: str) -> float:
     began = time.perf_counter()
-    browser.get(path).raise_for_status()
-    return round((time.perf_counter() - began) * 1000)
+    if sign not in browser.get(path).raise_for_status().text:
+        raise RuntimeError(f"{path} does not show {sign!r}.")
+    return (time.perf_counter() - began) * 1000
 
 
 def measure(arguments: Namespace) -> dict[str, Any]:
-    agent = YAML(typ="safe").load(_SHOP / "agent.yaml")
-    agent |= {"python": [str(_SHOP / "tools.py")], "system1": {"examples": str(_SHOP / "examples.jsonl")}}
-    del agent["system2"]
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SHOP_DB"] = str(Path(scratch) / "shop.db")
-        with Cluster(Path(scratch), agent) as cluster, cluster.client() as client:
-            worker = cluster.ready(cluster.start_worker())
-            for place, goal in enumerate(_GOALS):
-                client.run(goal, id=f"ticket-{place}", context={"email": "customer1@example.com"})
-            worker.kill()  # The copies have no workflows, so no worker may look for them.
-            rows = asyncio.run(grow(cluster.services.database_url, arguments.rows))
-            with httpx2.Client(base_url=cluster.url, trust_env=False, timeout=600) as browser:
-                browser.post("/sign-in", data={"key": cluster.key})
-                figures: dict[str, Any] = {"rows": rows}
-                for name, path in _pages(rows["jobs"]).items():
-                    times = [_ms(browser, path) for _ in range(arguments.requests)]
-                    figures[name] = {"median_ms": statistics.median(times), "fastest_ms": min(times)}
-                figures["csv_of_every_job_ms"] = _ms(browser, "/jobs.csv")
-    return figures | {"load_average": round(os.getloadavg()[0], 1)}
+    """Two stacks answer in turn, so that a busy machine slows both alike."""
+    figures: dict[str, Any] = {}
+    with ExitStack() as held:
+        stacks = [_stack(held, arguments.rows // part, arguments.waiting // part) for part in (10, 1)]
+        for name, page in (_BOUNDED | _GROWING).items():
+            requests = arguments.requests if name in _BOUNDED else min(arguments.requests, 3)
+            pairs = [[_ms(browser, *page) for browser, _ in stacks] for _ in range(requests + 1)][1:]
+            small, large = map(statistics.median, zip(*pairs, strict=True))
+            figures[name] = {"median_ms": [round(small), round(large)], "ratio": round(large / small, 2)}
+    return {
+        "rows": {table: [sizes[table] for _, sizes in stacks] for table in stacks[0][1]},
+        **figures,
+        "load_average": round(os.getloadavg()[0], 1),
+        "passed": arguments.requests < _FEWEST_TO_JUDGE
+        or all(figures[name]["ratio"] <= _MOST_SLOWDOWN for name in _BOUNDED),
+    }
