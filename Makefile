@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # transformers holds tokenizers below 1.0, so the tests that need torch get an environment on top of the first.
 TORCH_BIN := .venv-torch/bin
 TORCH_INSTALLED := .venv-torch/.installed
-TORCH_PINS := torch==2.13.0 transformers==5.27.1 tokenizers==0.23.3 onnx==1.24.0 onnxscript==0.7.2
+TORCH_PINS := torch==2.13.0 transformers==5.27.1 tokenizers==0.23.3 onnxscript==0.7.2
 TORCH_TESTS ?= torch
 PACKAGES_OF := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -26,7 +26,7 @@ test: $(INSTALLED)
 # The import comes first, as these tests would skip themselves without torch.
 test-torch: $(TORCH_INSTALLED)
 	$(TORCH_BIN)/python -c 'import torch'
-	$(TORCH_BIN)/python -m pytest -k '$(TORCH_TESTS)'
+	$(TORCH_BIN)/python -m pytest $$(grep -rl --include='test_*.py' torch tests) -k '$(TORCH_TESTS)'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

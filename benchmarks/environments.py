@@ -2,11 +2,14 @@
 
 import fcntl
 import hashlib
+import io
 import subprocess
 import sys
+import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from twogear.engine.errors import ConfigError
 from twogear.settings import read_settings
 
 
@@ -26,6 +29,21 @@ def python_with(name: str, requirements: Sequence[str]) -> Path:
             _run(python, "-I", "-m", "pip", "install", "--disable-pip-version-check", *requirements)
             finished.write_text(recipe, encoding="utf-8")
     return python
+
+
+def source_at(commit: str) -> Path:
+    """A folder that holds the package as it was at this commit of the clone."""
+    home = read_settings().cache.expanduser().resolve() / "benchmarks" / commit
+    if not (home / "finished").exists():
+        done = subprocess.run(
+            ["git", "archive", commit, "twogear"], cwd=Path(__file__).parents[1], capture_output=True
+        )
+        if done.returncode:
+            raise ConfigError(f"This clone lacks the commit {commit}. Run `git fetch --unshallow`.")
+        with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+            archive.extractall(home, filter="data")
+        (home / "finished").touch()
+    return home
 
 
 def _run(*command: str | Path) -> None:

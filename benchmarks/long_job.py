@@ -12,6 +12,8 @@ import psutil
 from benchmarks.cluster import Cluster
 from tests.support.scripted_llm import Move, ScriptedLLM, Seen, answer, calls
 
+TINY = "--steps 20"
+_STEPS_TO_SHOW_GROWTH = 1000
 _TOOLS = """
 import twogear
 
@@ -62,5 +64,7 @@ def measure(arguments: Namespace) -> dict[str, Any]:
             "worker_cpu_ms_a_step": [round(cpu[0], 1), round(cpu[-1], 1)],
             "worker_mb": [samples[1][1] // 2**20, samples[-1][1] // 2**20],
         },
-        "passed": job.status == "completed" and verified and cpu[-1] <= 1.25 * cpu[0],
+        "passed": job.status == "completed"
+        and verified
+        and (arguments.steps < _STEPS_TO_SHOW_GROWTH or cpu[-1] <= 1.25 * cpu[0]),
     }

@@ -31,6 +31,8 @@ _REQUESTS = (
     "Do you open on day {days} of the month?",
 )
 _JOBS_AT_ONCE = 100
+_DECISIONS_TO_SHOW_GROWTH = 1000
+TINY = "--decisions 8"
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -57,7 +59,7 @@ def _fill_history(decisions: int) -> None:
         run = partial(client.run, context={"email": "customer1@example.com"})
         run(request())  # Alone, since it starts the services.
         while not progress.finished:
-            list(callers.map(run, [request() for _ in range(_JOBS_AT_ONCE)]))
+            list(callers.map(run, [request() for _ in range(min(_JOBS_AT_ONCE, decisions))]))
 
 
 def _replay(under: Path | None) -> dict[str, Any]:
@@ -107,7 +109,10 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         "passed": all(
             way["decisions"] >= arguments.decisions
             and not (way["changed"] or way["skipped"])
-            and way["rss_mib"]["100%"] <= 1.05 * way["rss_mib"]["10%"]
+            and (
+                way["decisions"] < _DECISIONS_TO_SHOW_GROWTH
+                or way["rss_mib"]["100%"] <= 1.05 * way["rss_mib"]["10%"]
+            )
             for way in ways.values()
         )
     }

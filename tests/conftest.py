@@ -25,8 +25,10 @@ def _own_settings():
 
 @pytest.fixture(scope="session")
 def services(tmp_path_factory):
-    """TEST_SERVICES_HOME names a home whose servers several runs share, which saves starting them."""
-    home = os.environ.get("TEST_SERVICES_HOME") or tmp_path_factory.mktemp("services")
+    """TEST_SERVICES_HOME names a home whose servers several runs share, as the workers of one run do."""
+    run = tmp_path_factory.getbasetemp()
+    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    home = os.environ.get("TEST_SERVICES_HOME") or run / "services"
     with throwaway_services(home) as running:
         yield running
 

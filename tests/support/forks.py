@@ -25,19 +25,21 @@ PROCESSES.set_forkserver_preload(
 class ForkedCommand:
     """The `twogear` command, with the parts of `Popen` that tests use."""
 
-    def __init__(self, words, folder, environment, stderr=subprocess.PIPE):
+    def __init__(self, words, folder, environment, stderr=subprocess.PIPE, mode="r"):
         pipes = {
             number: PROCESSES.Pipe(duplex=False) for number in ([1, 2] if stderr == subprocess.PIPE else [1])
         }
         ends = {number: writer for number, (_, writer) in pipes.items()}
         if stderr == subprocess.STDOUT:
             ends[2] = ends[1]
-        elif stderr is None:
-            ends[2] = multiprocessing.connection.Connection(os.dup(2), readable=False)
+        elif stderr != subprocess.PIPE:
+            ends[2] = multiprocessing.connection.Connection(
+                os.dup(stderr.fileno() if stderr else 2), readable=False
+            )
         self._process = PROCESSES.Process(target=_run, args=(words, folder, dict(environment), ends))
         self._process.start()
         self.pid, self.args = self._process.pid, words
-        readers = {number: os.fdopen(os.dup(reader.fileno())) for number, (reader, _) in pipes.items()}
+        readers = {number: os.fdopen(os.dup(reader.fileno()), mode) for number, (reader, _) in pipes.items()}
         self.stdout, self.stderr = readers[1], readers.get(2)
         for end in (*ends.values(), *(reader for reader, _ in pipes.values())):
             end.close()

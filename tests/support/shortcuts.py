@@ -7,6 +7,7 @@ from functools import lru_cache
 import pytest
 from temporalio.worker.workflow_sandbox import SandboxRestrictions
 
+from tests.support.forks import ForkedCommand
 from twogear.system1.encoder.onnx_cpu import OnnxOnCpu
 
 
@@ -65,3 +66,16 @@ def quick_chores(patch, longest=0.2):
     patch.setattr(
         reconciler, "every", lambda seconds, *rest, **how: every(min(seconds, longest), *rest, **how)
     )
+
+
+def forked_cluster(patch):
+    """A benchmark's API and workers are forked."""
+    from benchmarks.cluster import Cluster
+
+    def start(cluster, command, environment):
+        assert command[1:3] == ["-m", "twogear"]
+        with (cluster.folder / "log").open("ab") as log:
+            cluster._processes.append(ForkedCommand(command[3:], cluster.folder, environment, log, "rb"))
+        return cluster._processes[-1]
+
+    patch.setattr(Cluster, "start_other", start)
