@@ -28,6 +28,7 @@ def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = Fa
     from twogear.launch.home import Connection, Home
     from twogear.launch.stack import LocalStack
     from twogear.settings import read_settings
+    from twogear.starter.clients import client_lines
     from twogear.store.keys import new_key
 
     settings = read_settings()
@@ -43,6 +44,8 @@ def dev(port: Port = DEFAULT_PORT, agent: AgentPath = None, as_json: AsJson = Fa
                 home.publish(Connection(stack.url, stack.key, loaded.name, str(loaded.source)))
                 tell(running.system1)
                 tell(f"Console (this link signs in once, within an hour): {stack.sign_in_link()}")
+                if loaded.spec.mcp:
+                    tell(client_lines(stack.url, loaded.name, stack.calls_key()))
                 _announce(
                     {"url": stack.url, "agent": loaded.name},
                     as_json,

@@ -89,6 +89,14 @@ class Home:
             _write_private(path, fresh)
         return path.read_text(encoding="utf-8").strip() or fresh
 
+    def calls_key(self) -> str:
+        """The key that `dev` last printed for MCP clients, if any."""
+        path = self.folder / "calls.key"
+        return path.read_text(encoding="utf-8").strip() if path.exists() else ""
+
+    def remember_calls_key(self, key: str) -> None:
+        _write_private(self.folder / "calls.key", key)
+
     def remember_agent(self, name: str, source: Path) -> None:
         if (last := self.agent_file(name)) not in (None, source):
             log.warning(

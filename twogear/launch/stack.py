@@ -2,6 +2,7 @@
 
 import asyncio
 import getpass
+import secrets
 import socket
 import threading
 from collections.abc import Coroutine
@@ -64,6 +65,19 @@ class LocalStack:
         from twogear.api.console.sign_in import link
 
         return self.url + self._call(link(self._service, self.key))
+
+    def calls_key(self) -> str:
+        """A key that can make calls and cannot approve them. It stays the same until it is revoked."""
+        from twogear.store import keys
+
+        home, database = Home(self._settings.home), self._service.database
+        if self._call(keys.holder(database, keys.hash_of(key := home.calls_key()))) is None:
+            name = f"mcp-client-{secrets.token_hex(2)}"
+            key = self._call(
+                keys.create(database, _local_user(), DEFAULT_TENANT, name, [], None, only="calls")
+            )
+            home.remember_calls_key(key)
+        return key
 
     def _hold(self, *, temporal: bool) -> None:
         if self._services and (self._services.temporal_address or not temporal):
