@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twogear.cli.options import AgentPath, AsJson, Tenant, client
-from twogear.cli.terminal import say, say_json, say_table
+from twogear.cli.terminal import say, say_json, say_table, tell
 from twogear.engine.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
@@ -58,12 +58,16 @@ def resume(
     tenant: Tenant = None,
     tool: ToolName = None,
     system1: System1 = False,
+    by: Annotated[str | None, typer.Option(metavar="NAME", help="Lift this person's halt instead.")] = None,
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Lift the halt that was set with the same options."""
+    """Lift the halt that you set with the same options."""
     with client(agent) as twogear:
-        _say_halts(twogear.resume(tenant=tenant, tool=tool, system1=system1), as_json)
+        standing = twogear.resume(tenant=tenant, tool=tool, system1=system1, by=by)
+    _say_halts(standing, as_json)
+    if standing:
+        tell("These still stand. Each is lifted with its own options, and with --by NAME if it is not yours.")
 
 
 @policy.command()
@@ -74,7 +78,7 @@ def apply(
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Publish a policy. It binds running jobs at once."""
+    """Publish a policy. It binds running jobs at once, and no deploy loosens it."""
     with client(agent) as twogear:
         published = twogear.policy_apply(file)
     if as_json:
