@@ -55,6 +55,7 @@ class Agent:
         policy: Section | StrPath | None = None,
         budget: Section | None = None,
         webhook: Section | None = None,
+        retention: str | float | None = None,
         folder: StrPath = ".",
     ) -> None:
         document = in_python.document_of(
@@ -72,6 +73,7 @@ class Agent:
                 "policy": policy,
                 "budget": budget,
                 "webhook": webhook,
+                "retention": retention,
             }
         )
         self.source = None

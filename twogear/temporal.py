@@ -7,17 +7,18 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, Interceptor
-from temporalio.common import WorkflowIDReusePolicy
+from temporalio.common import WorkerDeploymentVersion, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
-from temporalio.worker import Worker
+from temporalio.worker import Worker, WorkerDeploymentConfig
 
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.engine.job.commands import WAKE_SIGNAL, WORKFLOW, JobRef, task_queue
@@ -146,6 +147,7 @@ async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bo
                 task_queue=task_queue(agent),
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                static_summary=f"{agent}: job `{job.id.replace('`', '')}`",
                 start_signal=WAKE_SIGNAL,
                 start_signal_args=[about],
                 rpc_timeout=_ANSWER_WITHIN,
@@ -157,6 +159,12 @@ async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bo
             return False
         raise Unavailable(f"Temporal did not take a signal: {error.message}") from None
     return True
+
+
+def deployment(agent: str) -> WorkerDeploymentConfig:
+    """Names the release without pinning jobs to it. Unnamed, a worker would hash every loaded module."""
+    release = WorkerDeploymentVersion(f"twogear-{agent.replace('.', '-')}", version("twogear"))
+    return WorkerDeploymentConfig(version=release, use_worker_versioning=False)
 
 
 @dataclass(frozen=True)

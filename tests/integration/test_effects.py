@@ -1,6 +1,5 @@
 """No write is repeated unless its tool says that repeating is safe."""
 
-import asyncio
 import threading
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 import twogear
 from tests.support.scripted_llm import calls
 from tests.support.world import CHECK, refund, until
-from twogear.activities.execute import Executor
+from twogear.activities.driver import Driver
 from twogear.engine.errors import Forbidden
 
 UNGATED = {"approval": "none"}
@@ -186,7 +185,8 @@ def test_sending_a_four_eyes_call_again_takes_a_second_person_too(world):
 @pytest.mark.parametrize("options", [{}, {"check": CHECK, "timeout": "9s"}], ids=["answers", "times out"])
 def test_a_worker_that_only_seemed_dead_is_still_heard(world, monkeypatch, options):
     # A retry that does not find the call in this process is what another worker's would be.
-    monkeypatch.setattr(Executor, "execute", lambda self, ref: asyncio.shield(self._execute(ref)))
+    drive = Driver.drive
+    monkeypatch.setattr(Driver, "drive", lambda self, *job: drive(Driver(self._runtime, self._begin), *job))
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
     slow_bank = threading.Event()
     world.bank.before = slow_bank.wait

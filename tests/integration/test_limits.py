@@ -14,8 +14,7 @@ from twogear.engine.limits import MAX_REQUEST_BYTES, MAX_RESULT_BYTES
 
 def test_history_rolls_over_with_budget_and_approvals_intact(world, monkeypatch):
     # An activity for each step, as for slow tools.
-    monkeypatch.setattr("twogear.activities.boundary.STRIDE_SECONDS", 0)
-    monkeypatch.setattr("twogear.activities.execute._READ_ON_SECONDS", 0)
+    monkeypatch.setattr("twogear.activities.driver.SHARED_SECONDS", 0)
     numbers = itertools.count()
 
     def script(seen):

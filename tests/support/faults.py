@@ -25,7 +25,7 @@ def watch_commits(patch, at_point):
     write, commit, names, seen = Journal.write, Database.commit, {}, Counter()
 
     async def naming(self, connection, job, *args, **options):
-        if name := "+".join(record.kind for record in job.new_records):
+        if name := "+".join(record.KIND for record in job.new_records):
             seen[name] += 1
             names[id(connection)] = name if seen[name] == 1 else f"{name}#{seen[name]}"
         await write(self, connection, job, *args, **options)

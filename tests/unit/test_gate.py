@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twogear.engine.errors import SpecError
-from twogear.engine.job.gate import Proposal, Tenant, judge, unsure
+from twogear.engine.policy.gate import Proposal, Tenant, judge
 from twogear.engine.policy.origins import Provenance
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.agent import RISKS, PolicySpec, ToolRules
@@ -88,12 +88,9 @@ def test_a_rule_that_could_never_work_is_refused_on_loading(condition):
     ],
 )
 def test_system1_needs_its_floor_and_its_bound(risk, confidence, certified, reason):
-    doubt = unsure(
-        proposal(source="system1", risk=risk, confidence=confidence, certified=certified),
-        Policy(PolicySpec()),
-    )
+    found = verdict(proposal(source="system1", risk=risk, confidence=confidence, certified=certified))
 
-    assert (doubt and doubt.reason) == reason
+    assert (found.reason if found.outcome == "escalate" else None) == reason
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,16 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from temporalio import activity
 
-from twogear.activities.gate import judge_due_calls
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import InvalidRequest, NotFound, TooLarge, Unavailable
 from twogear.engine.job import effects, inbox
 from twogear.engine.job.budget import llm_cost
 from twogear.engine.job.commands import JobRef
+from twogear.engine.job.records import Delegated
 from twogear.engine.job.state import Delegation, JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.limits import MAX_FILE_BYTES, MAX_WORKSPACE_FILES, WRITTEN, confined
@@ -86,28 +86,28 @@ class Delegate:
         self._runtime, self._ref, self._tool, self._price = runtime, ref, tool, spec.price
         self._harness = Harness(spec)
         self._ferry = Ferry(Workspaces(runtime.journal.database), ref.tenant, state.id)
-        self._step, self._args = call.step, call.exchange.args
+        self._step, self._args = call.id, call.exchange.args
         self._remote = replace(call.delegation or Delegation())
         self._turn = self._remote.turn
-        self._key = f"{state.idempotency_key(call.step)}-{self._turn}"
+        self._key = f"{state.idempotency_key(call.id)}-{self._turn}"
         self._unwanted = bool(state.ending or state.usage.exceeded(state.budget))
         self._seconds = min(tool.timeout, state.budget.time - state.usage.seconds)
         self._began = time.monotonic()
 
-    async def run(self) -> JobChange:
+    async def run(self) -> None:
         following = asyncio.ensure_future(self._follow())
         try:
-            return await self._watch(following)
-        except _Overtaken:
-            return await self._look()
-        except HarnessError as error:
-            return await self._stumble(error)
+            with suppress(_Overtaken):
+                try:
+                    await self._watch(following)
+                except HarnessError as error:
+                    await self._record_failure(error)
         finally:
             following.cancel()
             await asyncio.gather(following, return_exceptions=True)
             await self._harness.close()
 
-    async def _watch(self, following: asyncio.Future[JobChange]) -> JobChange:
+    async def _watch(self, following: asyncio.Future[None]) -> None:
         """Passes on a cancellation or a time-out."""
         give_up_at, cancelled = math.inf, False
         while not (await asyncio.wait([following], timeout=_WATCH_SECONDS))[0]:
@@ -115,7 +115,7 @@ class Delegate:
             with suppress(Unavailable):
                 job = await self._look()
                 if running and activity.is_worker_shutdown():
-                    return job  # The next worker attaches to it.
+                    return  # The next worker attaches to it.
                 self._unwanted |= job.state.ending is not None
             if self._unwanted or time.monotonic() > self._began + self._seconds:
                 give_up_at = min(give_up_at, time.monotonic() + _CANCEL_SECONDS)
@@ -123,9 +123,9 @@ class Delegate:
                     cancelled = await self._harness.cancel(running, None)
             if time.monotonic() > give_up_at:
                 raise HarnessError("timeout", "The harness did not confirm that it had stopped the task.")
-        return following.result()
+        following.result()
 
-    async def _follow(self) -> JobChange:
+    async def _follow(self) -> None:
         remote = self._remote
         if remote.response and remote.request and self._unwanted:
             if not await self._harness.cancel(remote.response, remote.session):
@@ -138,14 +138,14 @@ class Delegate:
         except HarnessError as error:
             if error.code != "input_response_invalid" or not remote.request:
                 raise
-            return await self._ask(remote.request, remote.prompt, {}, refusal=error)
+            return await self._ask(remote.request, remote.prompt, None, refusal=error)
         if not (question := response.question):
             return await self._finish(response)
         if question.get("kind") == "secret":
             await self._harness.cancel(response.id, response.session)
             refusal = {"message": "It asked for a secret, which would have been kept in the audit."}
             return await self._finish(response.model_copy(update={"status": "cancelled", "error": refusal}))
-        return await self._ask(str(question["id"]), harness.prompt(question), self._usage(response))
+        return await self._ask(str(question["id"]), harness.prompt(question), response)
 
     async def _open(self) -> AsyncGenerator[Response, None]:
         # Not the time that is left: a request that is sent again must be the same.
@@ -171,89 +171,88 @@ class Delegate:
 
         def add(job: JobChange, remote: Delegation) -> None:
             if remote.response != response.id:
-                self._add(job, "accepted", {"response": response.id, "session": response.session})
+                job.add(replace(self._draft("accepted"), response=response.id, session=response.session))
                 remote = Delegation()
             for item in items[remote.reported :]:
-                self._add(job, "progress", {"text": harness.summary(item)})
+                job.add(replace(self._draft("progress"), text=harness.summary(item)))
 
         if self._remote.response != response.id or len(items) > self._remote.reported:
             await self._write(add)
 
     async def _ask(
-        self, request: str, prompt: str, usage: dict[str, Any], refusal: HarnessError | None = None
-    ) -> JobChange:
+        self, request: str, prompt: str, response: Response | None, refusal: HarnessError | None = None
+    ) -> None:
         # Whoever answers next may not have seen the question, and must know what a "yes" would release.
         message = f"The last answer was not accepted. {refusal}\n\n{prompt}" if refusal else prompt
 
         def add(job: JobChange, remote: Delegation) -> None:
-            self._add(job, "question", {"request": request, "prompt": prompt}, usage)
+            job.add(replace(self._draft("question", response), request=request, prompt=prompt))
             if not job.state.ending:
                 inbox.ask_for_harness(job, job.state.calls[0], message)
 
-        return await self._write(add)
+        await self._write(add)
 
-    async def _finish(self, response: Response) -> JobChange:
+    async def _finish(self, response: Response) -> None:
         result = harness.result(response)
         wanted = self._runtime.spec.workspace and response.status in ("completed", "incomplete")
         if wanted and response.session and "files_output" in await self._harness.capabilities():
             result |= await self._ferry.bring_back(self._harness, response.session, self._remote.accepted_at)
-        unfinished = {} if response.status == "completed" else {"unfinished": True}
+        unfinished = response.status != "completed"
 
         def add(job: JobChange, remote: Delegation) -> None:
-            self._add(job, "ended", {"status": response.status}, self._usage(response))
+            job.add(replace(self._draft("ended", response), status=response.status))
             if response.status == "failed":
                 why = f"The task failed, perhaps partway: {result.get('reason')}"
-                effects.leave_unknown(job, self._tool, why, self._timing())
+                effects.leave_unknown(job, self._tool, why, self._latency_ms())
             else:
-                effects.succeed(job, self._tool, effects.storable(result), self._timing() | unfinished)
+                effects.succeed(
+                    job,
+                    self._tool,
+                    effects.storable(result),
+                    latency_ms=self._latency_ms(),
+                    unfinished=unfinished,
+                )
 
-        return await self._write(add)
+        await self._write(add)
 
-    async def _stumble(self, error: HarnessError) -> JobChange:
+    async def _record_failure(self, error: HarnessError) -> None:
         def add(job: JobChange, remote: Delegation) -> None:
             if remote.response and error.status in ("refused", "timeout"):
                 # The task was begun and is out of reach. Sending it again is a person's decision.
-                self._add(job, "ended", {"status": "lost"})
-                effects.leave_unknown(job, self._tool, str(error), self._timing())
+                job.add(replace(self._draft("ended"), status="lost"))
+                effects.leave_unknown(job, self._tool, str(error), self._latency_ms())
             else:
-                cause = "error" if remote.response else error.status
-                effects.record_failed_attempt(job, self._tool, cause, str(error), self._timing())
+                cause = "error" if remote.response or error.status == "ok" else error.status
+                effects.record_failed_attempt(job, self._tool, cause, str(error), self._latency_ms())
 
-        try:
-            return await self._write(add)
-        except _Overtaken:
-            return await self._look()
+        await self._write(add)
 
-    async def _write(self, add: Callable[[JobChange, Delegation], None]) -> JobChange:
+    async def _write(self, add: Callable[[JobChange, Delegation], None]) -> None:
         async def write(edit: Edit) -> None:
             call = edit.job.state.call
-            if not call or (call.step, call.phase) != (self._step, "claimed"):
+            if not call or (call.id, call.phase) != (self._step, "claimed"):
                 raise _Overtaken
             if (remote := call.delegation or Delegation()).turn != self._turn:
                 raise _Overtaken
             add(edit.job, remote)
-            await judge_due_calls(self._runtime, edit)
 
-        job = await self._runtime.insist(self._ref, write)
+        job = (await self._runtime.commit_with_retry(self._ref, write))[0].job
         if job.state.call and job.state.call.delegation:
             self._remote = replace(job.state.call.delegation)
-        return job
 
     async def _look(self) -> JobChange:
         async with self._runtime.edit(self._ref) as edit:
             return edit.job
 
-    def _add(
-        self, job: JobChange, event: str, content: dict[str, Any], usage: dict[str, Any] | None = None
-    ) -> None:
-        data = {"step": self._step, "tool": self._tool.name, "event": event}
-        job.add("delegated", data | self._timing() | (usage or {}), content)
+    def _draft(
+        self, event: Literal["accepted", "progress", "question", "ended"], response: Response | None = None
+    ) -> Delegated:
+        record = Delegated(step=self._step, tool=self._tool.name, event=event, latency_ms=self._latency_ms())
+        if response is None or (used := response.usage) is None:
+            return record
+        read, written = used.input_tokens, used.output_tokens
+        cost = llm_cost(self._price, read, written)
+        return replace(record, input_tokens=read, output_tokens=written, tokens=read + written, cost_usd=cost)
 
-    def _timing(self) -> dict[str, Any]:
-        return {"latency_ms": round((time.monotonic() - self._began) * 1000, 2)}
-
-    def _usage(self, response: Response) -> dict[str, Any]:
-        if (used := response.usage) is None:
-            return {}
-        cost = llm_cost(self._price, used.input_tokens, used.output_tokens)
-        return used.model_dump() | {"tokens": used.input_tokens + used.output_tokens, "cost_usd": cost}
+    def _latency_ms(self) -> float:
+        return round((time.monotonic() - self._began) * 1000, 2)

@@ -1,29 +1,87 @@
-"""What the activities of one agent share."""
+"""What the steps of one agent's jobs share."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from twogear.engine.errors import Unavailable
 from twogear.engine.job import machine
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.transitions import JobChange
 from twogear.engine.spec.agent import AgentSpec
 from twogear.engine.spec.catalog import Definition
 from twogear.store import agents, jobs
-from twogear.store.agents import Versions
 from twogear.store.database import Database
 from twogear.store.journal import Edit, Journal
 
 T = TypeVar("T")
 
+Step = Callable[[Edit], Awaitable["Work | None"]]
+"""Changes a locked job. It may give work that its records have announced."""
+Work = Callable[[], Awaitable[Step | None]]
+"""Is done with no lock, once those records have committed. It gives the step that records its answer."""
+
 _POLL_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
+_WRITE_TRIES = 600
+
+
+def unless_stale(ticket: int, step: Step) -> Step:
+    """Drop an answer if the job has moved on since it was asked for, at `state.ticket`."""
+
+    async def guarded(edit: Edit) -> Work | None:
+        return await step(edit) if edit.job.state.ticket == ticket else None
+
+    return guarded
+
+
+@dataclass
+class Runtime:
+    spec: AgentSpec
+    definition: Definition
+    """What new jobs pin. A job that is under way keeps the definition that it has."""
+    stored_version: str
+    """The definition that was stored at start-up."""
+    journal: Journal
+
+    def __post_init__(self) -> None:
+        self.endings = Endings(self.journal.database)
+
+    @asynccontextmanager
+    async def edit(self, ref: JobRef) -> AsyncIterator[Edit]:
+        async with self.journal.edit(ref, by_workflow=True) as edit:
+            if not edit.job.state.agent_version:
+                await self.pin(edit, self.definition)
+            yield edit
+
+    async def pin(self, edit: Edit, definition: Definition) -> None:
+        if definition.version != self.stored_version:
+            await agents.save(edit.connection, definition)
+        machine.pin(edit.job, definition)
+
+    async def commit_with_retry(self, ref: JobRef, write: Callable[[Edit], Awaitable[T]]) -> tuple[Edit, T]:
+        """Store an answer that exists only in this process, waiting out a Postgres restart if need be.
+
+        A commit may succeed unseen, so `write` must first check that it is still needed.
+        """
+
+        async def attempt() -> tuple[Edit, T]:
+            async with self.edit(ref) as edit:
+                return edit, await write(edit)
+
+        for _ in range(_WRITE_TRIES):
+            with suppress(Unavailable):
+                return await attempt()
+            await asyncio.sleep(_RETRY_SECONDS)
+        return await attempt()
 
 
 class Endings:
-    """Whoever is first to look asks for all of its tenant's jobs, so it is one query however many wait."""
+    """Notices that a job has ended while a worker waits for something on its behalf.
+
+    Whoever is first to look asks for all of its tenant's jobs, so it is one query however many wait.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -55,53 +113,3 @@ class Endings:
             for ended, uid in waiting.items():
                 if uid in over and not ended.done():
                     ended.set_result(None)
-
-
-_RETRY_SECONDS = 0.5
-_WRITE_TRIES = 600
-
-
-@dataclass
-class Runtime:
-    spec: AgentSpec
-    definition: Definition
-    """What new jobs pin. A job that is under way keeps the definition that it has."""
-    stored_version: str
-    """The definition that was stored at start-up."""
-    journal: Journal
-    versions: Versions = field(default_factory=Versions)
-
-    def __post_init__(self) -> None:
-        self.endings = Endings(self.journal.database)
-
-    @asynccontextmanager
-    async def edit(self, ref: JobRef) -> AsyncIterator[Edit]:
-        async with self.journal.edit(ref, by_workflow=True) as edit:
-            if not edit.job.state.agent_version and not edit.job.state.ended:
-                await self.pin(edit, self.definition)
-            yield edit
-
-    async def pin(self, edit: Edit, definition: Definition) -> None:
-        if definition.version != self.stored_version:
-            await agents.save(edit.connection, definition)
-        machine.pin(edit.job, definition)
-
-    async def pinned(self, edit: Edit) -> Definition:
-        return await self.versions.definition(edit.connection, edit.job.state.agent_version)
-
-    async def insist(self, ref: JobRef, write: Callable[[Edit], Awaitable[None]]) -> JobChange:
-        """Store an answer that exists only in this process, waiting out a Postgres restart if need be.
-
-        A commit may succeed unseen, so `write` must first check that it is still needed.
-        """
-
-        async def attempt() -> JobChange:
-            async with self.edit(ref) as edit:
-                await write(edit)
-            return edit.job
-
-        for _ in range(_WRITE_TRIES):
-            with suppress(Unavailable):
-                return await attempt()
-            await asyncio.sleep(_RETRY_SECONDS)
-        return await attempt()

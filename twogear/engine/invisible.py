@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from twogear.engine.canonical import dumps
+
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 _CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Co", "Zl", "Zp", "Zs"})
 # Drawn as nothing, though Unicode files them as letters, marks, symbols or unassigned.
@@ -30,5 +32,5 @@ def reveal(text: str, show: Callable[[str], str], *, exact: bool = False) -> str
 
 def exact_json(value: Any, *, indent: int | None = None) -> str:
     """JSON in which every script stays readable, and only what cannot be seen is escaped."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    text = dumps(value, ensure_ascii=False, indent=indent)
     return reveal(text, lambda character: json.dumps(character)[1:-1], exact=True)

@@ -1,10 +1,12 @@
 """`{{dotted.path}}` references. They look values up and do nothing else."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from twogear.engine.canonical import dumps
+
+EXCERPT_CHARACTERS = 16_000
 _REFERENCE = re.compile(r"\{\{\s*([^{}\s]+)\s*\}\}")
 
 
@@ -33,7 +35,14 @@ def look_up(path: str, scope: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else dumps(value, ensure_ascii=False)
+
+
+def excerpt(text: str, limit: int = EXCERPT_CHARACTERS) -> str:
+    if len(text) <= limit:
+        return text
+    head, tail = text[: limit * 3 // 4], text[-limit // 4 :]
+    return f"{head}\n[... truncated: this is an excerpt of {len(text):,} characters ...]\n{tail}"
 
 
 def render(template: Any, scope: Mapping[str, Any]) -> Any:

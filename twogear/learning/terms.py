@@ -1,12 +1,14 @@
 """What a replay runs under: the versions that each record names, or one agent throughout."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from twogear.engine.audit.replay import PastRecord, System1, asked_a_model
+from twogear.engine.audit.replay import PastRecord, System1
 from twogear.engine.errors import ConfigError
+from twogear.engine.job.encoding import Unreadable, decode
+from twogear.engine.job.records import Decided, Judged, Pinned, Started
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
 from twogear.faults import log
@@ -24,10 +26,11 @@ class _Model:
     router: Router
     as_recorded: bool
 
-    def decide(
-        self, state: AgentState, *, audit_id: str, policy_version: str, remote: dict[str, Any] | None
-    ) -> Decision | None:
-        decide = partial(self.router.decide, state, audit_id=audit_id, policy_version=policy_version)
+    def decide(self, state: AgentState, recorded: Decided) -> Decision | None:
+        remote = recorded.remote
+        decide = partial(
+            self.router.decide, state, audit_id=recorded.id, policy_version=recorded.policy_version
+        )
         if self.as_recorded:
             return decide(opinion=opinion_in(remote) if remote else None)
         local, tier = decide(), self.router.remote if isinstance(self.router, EquippedRouter) else None
@@ -73,16 +76,18 @@ class RecordedTerms:
     async def prepare(self, batch: list[PastRecord]) -> None:
         definitions, policies, models = set(), set(), set()
         for past in batch:
-            if past.kind == "started":
-                self._agent = past.data["agent"]
-            elif past.kind == "pinned":
-                definitions.add(pinned := past.data["agent_version"])
-                self._pinned = pinned
-            elif past.kind == "verdict":
-                policies.add(past.data["policy_version"])
-            elif past.content is not None and asked_a_model(past.kind, past.data):
-                definitions.add(seen := past.data.get("router_definition") or self._pinned)
-                models.add((self._agent, past.data["model_version"], seen))
+            with suppress(Unreadable):  # The replay itself counts such a job.
+                match record := decode(past.kind, past.data, None):
+                    case Started():
+                        self._agent = record.agent
+                    case Pinned():
+                        definitions.add(record.agent_version)
+                        self._pinned = record.agent_version
+                    case Judged():
+                        policies.add(record.policy_version)
+                    case Decided(certified=bool(), model_version=str(version)) if past.content is not None:
+                        definitions.add(seen := record.router_definition or self._pinned)
+                        models.add((self._agent, version, seen))
         async with self._database.transaction(self._tenant) as connection:
             for version in definitions - self._definitions.keys():
                 self._definitions[version] = await self._versions.definition(connection, version)

@@ -1,11 +1,11 @@
 """What the API returns, and so what `Client` returns and `--json` prints."""
 
-import json
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from twogear.engine.canonical import dumps
 from twogear.engine.job.records import ItemKind, Source, Status
 from twogear.schemas.system1 import Candidate
 
@@ -40,7 +40,9 @@ class Usage(View):
     steps: int
     decided_by: dict[str, int]
     tokens: int
-    cost_usd: float
+    cost_usd: float | None
+    """None if some tokens have no known price."""
+    unpriced_tokens: int = 0
 
 
 class Job(View):
@@ -113,6 +115,7 @@ class Key(View):
     roles: list[str]
     created_at: datetime
     revoked_at: datetime | None
+    only: str | None = None
 
 
 class NewKey(View):
@@ -145,4 +148,4 @@ def to_json(value: Any, *, indent: int | None = None) -> str:
     def plain(part: Any) -> Any:
         return part.isoformat() if isinstance(part, datetime) else part.model_dump()
 
-    return json.dumps(value, default=plain, indent=indent)
+    return dumps(value, default=plain, indent=indent)

@@ -2,44 +2,41 @@
 
 from typing import Literal
 
-from twogear.engine.audit.chain import Link
+from twogear.engine.job.encoding import Record
+from twogear.engine.job.records import Answered, CallResult, Checked, Claimed, Ended
 from twogear.engine.job.state import JobState
 from twogear.store.database import Connection
 
 _AFTER_RESULT = {"ok": "done", "failed": "not_done", "unknown": "unknown"}
 
 
-def _state_after(link: Link) -> str | None:
-    data = link.data
-    if link.kind == "result" and data["effect"] != "read":
-        return _AFTER_RESULT.get(data["outcome"], "unknown" if data.get("doubt") else "not_done")
-    found_undone = link.kind == "checked" and data["finding"] == "not_done"
-    return "not_done" if found_undone or (link.kind == "answered" and data["action"] == "retry") else None
-
-
-async def project(connection: Connection, link: Link, state: JobState) -> None:
-    data = link.data
-    if link.kind == "claimed" and data["effect"] != "read":
-        claimed = await connection.fetchval(
-            """INSERT INTO effects VALUES ($1, $2, $3, $4, $5, 'claimed', $6)
-               ON CONFLICT (job, step) DO UPDATE SET state = 'claimed', attempts = $6
-               WHERE effects.state = 'not_done' OR (effects.state, effects.effect) = ('unknown', 'idempotent')
-               RETURNING true""",
-            *(link.tenant, link.chain, data["step"], data["tool"], data["effect"], data["attempt"]),
-        )
-        if not claimed:
-            raise RuntimeError("the ledger refused a second claim on a write")
-    elif after := _state_after(link):
-        fingerprint = state.call.fingerprint if after == "unknown" and state.call else None
-        await connection.execute(
-            "UPDATE effects SET state = $3, fingerprint = $4 WHERE job = $1 AND step = $2",
-            *(link.chain, data["step"], after, fingerprint),
-        )
-    elif link.kind == "ended" and data["unresolved_step"] and state.call:
-        await connection.execute(
-            "UPDATE effects SET state = 'unknown', fingerprint = $3 WHERE job = $1 AND step = $2",
-            *(link.chain, data["unresolved_step"], state.call.fingerprint),
-        )
+async def project(connection: Connection, state: JobState, record: Record) -> None:
+    match record:
+        case Claimed() if record.effect != "read":
+            claimed = await connection.fetchval(
+                """INSERT INTO effects VALUES ($1, $2, $3, $4, $5, 'claimed', $6)
+                   ON CONFLICT (job, step) DO UPDATE SET state = 'claimed', attempts = $6
+                   WHERE effects.state = 'not_done' OR (effects.state, effects.effect) = ('unknown', 'idempotent')
+                   RETURNING true""",
+                *(state.tenant, state.uid, record.step, record.tool, record.effect, record.attempt),
+            )
+            if not claimed:
+                raise RuntimeError("the ledger refused a second claim on a write")
+            return
+        case CallResult() if record.effect != "read":
+            step, after = (
+                record.step,
+                _AFTER_RESULT.get(record.outcome, "unknown" if record.doubt else "not_done"),
+            )
+        case Checked(finding="not_done", step=step) | Answered(action="retry", step=int(step)):
+            after = "not_done"
+        case Ended(unresolved_step=int(step)):
+            after = "unknown"
+        case _:
+            return
+    fingerprint = state.call.fingerprint if after == "unknown" and state.call else None
+    update = "UPDATE effects SET state = $3, fingerprint = $4 WHERE job = $1 AND step = $2"
+    await connection.execute(update, state.uid, step, after, fingerprint)
 
 
 async def duplicate(connection: Connection, job: str, fingerprint: str) -> Literal["open", "ended"] | None:

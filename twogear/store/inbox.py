@@ -1,13 +1,15 @@
 """The inbox: which `asked` records still wait."""
 
-import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from twogear.engine.audit.chain import Link
+from twogear.engine.canonical import loads
 from twogear.engine.errors import NotFound
 from twogear.engine.job.commands import JobRef
+from twogear.engine.job.encoding import Record, decode
+from twogear.engine.job.records import Answered, Asked, CallResult, CancelRequested, Ended, Expired
+from twogear.engine.job.state import JobState
 from twogear.store.database import Connection
 
 
@@ -19,18 +21,20 @@ class Entry:
     decided_by: str | None
 
 
-async def project(connection: Connection, link: Link) -> None:
-    data = link.data
-    if link.kind == "asked":
-        insert = "INSERT INTO inbox (id, tenant, job, seq) VALUES ($1, $2, $3, $4)"
-        await connection.execute(insert, data["item"], link.tenant, link.chain, link.seq)
-    elif link.kind in ("answered", "expired", "cancel_requested", "ended") or data.get("late"):
-        await connection.execute(
-            "UPDATE inbox SET outcome = $2, decided_by = $3 WHERE job = $1 AND outcome IS NULL",
-            link.chain,
-            data.get("action", "expired" if link.kind == "expired" else "closed"),
-            data.get("by"),
-        )
+async def project(connection: Connection, state: JobState, seq: int, record: Record) -> None:
+    close = "UPDATE inbox SET outcome = $2, decided_by = $3 WHERE job = $1 AND outcome IS NULL"
+    match record:
+        case Asked():
+            insert = "INSERT INTO inbox (id, tenant, job, seq) VALUES ($1, $2, $3, $4)"
+            await connection.execute(insert, record.item, state.tenant, state.uid, seq)
+        case Answered():
+            await connection.execute(close, state.uid, record.action, record.by)
+        case Expired():
+            await connection.execute(close, state.uid, "expired", None)
+        case CancelRequested():
+            await connection.execute(close, state.uid, "closed", record.by)
+        case Ended() | CallResult(late=True):
+            await connection.execute(close, state.uid, "closed", None)
 
 
 async def entry(connection: Connection, item: str) -> Entry:
@@ -74,15 +78,15 @@ async def pending(
 def _item(
     item: str, job: str, agent: str, at: datetime, data: dict[str, Any], body: bytes | None
 ) -> dict[str, Any]:
-    expires_at = data["expires_at"]
-    return {
+    asked = decode("asked", data, loads(body) if body else None)
+    assert isinstance(asked, Asked)
+    return vars(asked) | {
         "id": item,
         "job": job,
         "agent": agent,
         "created_at": at,
-        "expires_at": None if expires_at is None else datetime.fromtimestamp(expires_at, UTC),
-        **{key: data[key] for key in ("kind", "step", "tool", "reason", "role", "candidates") if key in data},
-        **json.loads(body or "{}"),
+        "expires_at": None if asked.expires_at is None else datetime.fromtimestamp(asked.expires_at, UTC),
+        "candidates": None if asked.candidates is None else [vars(each) for each in asked.candidates],
     }
 
 

@@ -1,10 +1,10 @@
 """Reading jobs as users see them, and erasing their content."""
 
-import json
 from typing import Any
 
 import asyncpg
 
+from twogear.engine.canonical import loads
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job.commands import JobRef, Outcome
 from twogear.store import inbox, links, workspace
@@ -14,7 +14,7 @@ _GOAL_PREVIEW = 200
 
 
 async def find(connection: Connection, job_id: str) -> JobRef:
-    row = await connection.fetchrow("SELECT tenant, uid::text FROM jobs WHERE id = $1", job_id)
+    row = await connection.fetchrow("SELECT tenant, uid::text, id FROM jobs WHERE id = $1", job_id)
     if row is None:
         raise NotFound(f"There is no job {job_id!r}. `twogear jobs` lists them.")
     return JobRef(*row)
@@ -35,15 +35,13 @@ async def _views(connection: Connection, which: str, *values: Any) -> list[dict[
 
 
 def _view(row: asyncpg.Record, pending: list[dict[str, Any]]) -> dict[str, Any]:
-    ending, last = row["ending"] or {}, json.loads(row["last"] or "{}")
+    ending, last = row["ending"] or {}, loads(row["last"] or "{}")
     return {
-        **{
-            key: row[key]
-            for key in ("id", "agent", "status", "held", "usage", "records", "created_at", "ended_at")
-        },
+        **{key: row[key] for key in ("id", "agent", "status", "held", "records", "created_at", "ended_at")},
+        "usage": row["usage"] | ({"cost_usd": None} if row["usage"].get("unpriced_tokens") else {}),
         **{key: ending.get(key) for key in ("stop_reason", "completed_by", "unresolved_step")},
         "verified": ending.get("verified", False),
-        "goal": json.loads(row["start"] or "{}").get("goal"),
+        "goal": loads(row["start"] or "{}").get("goal"),
         "output": last.get("output"),
         "error": last.get("error"),
         "pending": pending,

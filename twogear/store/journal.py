@@ -1,6 +1,5 @@
 """Changing a job: lock it, bring its state up to date, add records, commit."""
 
-import json
 import secrets
 import uuid
 from collections import OrderedDict
@@ -8,26 +7,29 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, cast
+from typing import Any
 
 from twogear import telemetry
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job import machine
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.gate import Tenant
-from twogear.engine.job.records import Kind, Record
+from twogear.engine.job.encoding import encode
+from twogear.engine.job.gate import Terms
+from twogear.engine.job.records import Limits, Started
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transcript import Task
 from twogear.engine.job.transitions import JobChange, apply
+from twogear.engine.policy.gate import Tenant
 from twogear.engine.policy.roles import Principal
 from twogear.store import effects, inbox, links, workspace
+from twogear.store.agents import Versions
 from twogear.store.database import Connection, Database
 from twogear.store.switches import Switches
 
 _CACHED_STATES = 1000
 
 _LOCK = """
-    SELECT records, head, status, ended_at IS NOT NULL AS ended, wake_at IS NOT NULL AS waking,
+    SELECT records, head, held, status, ended_at IS NOT NULL AS ended, wake_at IS NOT NULL AS waking,
         clock_timestamp() AS now,
         (SELECT scope FROM tenants) AS scope,
         (SELECT version FROM policies WHERE agent = jobs.agent ORDER BY number DESC LIMIT 1) AS policy_version,
@@ -45,6 +47,7 @@ class JobEnded(Conflict):
 class Edit:
     """A locked job, and the live controls as they stand until this transaction ends."""
 
+    ref: JobRef
     job: JobChange
     connection: Connection
     tenant: Tenant
@@ -52,6 +55,13 @@ class Edit:
     switches: Switches
     wake: bool
     """Whether to leave a note for the workflow, which does not know of this change."""
+    versions: Versions
+
+    async def terms(self) -> Terms:
+        definition = await self.versions.definition(self.connection, self.job.state.agent_version)
+        return Terms(
+            definition, await self.versions.policy(self.connection, self.policy_version), self.tenant
+        )
 
 
 @dataclass
@@ -63,18 +73,19 @@ class Start:
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
     task: Task = field(default_factory=Task)
+    limits: Limits = field(default_factory=Limits)
 
 
 class Journal:
     def __init__(self, database: Database) -> None:
-        self.database = database
+        self.database, self.versions = database, Versions()
         self._states: OrderedDict[JobRef, JobState] = OrderedDict()
 
     async def start(
         self, who: Principal, job_id: str, agent: str, goal: str, context: dict[str, Any]
     ) -> JobRef | None:
         """Store a new job. None if this id is taken: the same id is the same job."""
-        ref = JobRef(who.tenant, str(uuid.uuid4()))
+        ref = JobRef(who.tenant, str(uuid.uuid4()), job_id)
         async with self.starting(who, ref, job_id, agent, None) as start:
             if start is None:
                 return None
@@ -98,18 +109,22 @@ class Journal:
                 yield None
                 return
             yield (start := Start(connection, row["created_at"]))
-            data, content = start.task.as_recorded()
-            if conversation:
-                data["conversation"] = conversation
-            content |= {"goal": start.goal, "context": start.context, "salt": secrets.token_hex(16)}
             job = JobChange(JobState(ref.tenant, ref.uid), start.at.timestamp())
-            job.add("started", {"job": job_id, "agent": agent, "by": who.name, **data}, content)
+            job.add(
+                Started(
+                    job=job_id,
+                    agent=agent,
+                    by=who.name,
+                    conversation=conversation,
+                    limits=start.limits,
+                    goal=start.goal,
+                    context=start.context,
+                    salt=secrets.token_hex(16),
+                    task=start.task,
+                )
+            )
             await self.write(connection, job, row["head"], start.at, wake=True)
         telemetry.committed(job)
-
-    def last_seen(self, ref: JobRef) -> JobState | None:
-        """This process's copy of a job's state. It may be behind, so it serves only as a hint."""
-        return self._states.get(ref)
 
     @asynccontextmanager
     async def edit(self, ref: JobRef, *, by_workflow: bool) -> AsyncIterator[Edit]:
@@ -128,11 +143,12 @@ class Journal:
                 await _catch_up(connection, state)
             job = JobChange(state, row["now"].timestamp())
             switches = Switches(frozenset(row["halted_tools"]), row["system1_halted"])
-            machine.settle(job)
+            machine.expire(job)
             tenant = Tenant(ref.tenant, row["scope"])
-            edit = Edit(job, connection, tenant, row["policy_version"], switches, wake=not by_workflow)
+            edit = Edit(
+                ref, job, connection, tenant, row["policy_version"], switches, not by_workflow, self.versions
+            )
             yield edit
-            machine.settle(job)
             if job.new_records:
                 await self.write(connection, job, row["head"], row["now"], wake=edit.wake)
             elif by_workflow and row["waking"] and (job.found_held or not state.held):
@@ -140,7 +156,7 @@ class Journal:
                 await connection.execute(awake, ref.uid, state.status, state.held)
         if job.new_records:
             telemetry.committed(job)
-        if not state.ended and not state.item:
+        if not state.ended:
             self._states[ref] = state
             if len(self._states) > _CACHED_STATES:
                 self._states.popitem(last=False)
@@ -150,7 +166,14 @@ class Journal:
     ) -> None:
         state = job.state
         first = state.records - len(job.new_records)
-        new = links.seal(state.tenant, state.uid, first, head, now, job.new_records)
+        new = links.seal(
+            state.tenant,
+            state.uid,
+            first,
+            head,
+            now,
+            [(record.KIND, *encode(record)) for record in job.new_records],
+        )
         head = new[-1].hash
         await links.insert(
             connection,
@@ -163,14 +186,14 @@ class Journal:
                 head,
                 state.status,
                 state.held,
-                state.usage.summary(),
+                encode(state.usage.summary())[0],
                 now if state.ended else None,
                 wake,
             ),
         )
-        for added in new:
-            await inbox.project(connection, added)
-            await effects.project(connection, added, state)
+        for seq, record in enumerate(job.new_records, first):
+            await inbox.project(connection, state, seq, record)
+            await effects.project(connection, state, record)
         listing = {"uid": state.uid, "job": state.id, "head": head}
         if first == 0:
             await links.enter(connection, "job_started", listing)
@@ -182,5 +205,4 @@ class Journal:
 
 async def _catch_up(connection: Connection, state: JobState) -> None:
     async for link in links.read(connection, state.uid, state.records):
-        record = Record(cast(Kind, link.kind), link.data, json.loads(link.content) if link.content else {})
-        apply(state, record, link.at.timestamp())
+        apply(state, link.record(), link.at.timestamp())

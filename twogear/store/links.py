@@ -6,15 +6,16 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from twogear.engine.audit.chain import Link, link
-from twogear.engine.job.records import Kind, Record
+from twogear.engine.audit.chain import Encoded, Link, link
 from twogear.store.database import Connection
 
 _BATCH_RECORDS = 500
 _BATCH_BYTES = 32 * 2**20
 
 
-def seal(tenant: str, chain: str, seq: int, head: str, at: datetime, records: Sequence[Record]) -> list[Link]:
+def seal(
+    tenant: str, chain: str, seq: int, head: str, at: datetime, records: Sequence[Encoded]
+) -> list[Link]:
     links = []
     for offset, record in enumerate(records):
         links.append(link(tenant, chain, seq + offset, head, at, record, os.urandom(16)))
@@ -92,14 +93,14 @@ async def act_as(connection: Connection, tenant: str) -> None:
     await connection.execute("SELECT set_config('twogear.tenant', $1, true)", tenant)
 
 
-async def enter(connection: Connection, kind: Kind, data: dict[str, Any]) -> None:
+async def enter(connection: Connection, kind: str, data: dict[str, Any]) -> None:
     """Append to the current tenant's register. Call it last: it holds the tenant's lock until commit."""
     row = await connection.fetchrow(
         "SELECT id, register::text, records, head, clock_timestamp() FROM tenants FOR NO KEY UPDATE"
     )
     assert row is not None
     tenant, chain, records, head, now = row
-    new = seal(tenant, chain, records, head, now, [Record(kind, data)])
+    new = seal(tenant, chain, records, head, now, [(kind, data, {})])
     await insert(connection, new, "UPDATE tenants SET records = $12, head = $13", records + 1, new[0].hash)
 
 

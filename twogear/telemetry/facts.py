@@ -1,6 +1,6 @@
 """The part of a record that may leave Postgres."""
 
-from twogear.engine.job.records import Record
+from twogear.engine.job.encoding import Record, encode
 from twogear.engine.job.state import JobState
 
 Facts = dict[str, str | int | float | bool]
@@ -32,8 +32,10 @@ _SHOWN = (
 
 
 def of_record(record: Record) -> Facts:
-    data = record.data
-    return {key: data[key] for key in _SHOWN if isinstance(data.get(key), str | int | float)}
+    data = encode(record)[0]
+    return {
+        key: value for key, value in data.items() if key in _SHOWN and isinstance(value, str | int | float)
+    }
 
 
 def of_job(state: JobState) -> Facts:

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from twogear.engine.job.records import Record
+from twogear.engine.job.encoding import Record
+from twogear.engine.job.records import CallResult
 from twogear.engine.job.transitions import JobChange
 from twogear.faults import log
 from twogear.settings import Settings
@@ -51,13 +52,13 @@ def narrate(job: JobChange) -> None:
         if _job_log.isEnabledFor(level := _level(record)):
             shown = facts.of_record(record)
             words = "".join(f" {key}={value}" for key, value in shown.items())
-            fields = facts.of_job(job.state) | {"event": record.kind} | shown
-            _job_log.log(level, "Job %s: %s%s", job.state.id, record.kind, words, extra={"facts": fields})
+            fields = facts.of_job(job.state) | {"event": record.KIND} | shown
+            _job_log.log(level, "Job %s: %s%s", job.state.id, record.KIND, words, extra={"facts": fields})
 
 
 def _level(record: Record) -> int:
-    stumbled = record.kind == "result" and record.data["outcome"] != "ok"
-    return logging.INFO if stumbled or record.kind in _NOTABLE else logging.DEBUG
+    failed = isinstance(record, CallResult) and record.outcome != "ok"
+    return logging.INFO if failed or record.KIND in _NOTABLE else logging.DEBUG
 
 
 class _Json(logging.Formatter):

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 
-from twogear.engine.job.records import Kind
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import Record
 from twogear.engine.job.transitions import JobChange
 
 # Not the library's global one, which belongs to the program that imports Twogear.
@@ -61,83 +61,60 @@ def expect(agent: str) -> None:
 def count(job: JobChange) -> None:
     agent = job.state.agent
     for record in job.new_records:
-        if counter := _COUNTERS.get(record.kind):
-            counter(agent, record.data)
+        _count(agent, record)
     if job.state.ended:
         _job_seconds(agent).observe(job.state.usage.seconds)
 
 
-def _job_started(agent: str, data: dict[str, Any]) -> None:
-    expect(agent)
-    _started(agent).inc()
+def _count(agent: str, record: Record) -> None:
+    match record:
+        case r.Started():
+            expect(agent)
+            _started(agent).inc()
+        case r.Decided():
+            _decision(agent, record)
+        case r.LlmFailed():
+            _llm_failures(agent, record.cause).inc()
+            _llm_request(agent, record)
+        case r.Judged():
+            _verdicts(agent, record.outcome, record.reason).inc()
+            if record.outcome == "escalate":
+                _escalations(agent, record.reason).inc()
+        case r.Asked():
+            _asked(agent, record.kind).inc()
+        case r.Answered():
+            _closed(agent, record.kind, record.action).inc()
+        case r.Expired():
+            _closed(agent, "approval", "expired").inc()
+        case r.Claimed() | r.Checking() | r.Delegated() if record.cost_usd:
+            _cost(agent, "harnesses" if isinstance(record, r.Delegated) else "tools").inc(record.cost_usd)
+        case r.CallResult():
+            if not record.settled_by:  # Else it is a finding about an attempt that was counted as unknown.
+                _calls(agent, record.tool, record.outcome).inc()
+            if record.latency_ms:
+                _tool_seconds(agent, record.tool).observe(record.latency_ms / 1000)
+        case r.Ended():
+            _ended(agent, record.status).inc()
+            if record.stop_reason:
+                _stops(agent, record.stop_reason).inc()
+            for source, steps in record.usage.decided_by.items():
+                _steps(agent, source).inc(steps)
 
 
-def _decision(agent: str, data: dict[str, Any]) -> None:
-    if data["source"] == "system2":
-        _llm_request(agent, data)
-    elif data["source"] == "system1" and data["latency_ms"]:
-        _system1_seconds(agent).observe(data["latency_ms"] / 1000)
-        if data["cost_usd"]:
-            _cost(agent, "remote_system1").inc(data["cost_usd"])
+def _decision(agent: str, record: r.Decided) -> None:
+    if record.source == "system2":
+        _llm_request(agent, record)
+    elif record.source == "system1" and record.latency_ms:
+        _system1_seconds(agent).observe(record.latency_ms / 1000)
+        if record.cost_usd:
+            _cost(agent, "remote_system1").inc(record.cost_usd)
     # A screening repeats the reason that already stands.
-    if data["output"] in ("escalate", "doubt") and not data.get("screening"):
-        _escalations(agent, data["escalation_reason"]).inc()
+    if record.output in ("escalate", "doubt") and not record.screening:
+        _escalations(agent, record.escalation_reason).inc()
 
 
-def _llm_request(agent: str, data: dict[str, Any]) -> None:
-    _tokens(agent).inc(data.get("tokens", 0))
-    _cost(agent, "llm").inc(data.get("cost_usd", 0))
-    if "latency_ms" in data:
-        _llm_seconds(agent).observe(data["latency_ms"] / 1000)
-
-
-def _llm_failed(agent: str, data: dict[str, Any]) -> None:
-    _llm_failures(agent, data["cause"]).inc()
-    _llm_request(agent, data)
-
-
-def _verdict(agent: str, data: dict[str, Any]) -> None:
-    _verdicts(agent, data["outcome"], data["reason"]).inc()
-    if data["outcome"] == "escalate":
-        _escalations(agent, data["reason"]).inc()
-
-
-def _tool_charged(agent: str, data: dict[str, Any]) -> None:
-    if cost := data["cost_usd"]:
-        _cost(agent, "tools").inc(cost)
-
-
-def _delegated(agent: str, data: dict[str, Any]) -> None:
-    if cost := data.get("cost_usd"):
-        _cost(agent, "harnesses").inc(cost)
-
-
-def _result(agent: str, data: dict[str, Any]) -> None:
-    if "settled_by" not in data:  # Else it is a finding about an attempt that was counted as unknown.
-        _calls(agent, data["tool"], data["outcome"]).inc()
-    if "latency_ms" in data:
-        _tool_seconds(agent, data["tool"]).observe(data["latency_ms"] / 1000)
-
-
-def _job_ended(agent: str, data: dict[str, Any]) -> None:
-    _ended(agent, data["status"]).inc()
-    if data["stop_reason"]:
-        _stops(agent, data["stop_reason"]).inc()
-    for source, steps in data["usage"]["decided_by"].items():
-        _steps(agent, source).inc(steps)
-
-
-_COUNTERS: dict[Kind, Callable[[str, dict[str, Any]], None]] = {
-    "started": _job_started,
-    "decision": _decision,
-    "llm_failed": _llm_failed,
-    "verdict": _verdict,
-    "asked": lambda agent, data: _asked(agent, data["kind"]).inc(),
-    "answered": lambda agent, data: _closed(agent, data["kind"], data["action"]).inc(),
-    "expired": lambda agent, data: _closed(agent, "approval", "expired").inc(),
-    "claimed": _tool_charged,
-    "checking": _tool_charged,
-    "delegated": _delegated,
-    "result": _result,
-    "ended": _job_ended,
-}
+def _llm_request(agent: str, record: r.Metered) -> None:
+    _tokens(agent).inc(record.tokens)
+    _cost(agent, "llm").inc(record.cost_usd)
+    if record.latency_ms:
+        _llm_seconds(agent).observe(record.latency_ms / 1000)

@@ -13,7 +13,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from twogear.engine.errors import ConfigError
-from twogear.engine.job.records import Record
+from twogear.engine.job.encoding import Record
+from twogear.engine.job.records import CallResult, Decided, LlmFailed, Metered
 from twogear.engine.job.transitions import JobChange
 from twogear.faults import log
 from twogear.telemetry import facts
@@ -108,13 +109,13 @@ def describe(job: JobChange) -> None:
     current.set_attributes(about)
     for record in job.new_records:
         attributes = _attributes(facts.of_record(record))
-        if not (latency_ms := record.data.get("latency_ms")):
-            current.add_event(record.kind, attributes)
+        if not (isinstance(record, Metered) and (latency_ms := record.latency_ms)):
+            current.add_event(record.KIND, attributes)
             continue
         span = tracing.start_span(
             _name(record), attributes=about | attributes, start_time=now - int(latency_ms * 1e6)
         )
-        if record.kind == "llm_failed" or record.data.get("outcome", "ok") != "ok":
+        if isinstance(record, LlmFailed) or (isinstance(record, CallResult) and record.outcome != "ok"):
             span.set_status(StatusCode.ERROR)
         span.end(now)
 
@@ -124,11 +125,11 @@ def _attributes(known: facts.Facts) -> facts.Facts:
 
 
 def _name(record: Record) -> str:
-    match record.kind:
-        case "decision":
-            return str(record.data["source"])
-        case "llm_failed":
+    match record:
+        case Decided():
+            return record.source
+        case LlmFailed():
             return "system2"
-        case "result":
-            return f"tool {record.data['tool']}"
-    return record.kind
+        case CallResult():
+            return f"tool {record.tool}"
+    return record.KIND

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -12,9 +12,10 @@ from twogear.agent import Agent
 from twogear.agentfile.document import suggestion
 from twogear.engine.errors import InvalidRequest
 from twogear.engine.job import decisions, gate, machine
-from twogear.engine.job.records import Source
+from twogear.engine.job.records import Ended, Judged, ProposedCall, Source, Started
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transitions import JobChange
+from twogear.engine.policy.gate import Tenant
 from twogear.engine.policy.roles import DEFAULT_TENANT
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
@@ -69,10 +70,11 @@ class Rehearsal:
             _require("argument", name, tuple(args))
             _require("origin", trust, get_args(Origin))
         job = self._job(request, context, tenant)
-        data = {"output": "calls", "by": "tester", "certified": True}
-        data_of_system1 = {"confidence": confidence} if source == "system1" else {}
-        call = {"id": "call", "tool": tool, "args": args, "origin": origin}
-        decisions.add_decision(job, source, data | data_of_system1, {"calls": [call]})
+        call = ProposedCall(id="call", tool=tool, args=args, origin=origin)
+        record = replace(
+            decisions.draft(job.state, source, self._policy.version), output="calls", calls=[call]
+        )
+        job.add(replace(record, certified=True, confidence=confidence))
         return self._judge(job, scope)
 
     def decide(
@@ -90,7 +92,9 @@ class Rehearsal:
         job = self._job(request, context, tenant)
         given = decisions.agent_state(job.state)
         decision = router.decide(given, audit_id="decision", policy_version=self._policy.version)
-        decisions.add_system1_decision(job, decision, {}, shadow=shadow)
+        decisions.add_system1_decision(
+            job, decision, decisions.draft(job.state, "system1", self._policy.version), shadow=shadow
+        )
         if not (escalation := job.state.escalation):
             return self._judge(job, scope)
         return Verdict(
@@ -117,29 +121,39 @@ class Rehearsal:
 
     def _job(self, request: str, context: Mapping[str, Any] | None, tenant: str) -> JobChange:
         job = JobChange(JobState(tenant, "rehearsal"), now=0.0)
-        content = {"goal": request, "context": dict(context or {}), "salt": "00"}
-        job.add("started", {"job": "rehearsal", "agent": self._agent.name, "by": "tester"}, content)
+        values = dict(context or {})
+        job.add(
+            Started(
+                job="rehearsal", agent=self._agent.name, by="tester", goal=request, context=values, salt="00"
+            )
+        )
         machine.pin(job, self._definition)
         return job
 
     def _judge(self, job: JobChange, scope: str) -> Verdict:
-        call, before = job.state.calls[0], len(job.new_records)
-        gate.gate(job, self._definition, self._policy, gate.Tenant(job.state.tenant, scope))
-        record = job.new_records[before]
-        data, content = record.data, record.content
-        if record.kind == "ended":
-            data = {"outcome": "block", "reason": data["stop_reason"]}
-            content = {"message": "the job would stop at its budget", "args": call.exchange.args}
+        call = job.state.calls[0]
+        name, confidence = call.exchange.tool, call.route.confidence if call.route else 1.0
+        gate.judge_call(job, gate.Terms(self._definition, self._policy, Tenant(job.state.tenant, scope)))
+        record = job.new_records[-1]
+        if isinstance(record, Ended):
+            why = "the job would stop at its budget"
+            return Verdict(
+                "block", record.stop_reason or "", why, name, call.exchange.args, confidence=confidence
+            )
+        assert isinstance(record, Judged)
+        role = (
+            self._definition.tools[name].rules.approval_terms.role if record.outcome == "approval" else None
+        )
         return Verdict(
-            data["outcome"],
-            data["reason"],
-            content["message"],
-            call.exchange.tool,
-            content["args"],
-            content.get("origin", {}),
-            data.get("rule"),
-            job.state.item.role if job.state.item else None,
-            call.confidence,
+            record.outcome,
+            record.reason,
+            record.message,
+            name,
+            record.args,
+            record.origin,
+            record.rule,
+            role,
+            confidence,
         )
 
 

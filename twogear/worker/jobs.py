@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
-from importlib.metadata import version
+from functools import partial
 
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from twogear.activities.boundary import HEARTBEAT_SECONDS, JobActivities
+from twogear.activities import plan
+from twogear.activities.boundary import JobActivities
 from twogear.activities.decide import Decider
+from twogear.activities.driver import Driver
 from twogear.activities.execute import Executor
 from twogear.activities.runtime import Runtime
 from twogear.agent import Agent
@@ -29,8 +31,9 @@ from twogear.store.rollouts import FileModel
 from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router
 from twogear.system2.planner import Planner
-from twogear.temporal import Running, running
+from twogear.temporal import Running, deployment, running
 from twogear.tools import workspace
+from twogear.tools.outcome import PROGRESS_FACTOR
 from twogear.tools.toolbox import Toolbox
 from twogear.worker.learning import LearningActivities
 from twogear.worker.reconciler import Reconciler
@@ -89,24 +92,31 @@ async def job_worker(
         if planner:
             stack.push_async_callback(planner.close)
         runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
-        activities = JobActivities(
-            runtime, Decider(runtime, lineups.of if lineups else None), planner, Executor(runtime, toolbox)
+        decider, executor = Decider(runtime, lineups.of if lineups else None), Executor(runtime, toolbox)
+        driver = Driver(
+            runtime,
+            {
+                "decide": decider.begin,
+                "plan": partial(plan.begin, runtime, planner),
+                "execute": executor.begin,
+            },
         )
+        activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),
             workflows=[JobWorkflow, LearningWorkflow] if learning else [JobWorkflow],
             activities=activities.all() + (learning.all() if learning else []),
-            build_id=version("twogear"),  # The default reads and hashes every loaded module.
+            deployment_config=deployment(agent.name),
             max_cached_workflows=300,
             # Enough to keep a worker busy, and few enough that none times out while it queues.
             max_concurrent_workflow_tasks=32,
             max_concurrent_activities=200,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            max_heartbeat_throttle_interval=timedelta(seconds=1),
             # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
-            graceful_shutdown_timeout=timedelta(seconds=longest_call + 5),
+            graceful_shutdown_timeout=timedelta(seconds=longest_call * PROGRESS_FACTOR + 5),
         )
         async with running(worker, Reconciler(runtime, temporal, learning).run(), explanation) as state:
             yield state

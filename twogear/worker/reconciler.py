@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from twogear import temporal
-from twogear.activities.record import abandon
+from twogear.activities.boundary import abandon
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job.commands import Abandon, JobRef, task_queue
@@ -20,6 +20,7 @@ from twogear.serving.model_sets import REFRESH_SECONDS
 from twogear.store import jobs
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import JobEnded
+from twogear.store.reporting import retention
 from twogear.worker.learning import LearningActivities, schedule_retraining
 from twogear.worker.webhook import announce
 
@@ -39,6 +40,13 @@ class Reconciler:
         chores = [every(0.5, self._resend_signals), every(5, self._close_terminated), self._schedule()]
         if webhook := self._runtime.spec.webhook:
             chores.append(every(0.5, partial(announce, self._database, self._agent, webhook)))
+        if seconds := self._runtime.spec.retention:
+            chores.append(
+                every(
+                    retention.CHECK_SECONDS,
+                    partial(retention.erase_old, self._database, self._agent, seconds),
+                )
+            )
         if learning := self._learning:
             chores.append(every(REFRESH_SECONDS, learning.lineups.refresh))
             chores.append(every(CHECK_SECONDS, learning.watch.check_all, wait_first=True))

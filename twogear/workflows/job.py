@@ -8,6 +8,7 @@ Histories outlive releases: a change to the order of commands here needs `workfl
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 from temporalio import workflow
@@ -21,9 +22,15 @@ _RETRIES = RetryPolicy(
     initial_interval=timedelta(milliseconds=250), maximum_interval=timedelta(seconds=2), maximum_attempts=5
 )
 _LOCAL_TIMEOUT = timedelta(minutes=2)
-_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
 _DECISION_PICKUP = timedelta(seconds=3)
 _DECISION_TIMEOUT = timedelta(seconds=10)
+_SUMMARIES = {
+    "decide": "Decide",
+    "plan": "Ask the planner",
+    "gate": "Judge",
+    "execute": "Call",
+    "record": "Go on after a wait",
+}
 _LONGEST_OUTAGE_PAUSE = 30
 # Short histories keep replay on a cold worker quick.
 _HISTORY_EVENTS = 1000
@@ -46,15 +53,23 @@ class JobWorkflow:
         abandon: Abandon | None = None
         outages = 0
         while command.outcome is None:
+            job = replace(job, records=max(job.records, command.records))
             if workflow.info().get_current_history_length() > _HISTORY_EVENTS and abandon is None:
                 workflow.continue_as_new(job)
             try:
+                workflow.set_current_details(
+                    f"Waits for {command.waits_for}." if command.waits_for else "Running."
+                )
                 if command.after != 0:
                     with suppress(TimeoutError):
-                        await workflow.wait_condition(lambda: self._woken, timeout=command.after)
+                        await workflow.wait_condition(
+                            lambda: self._woken,
+                            timeout=command.after,
+                            timeout_summary=command.waits_for or None,
+                        )
                 # Cleared before the activity reads Postgres, so a change after that read still wakes us.
                 self._woken = False
-                command = await (_local("abandon", abandon) if abandon else _perform(command, job))
+                command = await (_local("abandon", abandon, command) if abandon else _perform(command, job))
                 abandon, outages = None, 0
             except (ActivityError, ApplicationError, asyncio.CancelledError) as error:
                 cause = error.cause if isinstance(error, ActivityError) else error
@@ -66,18 +81,42 @@ class JobWorkflow:
                     # Postgres or the workers are down. The job outlasts that, however long it takes.
                     outages += 1
                     pause = min(outages, _LONGEST_OUTAGE_PAUSE)
-                command = Command(command.do, after=pause, timeout=command.timeout)
-        return command.outcome
+                command = replace(command, after=pause, queue=None, waits_for="a service that is down")
+        return await _close_as(command.outcome)
 
 
-async def _local(activity: str, argument: JobRef | Abandon) -> Command:
-    command: Command = await workflow.execute_local_activity(
-        activity, argument, result_type=Command, start_to_close_timeout=_LOCAL_TIMEOUT, retry_policy=_RETRIES
+async def _close_as(outcome: Outcome) -> Outcome:
+    """Give the workflow the status of its job."""
+    workflow.set_current_details(f"Ended as {outcome.status}: {outcome.stop_reason or 'done'}.")
+    if outcome.status not in ("failed", "cancelled") or not workflow.patched("close-as-the-job"):
+        return outcome
+    if outcome.status == "failed":
+        raise ApplicationError(outcome.stop_reason or "failed", outcome, type="JobFailed", non_retryable=True)
+    # Temporal lets a workflow end as cancelled only once somebody has asked for that.
+    if workflow.cancellation_reason() is None:
+        await workflow.get_external_workflow_handle(workflow.info().workflow_id).cancel()
+        await workflow.wait_condition(lambda: workflow.cancellation_reason() is not None)
+    raise asyncio.CancelledError
+
+
+def _summary(command: Command) -> str:
+    return f"{_SUMMARIES[command.do]} {command.summary}".strip()
+
+
+async def _local(activity: str, argument: JobRef | Abandon, command: Command) -> Command:
+    following: Command = await workflow.execute_local_activity(
+        activity,
+        argument,
+        result_type=Command,
+        start_to_close_timeout=_LOCAL_TIMEOUT,
+        retry_policy=_RETRIES,
+        summary=_summary(command),
     )
-    return command
+    return following
 
 
 async def _decide_elsewhere(queue: str, job: JobRef) -> Command:
+    """Histories of release 0.1 hold these commands."""
     try:
         following: Command = await workflow.execute_activity(
             "decide",
@@ -91,22 +130,23 @@ async def _decide_elsewhere(queue: str, job: JobRef) -> Command:
     except ActivityError as error:
         if is_cancelled_exception(error):
             raise
-        return await _local("escalate", job)
+        return await _local("escalate", job, Command("decide"))
     return following
 
 
 async def _perform(command: Command, job: JobRef) -> Command:
     if command.queue:
         return await _decide_elsewhere(command.queue, job)
-    # Local activities are cheap but have no heartbeat, so only those that touch nothing outside are local.
+    # Local activities are cheap but have no heartbeat, so none that writes or asks the LLM is local.
     if command.do not in ("plan", "execute"):
-        return await _local(command.do, job)
+        return await _local(command.do, job, command)
     following: Command = await workflow.execute_activity(
         command.do,
         job,
         result_type=Command,
         start_to_close_timeout=timedelta(seconds=command.timeout),
-        heartbeat_timeout=_HEARTBEAT_TIMEOUT,
+        heartbeat_timeout=timedelta(seconds=command.heartbeat_timeout),
+        summary=_summary(command),
         retry_policy=_RETRIES,
     )
     return following

@@ -3,13 +3,15 @@
 It reads only what is stored, so every API process gives the same events the same numbers, now and later.
 """
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from twogear.api.uhp import ids
 from twogear.api.uhp.inputs import input_request
 from twogear.engine.audit.chain import Link
+from twogear.engine.canonical import dumps
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import encode
 from twogear.engine.limits import WRITTEN
 from twogear.store.responses import Stretch
 
@@ -22,7 +24,6 @@ _TERMINAL_EVENTS = {
     "failed": "failed",
     "cancelled": "failed",
 }
-_SHOWN_KINDS = ("verdict", "result", "delegated", "asked", "ended")
 
 
 @dataclass
@@ -32,14 +33,18 @@ class _Usage:
     total_tokens: int = 0
     cost_usd: float = 0.0
     estimated: bool = False
+    unpriced: bool = False
 
-    def add(self, kind: str, data: Json) -> None:
-        if kind != "llm_failed":  # Its tokens are a reservation that the budget is charged, not a count.
-            self.total_tokens += data.get("tokens", 0)
-        self.input_tokens += data.get("input_tokens", 0)
-        self.output_tokens += data.get("output_tokens", 0)
-        self.cost_usd += data.get("cost_usd", 0)
-        self.estimated |= data.get("usage_estimated", False)
+    def add(self, record: r.Metered) -> None:
+        if not isinstance(
+            record, r.LlmFailed
+        ):  # Its tokens are a reservation that the budget is charged, not a count.
+            self.total_tokens += record.tokens
+        self.input_tokens += record.input_tokens
+        self.output_tokens += record.output_tokens
+        self.cost_usd += record.cost_usd
+        self.estimated |= record.usage_estimated
+        self.unpriced |= record.unpriced_tokens > 0
 
     def view(self) -> Json | None:
         if self.estimated:
@@ -48,7 +53,7 @@ class _Usage:
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
             "total_tokens": self.total_tokens,
-            "cost_usd": round(self.cost_usd, 9),
+            "cost_usd": None if self.unpriced else round(self.cost_usd, 9),
         }
 
 
@@ -105,45 +110,43 @@ class Projection:
         } | self._ending
 
     def feed(self, link: Link) -> None:
-        kind, data = link.kind, link.data
-        content = json.loads(link.content or "{}") if kind in _SHOWN_KINDS else {}
-        self.next_seq = link.seq + 1
-        self._usage.add(kind, data)
-        if kind == "verdict":
-            self._judged(data, content)
-        elif kind == "result" and data["outcome"] == "ok":
-            self._call_output(data["step"], content["excerpt"])
-            self._note_files(content["result"])
-        elif kind == "result" and data["outcome"] == "failed":
-            self._call_output(data["step"], f"The call failed: {content['error']}")
-        elif kind == "delegated" and data["event"] == "progress":
-            self._reasoning(f"{data['tool']}: {content['text']}")
-        elif kind == "held":
-            self._reasoning(f"The job is held: {data['reason'].replace('_', ' ')}.")
-        elif kind == "asked":
-            request = input_request(data, content)
-            self._message(request["prompt"])
-            self._whole(request)
-            self._end(link, "incomplete", incomplete_details={"reason": "input_required"})
-        elif kind == "ended":
-            self._ended(link, content)
+        record, self.next_seq = link.record(), link.seq + 1
+        if isinstance(record, r.Metered):
+            self._usage.add(record)
+        match record:
+            case r.Judged():
+                self._judged(record)
+            case r.CallResult(outcome="ok"):
+                self._call_output(record.step, record.excerpt)
+                self._note_files(record.result)
+            case r.CallResult(outcome="failed"):
+                self._call_output(record.step, f"The call failed: {record.error}")
+            case r.Delegated(event="progress"):
+                self._reasoning(f"{record.tool}: {record.text}")
+            case r.Held():
+                self._reasoning(f"The job is held: {record.reason.replace('_', ' ')}.")
+            case r.Asked():
+                request = input_request(*encode(record))
+                self._message(request["prompt"])
+                self._whole(request)
+                self._end(link, "incomplete", incomplete_details={"reason": "input_required"})
+            case r.Ended():
+                self._ended(link, record)
 
-    def _judged(self, data: Json, content: Json) -> None:
+    def _judged(self, record: r.Judged) -> None:
         """A call that waits for a person is shown as an input request, and a playbook as its calls."""
-        step, blocked = data["step"], data["outcome"] == "block"
-        if step not in self._called and (
-            blocked or (data["outcome"] == "allow" and not data.get("playbook"))
-        ):
+        step, blocked = record.step, record.outcome == "block"
+        if step not in self._called and (blocked or (record.outcome == "allow" and not record.playbook)):
             self._called.add(step)
-            arguments = json.dumps(content["args"])
+            arguments = dumps(record.args)
             item = {"id": self._item_id("fc"), "type": "function_call", "call_id": self._call_id(step)}
-            item["name"] = data["tool"] or "unknown_tool"
+            item["name"] = record.tool or "unknown_tool"
             place = self._open(item | {"arguments": ""})
             self._emit("function_call_arguments.delta", **place, delta=arguments)
             self._emit("function_call_arguments.done", **place, name=item["name"], arguments=arguments)
             self._close(item | {"arguments": arguments})
         if blocked:
-            self._call_output(step, f"Blocked ({data['reason']}): {content['message']}")
+            self._call_output(step, f"Blocked ({record.reason}): {record.message}")
 
     def _call_output(self, step: int, text: str) -> None:
         item = {"id": self._item_id("fco"), "type": "function_call_output", "call_id": self._call_id(step)}
@@ -154,15 +157,15 @@ class Projection:
         if isinstance(paths, list):
             self._uncited |= dict.fromkeys(path for path in paths if isinstance(path, str))
 
-    def _ended(self, link: Link, content: Json) -> None:
-        data, reason = link.data, link.data["stop_reason"]
-        if content["output"] is not None:
-            self._message(content["output"])
-        if data["unresolved_step"]:
-            self._metadata["unresolved_call_id"] = self._call_id(data["unresolved_step"])
-        if data["status"] == "stopped":
+    def _ended(self, link: Link, record: r.Ended) -> None:
+        reason = record.stop_reason or ""
+        if record.output is not None:
+            self._message(record.output)
+        if record.unresolved_step:
+            self._metadata["unresolved_call_id"] = self._call_id(record.unresolved_step)
+        if record.status == "stopped":
             self._end(link, "incomplete", incomplete_details={"reason": _REASONS.get(reason, reason)})
-        elif data["status"] == "failed":
+        elif record.status == "failed":
             # The job's own error may name hosts, which the protocol keeps out of messages.
             error = {
                 "type": "harness_error",
@@ -173,7 +176,7 @@ class Projection:
             }
             self._end(link, "failed", error=error)
         else:
-            self._end(link, data["status"])
+            self._end(link, record.status)
 
     def _end(self, link: Link, status: str, **ending: Json) -> None:
         self.status, self._ending, self.ended_at = status, ending, int(link.at.timestamp())

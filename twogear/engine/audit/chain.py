@@ -1,7 +1,6 @@
 """The hash chain, in which each link covers its record and the link before it, and Ed25519 signatures."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -10,10 +9,14 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from twogear.engine.canonical import digest
-from twogear.engine.job.records import Record
+from twogear.engine.canonical import digest, dumps, loads
+from twogear.engine.job import records  # noqa: F401  Makes the kinds known to `decode`.
+from twogear.engine.job.encoding import Json, Record, decode
 
 GENESIS = "0" * 64
+
+Encoded = tuple[str, Json, Json]
+"""A record's kind, data and content."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Link:
     salt: bytes | None = None
     content: bytes | None = None
     """None if the record had no content, or if it was erased."""
+
+    def record(self) -> Record:
+        """Raises `Unreadable`. Content that is erased, or was not read, is empty."""
+        return decode(self.kind, self.data, loads(self.content) if self.content else None)
 
     def covered(self) -> dict[str, Any]:
         """The fields that `hash` is the SHA-256 of, in RFC 8785 form."""
@@ -51,15 +58,18 @@ def content_digest(salt: bytes, content: bytes) -> str:
 
 def encode_content(content: dict[str, Any]) -> bytes:
     try:
-        return json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode()
+        return dumps(content, ensure_ascii=False, separators=(",", ":")).encode()
     except UnicodeEncodeError:  # A lone surrogate can be written only as an escape.
-        return json.dumps(content, separators=(",", ":")).encode()
+        return dumps(content, separators=(",", ":")).encode()
 
 
-def link(tenant: str, chain: str, seq: int, previous: str, at: datetime, record: Record, salt: bytes) -> Link:
-    content = encode_content(record.content) if record.content else None
+def link(
+    tenant: str, chain: str, seq: int, previous: str, at: datetime, record: Encoded, salt: bytes
+) -> Link:
+    kind, data, plain = record
+    content = encode_content(plain) if plain else None
     sealed = content_digest(salt, content) if content else None
-    fields = (tenant, chain, seq, at, record.kind, record.data, sealed, previous)
+    fields = (tenant, chain, seq, at, kind, data, sealed, previous)
     return Link(*fields, digest(Link(*fields, "").covered()), salt if content else None, content)
 
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from twogear.engine.job import decisions, interpreter, machine
-from twogear.engine.job.gate import Tenant, gate
-from twogear.engine.job.records import Kind, Record
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import Record, Unreadable, decode
+from twogear.engine.job.gate import Terms, judge_call
 from twogear.engine.job.state import JobState
-from twogear.engine.job.transitions import JobChange, apply
+from twogear.engine.job.transitions import IllegalRecord, JobChange, apply, set_budget
+from twogear.engine.policy.gate import Tenant
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
 from twogear.schemas.insights import Change, ChangeKind, Replay
@@ -21,8 +23,7 @@ from twogear.schemas.system1 import AgentState, Choice, Decision
 
 Summary = dict[str, Any]
 
-_PROGRESS_OF_PLAYBOOK = ("loop_begun", "step_skipped", "value_needed", "playbook_ended")
-_SIGNS_OF_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, AssertionError)
+_SIGNS_OF_DAMAGE = (Unreadable, IllegalRecord, LookupError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,23 @@ class PastRecord:
     uid: str
     seq: int
     at: float
-    kind: Kind
+    kind: str
     data: dict[str, Any]
     content: dict[str, Any] | None
     """None once it is erased."""
 
+    def record(self) -> Record:
+        return decode(self.kind, self.data, self.content)
+
 
 class System1(Protocol):
-    def decide(
-        self, state: AgentState, *, audit_id: str, policy_version: str, remote: dict[str, Any] | None
-    ) -> Decision | None:
-        """`remote` is what a remote model was recorded to say. None: one would have to be asked."""
+    def decide(self, state: AgentState, recorded: r.Decided) -> Decision | None:
+        """None if a remote model would have to be asked, because `recorded` does not hold its answer."""
 
     def choose(self, text: str, options: list[list[str]], *, pick: bool) -> Choice: ...
 
 
-class Terms(Protocol):
+class ReplayTerms(Protocol):
     """What to replay under. Each method is given what the record names, and may answer with something else."""
 
     as_recorded: bool
@@ -62,22 +64,17 @@ class Terms(Protocol):
     def system1(self, agent: str, version: str, definition: str) -> System1 | None: ...
 
 
-def asked_a_model(kind: str, data: dict[str, Any]) -> bool:
-    """Not so when System 1 was off, halted or down."""
-    return kind == "decision" and data.get("source") == "system1" and "certified" in data
-
-
 class _Rehearsal(JobChange):
     """Collects what would be recorded, and leaves the state as it is."""
 
-    def add(self, kind: Kind, data: dict[str, Any], content: dict[str, Any] | None = None) -> None:
-        self.new_records.append(Record(kind, data, content or {}))
+    def add(self, record: Record) -> None:
+        self.new_records.append(record)
 
 
 class Replayer:
     """Holds one job's state at a time."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: ReplayTerms) -> None:
         self._terms = terms
         self._job: _JobReplay | None = None
 
@@ -95,7 +92,7 @@ class Replayer:
                 self._job, counts["erased_jobs"] = None, counts["erased_jobs"] + 1
                 continue
             try:
-                changed += self._job.feed(past, Record(past.kind, past.data, past.content), counts)
+                changed += self._job.feed(past, past.record(), counts)
             except _SIGNS_OF_DAMAGE:
                 self._job, counts["unreadable_jobs"] = None, counts["unreadable_jobs"] + 1
         replayed, jobs = counts.pop("decisions", 0), counts.pop("jobs", 0)
@@ -107,13 +104,13 @@ class _Skipped(Exception):
 
 
 class _JobReplay:
-    def __init__(self, state: JobState, terms: Terms) -> None:
+    def __init__(self, state: JobState, terms: ReplayTerms) -> None:
         self._state, self._terms = state, terms
         self._off_script = False
         """Whether the playbook under way has gone another way. Its later steps then have no counterpart."""
-        self._need: Record | None = None
+        self._need: r.ValueNeeded | None = None
         """The pick or question as the playbook would put it now."""
-        self._ratings: dict[str, Any] = {}
+        self._route: r.Decided | None = None
         """What System 1 would now say of the very call that it proposed."""
 
     def feed(self, past: PastRecord, record: Record, counts: Counter[str]) -> list[Change]:
@@ -132,11 +129,15 @@ class _JobReplay:
                 ]
                 self._off_script |= kind == "step"
         apply(state, record, past.at)
-        if self._ratings:
-            state.calls[0], self._ratings = replace(state.calls[0], **self._ratings), {}
-        if record.kind == "pinned":
-            state.budget = state.task.tighten(self._definition().budget)
-        self._off_script &= state.run is not None
+        if self._route:
+            state.calls[0].route, state.calls[0].origin, self._route = (
+                self._route,
+                self._route.calls[0].origin,
+                None,
+            )
+        if isinstance(record, r.Pinned):
+            set_budget(state, self._definition().budget)
+        self._off_script &= state.frame is not None
         return changes
 
     def _gist(self, summary: Summary) -> Summary:
@@ -150,139 +151,122 @@ class _JobReplay:
         return self._terms.definition(self._state.agent_version)
 
     def _again(self, job: _Rehearsal, record: Record) -> tuple[ChangeKind, Summary, Summary] | None:
-        data = record.data
-        if record.kind == "verdict":
-            return "verdict", _of_verdict(record), _of_verdict(self._judge(job, record))
-        if record.kind in _PROGRESS_OF_PLAYBOOK or (record.kind == "decision" and data["output"] == "step"):
-            made = self._play(job, record)
-            return ("step", _of_step(record), _of_step(made)) if made else None
-        was_off = record.kind == "decision" and data["escalation_reason"] == "system1_off"
-        switched_on = was_off and data["source"] == "system1" and not self._terms.as_recorded
-        if not (asked_a_model(record.kind, data) or switched_on):
-            return None
-        if self._state.need:
-            return self._choose(record, self._state.need)
-        if data["model_version"] in self._terms.promoted:
-            raise _Skipped("decisions_of_promoted_models")
-        return "decision", _of_decision(record), _of_decision(self._decide(job, record))
+        match record:
+            case r.Judged():
+                return "verdict", _of_verdict(record), _of_verdict(self._judge(job, record))
+            case r.InPlaybook() | r.Decided(output="step"):
+                made = self._play(job, record)
+                return ("step", _of_step(record), _of_step(made)) if made else None
+            case r.Decided(source="system1"):
+                switched_on = record.escalation_reason == "system1_off" and not self._terms.as_recorded
+                if record.certified is None and not switched_on:
+                    return None
+                if self._state.need:
+                    return self._choose(record, self._state.need)
+                if record.model_version in self._terms.promoted:
+                    raise _Skipped("decisions_of_promoted_models")
+                return "decision", _of_decision(record), _of_decision(self._decide(job, record))
+        return None
 
-    def _system1(self, record: Record) -> System1 | None:
-        data, state = record.data, self._state
+    def _system1(self, record: r.Decided) -> System1 | None:
+        state = self._state
         found = self._terms.system1(
-            state.agent, data["model_version"], data.get("router_definition") or state.agent_version
+            state.agent, record.model_version or "", record.router_definition or state.agent_version
         )
         # A stale bundle reports the version that it no longer is.
-        stale = data["escalation_reason"] == "stale_model" and not data.get("candidates")
+        stale = record.escalation_reason == "stale_model" and not record.candidates
         if self._terms.as_recorded and (found is None or stale):
             raise _Skipped("decisions_without_model")
         return found
 
-    def _shadows(self, record: Record) -> bool:
-        same_model = self._terms.as_recorded or record.data["model_version"] in self._terms.promoted
-        return bool(record.data["shadow"]) if same_model else self._terms.shadow
+    def _shadows(self, record: r.Decided) -> bool:
+        same_model = self._terms.as_recorded or record.model_version in self._terms.promoted
+        return bool(record.shadow) if same_model else self._terms.shadow
 
-    def _decide(self, job: _Rehearsal, record: Record) -> Record:
-        state, recorded = self._state, _of_decision(record)
-        if (system1 := self._system1(record)) is None:
-            decisions.add_escalation(job, "system1", "system1_off", {})
-            return job.new_records[0]
-        given, policy_version = decisions.agent_state(state), record.data["policy_version"]
-        decision = system1.decide(
-            given, audit_id=record.data["id"], policy_version=policy_version, remote=record.data.get("remote")
+    def _decide(self, job: _Rehearsal, record: r.Decided) -> r.Decided:
+        draft = replace(
+            decisions.draft(self._state, "system1", record.policy_version), sampled=record.sampled
         )
-        if decision is None:
+        if (system1 := self._system1(record)) is None:
+            decisions.add_escalation(job, draft, "system1_off")
+        elif decision := system1.decide(decisions.agent_state(self._state), record):
+            decisions.add_system1_decision(job, decision, draft, shadow=self._shadows(record))
+        else:
             raise _Skipped("decisions_without_model")
-        decisions.add_system1_decision(job, decision, {}, shadow=self._shadows(record))
         made = job.new_records[0]
-        same_call = recorded["outcome"] == "call" and self._gist(recorded) == self._gist(_of_decision(made))
-        if same_call and not self._terms.as_recorded:
-            self._ratings = {
-                "confidence": decision.output.confidence,
-                "certified": decision.certified,
-                "raised_risk": decision.risk,
-                "origin": decision.origin,
-            }
+        assert isinstance(made, r.Decided)
+        same = self._gist(_of_decision(record)) == self._gist(_of_decision(made))
+        if record.calls and same and not self._terms.as_recorded:
+            self._route = made
         return made
 
-    def _choose(self, record: Record, asked: Record) -> tuple[ChangeKind, Summary, Summary]:
-        data, need = record.data, self._need or asked
-        acted = data["output"] == "value"
-        recorded = _of_choice(asked, Choice(data.get("choice"), data["confidence"], []), acts=acted)
-        choice = Choice(None, 0.0, [])
+    def _choose(self, record: r.Decided, asked: r.ValueNeeded) -> tuple[ChangeKind, Summary, Summary]:
+        need, choice = self._need or asked, Choice(None, 0.0, [])
+        recorded = _of_choice(
+            asked, Choice(record.choice, record.confidence, []), acts=record.output == "value"
+        )
         if system1 := self._system1(record):
-            choice = system1.choose(
-                self._state.goal, need.content["options"], pick=need.data["kind"] == "pick"
-            )
+            choice = system1.choose(self._state.goal, need.options, pick=need.kind == "pick")
         return "choice", recorded, _of_choice(need, choice, acts=not self._shadows(record))
 
-    def _judge(self, job: _Rehearsal, record: Record) -> Record:
-        state, data, definition = self._state, record.data, self._definition()
-        call = state.calls[0]
-        policy = self._terms.policy(data["policy_version"])
+    def _judge(self, job: _Rehearsal, record: r.Judged) -> r.Judged | r.Ended:
+        state, call, definition = self._state, self._state.calls[0], self._definition()
         approved, tool = call.approved_digest, definition.tools.get(call.exchange.tool)
-        if tool and data["reason"] == "approved" and not self._terms.as_recorded:
+        if tool and record.reason == "approved" and not self._terms.as_recorded:
             # An approval is bound to the tool's rules. Under other rules it would have been bound to those.
-            call.approved_digest = state.call_digest(call.step, tool, record.content["args"])
+            call.approved_digest = state.call_digest(call.id, tool, record.args)
+        policy, tenant = self._terms.policy(record.policy_version), Tenant(state.tenant, record.tenant_scope)
         machine.settle(job)
-        gate(job, definition, policy, Tenant(state.tenant, data.get("tenant_scope", "default")))
+        judge_call(job, Terms(definition, policy, tenant, bool(record.risk) or not self._terms.as_recorded))
         call.approved_digest = approved
-        return next(made for made in job.new_records if made.kind in ("verdict", "ended"))
+        return next(made for made in job.new_records if isinstance(made, r.Judged | r.Ended))
 
-    def _play(self, job: _Rehearsal, record: Record) -> Record | None:
+    def _play(self, job: _Rehearsal, record: r.InPlaybook | r.Decided) -> Record | None:
         definition, self._need = self._definition(), None
-        if self._off_script or record.data["playbook"] not in definition.playbooks:
+        if self._off_script or record.playbook not in definition.playbooks:
             return None
         interpreter.advance(job, definition, "")
         made = job.new_records[-1]
-        if made.kind == record.kind == "value_needed" and made.data["kind"] == record.data["kind"]:
+        if isinstance(made, r.ValueNeeded) and isinstance(record, r.ValueNeeded) and made.kind == record.kind:
             self._need = made
         return made
 
 
-def _of_decision(record: Record) -> Summary:
-    data, content = record.data, record.content
-    said, calls = content.get("decision_output", {}), content.get("calls")
+def _of_decision(record: r.Decided) -> Summary:
+    said, calls = record.decision_output or {}, record.calls
     return {
-        "outcome": "call" if calls else "quarantine" if data["to"] == "quarantine" else "escalate",
-        "tool": data.get("tool"),
-        "args": calls[0]["args"] if calls else said.get("args_template"),
-        "reason": said.get("reason_code", data["escalation_reason"]),
-        "confidence": data["confidence"],
+        "outcome": "call" if calls else "quarantine" if record.to == "quarantine" else "escalate",
+        "tool": record.tool,
+        "args": calls[0].args if calls else said.get("args_template"),
+        "reason": said.get("reason_code", record.escalation_reason),
+        "confidence": record.confidence,
     }
 
 
-def _of_choice(need: Record, choice: Choice, *, acts: bool) -> Summary:
+def _of_choice(need: r.ValueNeeded, choice: Choice, *, acts: bool) -> Summary:
     return {
         "outcome": "value" if acts and choice.index is not None else "escalate",
-        "value": None if choice.index is None else need.content["values"][choice.index],
+        "value": None if choice.index is None else need.values[choice.index],
         "confidence": choice.confidence,
     }
 
 
-def _of_verdict(record: Record) -> Summary:
-    data = record.data
-    if record.kind == "ended":
-        return {"outcome": "stop", "reason": data["stop_reason"]}
-    return {
-        "outcome": data["outcome"],
-        "tool": data["tool"],
-        "args": record.content["args"],
-        "reason": data["reason"],
-        "rule": data.get("rule"),
-    }
+def _of_verdict(record: r.Judged | r.Ended) -> Summary:
+    if isinstance(record, r.Ended):
+        return {"outcome": "stop", "reason": record.stop_reason}
+    return {key: getattr(record, key) for key in ("outcome", "tool", "args", "reason", "rule")}
 
 
 def _of_step(record: Record) -> Summary:
-    data, content = record.data, record.content
-    match record.kind:
-        case "decision":
-            return {"outcome": "call", "tool": data["tool"], "args": content["calls"][0]["args"]}
-        case "loop_begun":
-            return {"outcome": "loop", "items": len(content["items"])}
-        case "value_needed":
-            return {"outcome": data["kind"], "argument": data["argument"]}
-        case "playbook_ended":
-            return {"outcome": data["outcome"], "reason": data.get("reason")}
-        case "ended":
-            return {"outcome": "stop", "reason": data["stop_reason"]}
+    match record:
+        case r.Decided():
+            return {"outcome": "call", "tool": record.tool, "args": record.calls[0].args}
+        case r.LoopBegun():
+            return {"outcome": "loop", "items": len(record.items)}
+        case r.ValueNeeded():
+            return {"outcome": record.kind, "argument": record.argument}
+        case r.PlaybookEnded():
+            return {"outcome": record.outcome, "reason": record.reason}
+        case r.Ended():
+            return {"outcome": "stop", "reason": record.stop_reason}
     return {"outcome": "skip"}

@@ -1,19 +1,16 @@
 """People's answers to inbox items."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 from twogear.engine.arguments.validation import argument_fault, normalize
 from twogear.engine.canonical import digest
 from twogear.engine.errors import Forbidden, InvalidRequest
-from twogear.engine.job import decisions, effects
-from twogear.engine.job.gate import approval_terms, origins
-from twogear.engine.job.records import ItemKind
+from twogear.engine.job import decisions, effects, machine
+from twogear.engine.job.records import Action, Answered, ItemKind, ProposedCall
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.catalog import Definition, Tool
-
-Action = Literal["approve", "reject", "answer", "done", "retry", "failed"]
 
 _ACCEPTED: dict[ItemKind, tuple[tuple[Action, ...], str]] = {
     "approval": (("approve", "reject"), "`approve` or `reject`"),
@@ -49,24 +46,28 @@ def answer(
         raise Forbidden(
             f"{who.name!r} asked for this call, and it needs four eyes. Have someone else release it."
         )
-    data: dict[str, Any] = {"item": item.id, "kind": item.kind, "action": given.action, "by": who.name}
-    content: dict[str, Any] = {"reason": given.reason} if given.reason else {}
+    call = job.state.call
+    record = Answered(
+        item=item.id, kind=item.kind, action=given.action, by=who.name, reason=given.reason or None
+    )
+    record = replace(record, step=call.id if call else None)
     if given.action == "approve" and item.kind == "approval":
-        _approve(job, definition, given, data, content)
+        _approve(job, definition, given, record)
     elif given.action == "answer" and item.kind == "escalation":
-        _take_over(job, definition, given, data | {"policy_version": policy_version}, content)
+        _take_over(job, definition, given, record, policy_version)
     elif given.tool or given.args:
         raise InvalidRequest(f"This answer to {item.id} takes no tool or arguments. Leave them out.")
     elif given.action == "answer":
-        job.add("answered", data, content | {"text": _text(given, "Give the answer as text.")})
+        job.add(replace(record, text=_text(given, "Give the answer as text.")))
     else:
-        job.add("answered", data | {"step": job.state.call.step if job.state.call else None}, content)
-        if given.action == "done":
-            tool = definition.tools[job.state.calls[0].exchange.tool]
-            effects.succeed(job, tool, given.result, {"settled_by": "human"})
+        job.add(record)
+        if given.action == "done" and call:
+            effects.succeed(job, definition.tools[call.exchange.tool], given.result, settled_by="human")
         elif given.action == "failed":
-            found = f"{who.name} found that it did not take effect. {given.reason or ''}".strip()
-            effects.fail(job, found, {"settled_by": "human"})
+            effects.fail(
+                job, f"{who.name} found that it did not take effect. {given.reason or ''}".strip(), "human"
+            )
+    machine.settle(job)
 
 
 def _text(given: Answer, remedy: str) -> str:
@@ -84,49 +85,44 @@ def _valid(tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
     return normalized
 
 
-def _approve(
-    job: JobChange, definition: Definition, given: Answer, data: dict[str, Any], content: dict[str, Any]
-) -> None:
+def _approve(job: JobChange, definition: Definition, given: Answer, record: Answered) -> None:
     state, call = job.state, job.state.calls[0]
     tool, shown, changes = definition.tools[call.exchange.tool], call.exchange.args, given.args or {}
     kept = {name: value for name, value in shown.items() if name not in changes}
     args = _valid(tool, kept | {name: value for name, value in changes.items() if value is not None})
     edited = digest(args) != digest(shown)
     if edited:
-        before = origins(state, call)
+        before = state.origins(call)
         same = {name for name in args if name in shown and digest(args[name]) == digest(shown[name])}
-        content |= {"args": args, "origin": {name: before[name] if name in same else "user" for name in args}}
+        record = replace(
+            record, args=args, origin={name: before[name] if name in same else "user" for name in args}
+        )
     # Under four-eyes an edit is a new request: it takes a second person to approve it.
-    binds = not (edited and approval_terms(tool).four_eyes)
-    bound_to = state.call_digest(call.step, tool, args) if binds else None
-    job.add("answered", data | {"step": call.step, "edited": edited, "digest": bound_to}, content)
+    binds = not (edited and tool.rules.approval_terms.four_eyes)
+    job.add(replace(record, edited=edited, digest=state.call_digest(call.id, tool, args) if binds else None))
 
 
 def _take_over(
-    job: JobChange, definition: Definition, given: Answer, data: dict[str, Any], content: dict[str, Any]
+    job: JobChange, definition: Definition, given: Answer, record: Answered, policy_version: str
 ) -> None:
-    decided: dict[str, Any]
+    state = job.state
+    decision = replace(
+        decisions.draft(state, "human", policy_version), by=record.by, input_hash=decisions.input_hash(state)
+    )
     if given.tool is None and given.args is None:
-        output, decided = (
-            "answer",
-            {"answer": _text(given, "Give the final text, or a tool and its arguments.")},
-        )
+        text = _text(given, "Give the final text, or a tool and its arguments.")
+        decision = replace(decision, output="answer", answer=text)
     elif given.text:
         raise InvalidRequest("An escalation is answered with final text or with a tool call. Give only one.")
-    elif given.tool not in definition.tools:
+    elif given.tool is None or given.tool not in definition.tools:
         raise InvalidRequest(
             f"Name one of the agent's tools: {', '.join(definition.tools) or 'it has none'}."
         )
     else:
         args = _valid(definition.tools[given.tool], given.args or {})
-        call = {"id": job.state.next_id("call"), "tool": given.tool, "args": args}
-        output, decided = "calls", {"calls": [call | {"origin": dict.fromkeys(args, "user")}]}
-    seen = decisions.input_hash(job.state)
-    job.add("answered", data, content)
-    facts = {
-        "by": data["by"],
-        "policy_version": data["policy_version"],
-        "input_hash": seen,
-        "tool": given.tool,
-    }
-    decisions.add_decision(job, "human", facts | {"output": output}, decided)
+        call = ProposedCall(
+            id=state.next_id("call"), tool=given.tool, args=args, origin=dict.fromkeys(args, "user")
+        )
+        decision = replace(decision, output="calls", tool=given.tool, calls=[call])
+    job.add(replace(record, policy_version=policy_version))
+    job.add(decision)

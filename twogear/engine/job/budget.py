@@ -1,9 +1,9 @@
 """What a job has used, and what it may still start."""
 
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import get_args
 
-from twogear.engine.job.records import Source
+from twogear.engine.job.records import Source, Spent
 from twogear.engine.spec.agent import Budget
 from twogear.engine.spec.providers import Price
 
@@ -24,6 +24,7 @@ class Usage:
     decided_by: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(Source), 0))
     tokens: int = 0
     output_tokens: int = 0
+    unpriced_tokens: int = 0
     nano_usd: int = 0
     seconds: float = 0.0
 
@@ -31,13 +32,14 @@ class Usage:
     def steps(self) -> int:
         return sum(self.decided_by.values())
 
-    def summary(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "decided_by": dict(self.decided_by),
-            "tokens": self.tokens,
-            "cost_usd": self.nano_usd / _NANO,
-        }
+    def summary(self) -> Spent:
+        return Spent(
+            steps=self.steps,
+            decided_by=dict(self.decided_by),
+            tokens=self.tokens,
+            cost_usd=self.nano_usd / _NANO,
+            unpriced_tokens=self.unpriced_tokens,
+        )
 
     def exceeded(self, budget: Budget, *, steps: int = 0, cost_usd: float = 0.0) -> str | None:
         """The stop reason, if this much more work would not fit."""

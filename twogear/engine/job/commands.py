@@ -1,7 +1,7 @@
 """What passes between workflows and their activities, and so all that Temporal stores."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 WORKFLOW = "twogear.job"
@@ -16,7 +16,11 @@ Activity = Literal["decide", "plan", "gate", "execute", "record"]
 class JobRef:
     tenant: str
     uid: str
-    """Ours and random. The caller's own job id could hold anything, so it stays in Postgres."""
+    """Ours and random."""
+    id: str = field(default="", compare=False)
+    """The caller's own, for people who read Temporal's UI."""
+    records: int = field(default=0, compare=False)
+    """The length of the chain when the workflow last saw it."""
 
     @property
     def workflow_id(self) -> str:
@@ -45,7 +49,11 @@ class Command:
     """Seconds to wait first, unless a signal comes sooner. None: until a signal comes."""
     timeout: float = 60.0
     queue: str | None = None
-    """Set if the activity is for a decision worker."""
+    """Only in the histories of release 0.1, whose decision workers had a task queue."""
+    heartbeat_timeout: float = 5.0
+    summary: str = ""
+    waits_for: str = ""
+    records: int = 0
     outcome: Outcome | None = None
     """Set once the job has ended; there is nothing more to do."""
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from twogear.engine.job.effects import excerpt
-from twogear.engine.job.records import Record
-from twogear.engine.job.transcript import Message, Task
-from twogear.engine.templates import as_text
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import Record
+from twogear.engine.job.transcript import Message
+from twogear.engine.templates import as_text, excerpt
 
 # Each job stores what it is told, so this bounds a long conversation's growth.
 REMEMBERED_CHARACTERS = 64_000
@@ -37,39 +37,35 @@ def after(records: Sequence[Record]) -> list[Message]:
     Tool results are left out, and so is any text of the user's that System 1 had yet to screen or had
     quarantined: a new job must not be a way around that. Writes are named, so that none is made twice.
     """
-    task = Task.of(records[0])
-    said, unscreened = list(task.earlier), with_attachments(records[0].content["goal"], task.files)
-    args: dict[int, str] = {}
-    tools: dict[int, str] = {}
-    unfinished: dict[int, bool] = {}
-    question = ""
+    said: list[Message] = []
+    calls: dict[int, str] = {}
+    unscreened = question = ""
 
     def say(text: str) -> None:
         said.append(Message(role="assistant", text=text))
 
     for record in records:
-        kind, data, content = record.kind, record.data, record.content
-        screened = kind == "decision" and data.get("to") != "quarantine"
-        released = kind == "answered" and (data["kind"], data["action"]) == ("quarantine", "approve")
-        if unscreened and (screened or released):
-            said.append(Message(role="user", text=unscreened))
-            unscreened = ""
-        if kind == "verdict":
-            tools[data["step"]] = data["tool"]
-            args[data["step"]] = excerpt(as_text(content["args"]), _CALL_CHARACTERS)
-        elif kind == "delegated" and data["event"] == "ended":
-            unfinished[data["step"]] = content["status"] != "completed"
-        elif kind == "result" and data["outcome"] == "ok" and data["effect"] != "read":
-            how = "ran, but not to its end" if unfinished.get(data["step"]) else "succeeded"
-            say(f"[On record: {data['tool']}({args[data['step']]}) {how}.]")
-        elif kind == "asked" and data["reason"] == "planner_asked":
-            say(content["message"])
-            question = data["item"]
-        elif kind == "answered" and data.get("item") == question:
-            unscreened = content.get("text", "")
-        elif kind == "ended":
-            if step := data["unresolved_step"]:
-                say(f"[On record: {tools[step]}({args[step]}) may or may not have taken effect.]")
-            ending = f"[On record: the job ended as {data['status']} ({data['stop_reason']}).]"
-            say(content["output"] or ending)
+        match record:
+            case r.Started():
+                said, unscreened = list(record.task.earlier), with_attachments(record.goal, record.task.files)
+            case r.Decided(to="quarantine"):
+                pass
+            case r.Decided() | r.Answered(kind="quarantine", action="approve") if unscreened:
+                said.append(Message(role="user", text=unscreened))
+                unscreened = ""
+            case r.Judged():
+                calls[record.step] = f"{record.tool}({excerpt(as_text(record.args), _CALL_CHARACTERS)})"
+            case r.CallResult(outcome="ok") if record.effect != "read":
+                say(
+                    f"[On record: {calls[record.step]} {'ran, but not to its end' if record.unfinished else 'succeeded'}.]"
+                )
+            case r.Asked(reason="planner_asked"):
+                say(record.message or "")
+                question = record.item
+            case r.Answered() if record.item == question:
+                unscreened = record.text
+            case r.Ended():
+                if record.unresolved_step:
+                    say(f"[On record: {calls[record.unresolved_step]} may or may not have taken effect.]")
+                say(record.output or f"[On record: the job ended as {record.status} ({record.stop_reason}).]")
     return remembered(said)

@@ -1,13 +1,14 @@
-"""Recording decisions. Whoever makes one, its record has the same fields."""
+"""Recording decisions. Each begins as a `draft`, to which its maker adds what it knows."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
-from twogear.engine.job.effects import excerpt
-from twogear.engine.job.records import Source
+from twogear.engine.job.encoding import encode
+from twogear.engine.job.records import Decided, ProposedCall, Ranked, Recipient, Source
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transcript import Exchange
 from twogear.engine.job.transitions import JobChange
+from twogear.engine.templates import excerpt
 from twogear.schemas.system1 import AgentState, Choice, Decision
 
 
@@ -18,101 +19,103 @@ def agent_state(state: JobState) -> AgentState:
         session_id=state.uid,
         step_id=str(state.usage.steps + 1),
         recent_events=list(state.events),
-        unseen_events=min(state.unseen_events, len(state.events)),
+        unseen_events=min(state.unscreened, len(state.events)),
         context=state.context,
     )
 
 
 def input_hash(state: JobState) -> str:
+    need = state.need
     return state.salted(
-        [state.goal, state.need.content]
-        if state.need
-        else agent_state(state).model_dump(exclude_defaults=True)
+        [state.goal, encode(need)[1]] if need else agent_state(state).model_dump(exclude_defaults=True)
     )
 
 
-def add_decision(job: JobChange, source: Source, data: dict[str, Any], content: dict[str, Any]) -> None:
-    state = job.state
-    common = {
-        "id": state.next_id("dec"),
-        "source": source,
-        "model_version": None,
-        "catalog_version": state.catalog_version,
-        "confidence": 1.0,
-        "latency_ms": 0.0,
-        "cost_usd": 0.0,
-        "escalation_reason": state.escalation.reason if state.escalation else None,
-    }
-    job.add("decision", common | data, content)
+def draft(state: JobState, source: Source, policy_version: str) -> Decided:
+    return Decided(
+        id=state.next_id("dec"),
+        source=source,
+        output="escalate",
+        catalog_version=state.catalog_version,
+        policy_version=policy_version,
+        escalation_reason=state.escalation.reason if state.escalation else None,
+    )
 
 
-def as_calls(exchanges: Sequence[Exchange]) -> list[dict[str, Any]]:
-    return [{"id": call.id, "tool": call.tool, "args": call.args} for call in exchanges]
+def as_calls(exchanges: Sequence[Exchange]) -> list[ProposedCall]:
+    return [ProposedCall(id=call.id, tool=call.tool, args=call.args) for call in exchanges]
 
 
-def add_system1_decision(job: JobChange, decision: Decision, facts: dict[str, Any], *, shadow: bool) -> None:
-    output = decision.output
-    data = facts | {
-        "model_version": output.model_version,
-        "policy_version": output.policy_version,
-        "confidence": output.confidence,
-        "certified": decision.certified,
-        "shadow": shadow,
-        "raised_risk": decision.risk,
-        "tool": output.tool,
-        "candidates": [candidate.model_dump() for candidate in output.candidates or ()],
-    }
-    content: dict[str, Any] = {"decision_output": output.model_dump(mode="json", exclude_none=True)}
-    standing = job.state.escalation
-    if output.decision == "route" and not shadow and not standing:
-        call = {"id": job.state.next_id("call"), "tool": output.tool, "args": decision.args}
-        content["calls"] = [call | {"origin": decision.origin}]
-        add_decision(job, "system1", data | {"output": "calls"}, content)
+def add_system1_decision(job: JobChange, decision: Decision, draft: Decided, *, shadow: bool) -> None:
+    state, output = job.state, decision.output
+    record = replace(
+        draft,
+        model_version=output.model_version,
+        confidence=output.confidence,
+        certified=decision.certified,
+        shadow=shadow,
+        raised_risk=decision.risk,
+        tool=output.tool,
+        candidates=[Ranked(tool=each.tool, probability=each.probability) for each in output.candidates or ()],
+        decision_output=output.model_dump(exclude_none=True),
+    )
+    sampled = draft.sampled and state.has_planner
+    if output.decision == "route" and output.tool and not (shadow or sampled or state.escalation):
+        call = ProposedCall(
+            id=state.next_id("call"), tool=output.tool, args=decision.args, origin=decision.origin
+        )
+        job.add(replace(record, output="calls", calls=[call]))
         return
-    to, reason = "human" if output.fallback == "human" else "system2", output.reason_code
+    to: Recipient = "human" if output.fallback == "human" else "system2"
+    reason, detail = output.reason_code, None
     if output.decision == "block" and output.fallback == "human" and not shadow:
-        to, content["detail"] = "quarantine", _suspect_text(job.state)
-    elif standing:
+        to, detail = "quarantine", _suspect_text(state)
+    elif state.escalation:
         # System 1 only screened the results. What the planner must hear of is still the refusal or the answer.
-        to, reason = "system2", standing.reason
+        to, reason = "system2", state.escalation.reason
     elif shadow:
         to, reason = "system2", "shadow_mode"
-    add_decision(
-        job, "system1", data | {"output": "escalate", "to": to, "escalation_reason": reason}, content
-    )
+    elif sampled and to == "system2":
+        reason = "sampled"
+    job.add(replace(record, output="escalate", to=to, escalation_reason=reason, detail=detail))
 
 
 def _suspect_text(state: JobState) -> str:
-    unseen = list(state.events)[-state.unseen_events :] if state.unseen_events else []
-    texts = [f"{event.name or 'the user'}: {event.text}" for event in unseen if event.text] or [state.goal]
+    new = state.events[-state.unscreened :] if state.unscreened else []
+    texts = [f"{event.name or 'the user'}: {event.text}" for event in new if event.text] or [state.goal]
     return excerpt("\n".join(["This text seems to give the agent instructions:", *texts]))
 
 
 def add_escalation(
     job: JobChange,
-    source: Source,
+    draft: Decided,
     reason: str,
-    facts: dict[str, Any],
     *,
-    to: str = "system2",
+    to: Recipient = "system2",
     detail: str | None = None,
+    confidence: float = 0.0,
 ) -> None:
     """A decision that is passed on. If it was a value for a playbook, the playbook is handed over."""
-    data = {"confidence": 0.0} | facts | {"output": "escalate", "to": to, "escalation_reason": reason}
+    record = replace(
+        draft, output="escalate", to=to, escalation_reason=reason, detail=detail, confidence=confidence
+    )
     if need := job.state.need:
-        data["output"] = "doubt"
-        detail = detail or f"{need.data['argument'] or 'its question'} could not be decided ({reason})."
-    add_decision(job, source, data, {"detail": detail} if detail else {})
+        detail = detail or f"{need.argument or 'its question'} could not be decided ({reason})."
+        record = replace(record, output="doubt", detail=detail)
+    job.add(record)
 
 
-def add_choice(job: JobChange, choice: Choice, facts: dict[str, Any], *, shadow: bool) -> None:
+def add_choice(job: JobChange, choice: Choice, draft: Decided, *, shadow: bool) -> None:
     need = job.state.need
     assert need is not None
-    data = facts | {"confidence": choice.confidence, "certified": False, "choice": choice.index}
-    data |= {"probabilities": choice.probabilities, "shadow": shadow}
+    record = replace(
+        draft, certified=False, choice=choice.index, probabilities=choice.probabilities, shadow=shadow
+    )
     if choice.index is None or shadow:
-        add_escalation(job, "system1", "shadow_mode" if shadow else "unsure_choice", data)
+        add_escalation(
+            job, record, "shadow_mode" if shadow else "unsure_choice", confidence=choice.confidence
+        )
     else:
-        add_decision(
-            job, "system1", data | {"output": "value"}, {"value": need.content["values"][choice.index]}
+        job.add(
+            replace(record, output="value", confidence=choice.confidence, value=need.values[choice.index])
         )

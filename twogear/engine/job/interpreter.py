@@ -3,12 +3,12 @@
 A playbook has no authority of its own. It proposes calls, and each passes the gate like any other.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from twogear.engine.arguments import filling
 from twogear.engine.job import decisions, machine
-from twogear.engine.job.effects import excerpt
-from twogear.engine.job.records import Kind
+from twogear.engine.job.records import LoopBegun, PlaybookEnded, ProposedCall, StepSkipped, ValueNeeded
 from twogear.engine.job.state import Ending, Frame, JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.policy.origins import least_trusted
@@ -17,7 +17,7 @@ from twogear.engine.spec.agent import ToolRules
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.engine.spec.fields import Pattern
 from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, form_of
-from twogear.engine.templates import MissingValue, as_text, look_up, references, render
+from twogear.engine.templates import MissingValue, as_text, excerpt, look_up, references, render
 from twogear.schemas.system1 import Origin
 
 MOST_CANDIDATES = 200
@@ -35,74 +35,77 @@ class _Waiting(Exception):
 
 def advance(job: JobChange, definition: Definition, policy_version: str) -> None:
     """Add one record that moves the playbook on."""
-    run = job.state.run
-    assert run is not None
-    playbook = definition.playbooks[run.name]
+    frame = job.state.frame
+    assert frame is not None
+    playbook = definition.playbooks[frame.name]
     try:
-        if run.trouble:
-            raise _HandOver(*run.trouble)
-        _Interpreter(job, run, playbook, definition, policy_version).play()
+        if frame.trouble:
+            raise _HandOver(*frame.trouble)
+        _Interpreter(job, frame, playbook, definition, policy_version).play()
     except _Waiting:
         pass
     except _HandOver as trouble:
-        _hand_over(job, run, trouble.reason, trouble.detail)
+        _hand_over(job, frame, trouble.reason, trouble.detail)
     except MissingValue as missing:
-        _hand_over(job, run, "missing_value", f"{{{{{missing}}}}} has no value")
+        _hand_over(job, frame, "missing_value", f"{{{{{missing}}}}} has no value")
     except ConditionError as error:
-        _hand_over(job, run, "condition_error", f"a condition could not be judged: {error}")
+        _hand_over(job, frame, "condition_error", f"a condition could not be judged: {error}")
 
 
-def _told(run: Frame, headline: str) -> str:
-    done = "\n".join(run.log) or "(none)"
+def _told(frame: Frame, headline: str) -> str:
+    done = "\n".join(frame.log) or "(none)"
     return excerpt(f"{headline}\nIts calls so far, which must not be repeated:\n{done}")
 
 
-def _hand_over(job: JobChange, run: Frame, reason: str, detail: str) -> None:
-    data = {"playbook": run.name, "outcome": "handed_over", "reason": reason, "position": run.position}
-    job.add("playbook_ended", data, {"told": _told(run, f"The playbook {run.name} stopped early: {detail}")})
+def _hand_over(job: JobChange, frame: Frame, reason: str, detail: str) -> None:
+    told = _told(frame, f"The playbook {frame.name} stopped early: {detail}")
+    job.add(
+        PlaybookEnded(
+            playbook=frame.name, position=frame.position, outcome="handed_over", reason=reason, told=told
+        )
+    )
 
 
 class _Interpreter:
     def __init__(
-        self, job: JobChange, run: Frame, playbook: Playbook, definition: Definition, policy_version: str
+        self, job: JobChange, frame: Frame, playbook: Playbook, definition: Definition, policy_version: str
     ) -> None:
-        self._job, self._state, self._run = job, job.state, run
+        self._job, self._state, self._frame = job, job.state, frame
         self._playbook, self._definition, self._policy_version = playbook, definition, policy_version
         # Inputs that the file binds to the context are not the proposer's to choose.
         self._fixed = {
             name: bound for name, bound in playbook.inputs.items() if not isinstance(bound, Pattern)
         }
-        inputs = run.inputs | render(self._fixed, {"context": self._state.context})
-        results = {step.id: run.results.get(index) for index, step in enumerate(playbook.steps) if step.id}
+        inputs = frame.inputs | render(self._fixed, {"context": self._state.context})
+        results = {step.id: frame.results.get(index) for index, step in enumerate(playbook.steps) if step.id}
         self._scope: dict[str, Any] = {"inputs": inputs, "context": self._state.context, **results}
 
     def play(self) -> None:
-        run, steps = self._run, self._playbook.steps
-        position, result = run.unexamined or (None, None)
+        frame, steps = self._frame, self._playbook.steps
+        position, result = frame.unexamined or (None, None)
         expect = None if position is None else steps[position].expect
         if expect and not self._holds(expect, result=result):
             raise _HandOver("unexpected_result", f"a result is not as expected (`{expect}`).")
-        if run.position == len(steps):
+        if frame.position == len(steps):
             self._finish()
             return
-        step = steps[run.position]
+        step = steps[frame.position]
         if step.for_each is not None:
-            if run.items is None:
-                self._add("loop_begun", {}, {"items": self._list(step.for_each, step.max_items)})
+            if frame.items is None:
+                items = self._list(step.for_each, step.max_items)
+                self._job.add(LoopBegun(playbook=frame.name, position=frame.position, items=items))
                 return
-            self._scope["item"] = run.items[run.iteration]
+            self._scope["item"] = frame.items[frame.iteration]
         if step.condition is not None and not self._holds(step.condition):
-            self._add("step_skipped", {}, {})
+            self._job.add(StepSkipped(playbook=frame.name, position=frame.position))
         elif step.ask:
             options = [[texts] if isinstance(texts, str) else texts for texts in step.ask.options.values()]
             names: list[Any] = list(step.ask.options)
             values = [name == "true" for name in names] if set(names) == {"true", "false"} else names
-            self._request("ask", None, {"question": step.ask.question, "options": options, "values": values})
+            need = ValueNeeded(playbook=frame.name, position=frame.position, kind="ask", argument=None)
+            self._request(replace(need, question=step.ask.question, options=options, values=values))
         else:
             self._propose(step)
-
-    def _add(self, kind: Kind, data: dict[str, Any], content: dict[str, Any]) -> None:
-        self._job.add(kind, {"playbook": self._run.name, "position": self._run.position, **data}, content)
 
     def _holds(self, source: str, **more: Any) -> bool:
         values = self._scope | more
@@ -119,11 +122,11 @@ class _Interpreter:
             raise _HandOver("too_many_items", f"`{source}` has {len(found)} items, and the limit is {most}.")
         return found
 
-    def _request(self, kind: str, argument: str | None, content: dict[str, Any]) -> _Waiting:
+    def _request(self, need: ValueNeeded) -> _Waiting:
         if reason := self._state.usage.exceeded(self._state.budget, steps=1):
             machine.end(self._job, Ending("stopped", reason))
         else:
-            self._add("value_needed", {"kind": kind, "argument": argument}, content)
+            self._job.add(need)
         return _Waiting()
 
     def _propose(self, step: Step) -> None:
@@ -141,31 +144,32 @@ class _Interpreter:
                 span = _span(self._state, tool, name, form)
                 args |= span
                 origin |= dict.fromkeys(span, "user")
-            elif name not in self._run.supplied:
+            elif name not in self._frame.supplied:
                 raise self._ask_for(name, form)
             else:
-                args[name] = self._run.supplied[name]
+                args[name] = self._frame.supplied[name]
                 origin[name] = "generated" if isinstance(form, Generate) else self._traced(args[name])
-        call = {"id": self._state.next_id("call"), "tool": tool.name, "args": args, "origin": origin}
-        facts = {
-            "output": "step",
-            "playbook": self._run.name,
-            "position": self._run.position,
-            "tool": tool.name,
-        }
-        facts |= {
-            "policy_version": self._policy_version,
-            "input_hash": self._state.salted([self._run.name, args]),
-        }
-        decisions.add_decision(self._job, "code", facts, {"calls": [call]})
+        state, frame = self._state, self._frame
+        job_step = replace(
+            decisions.draft(state, "code", self._policy_version),
+            output="step",
+            playbook=frame.name,
+            position=frame.position,
+            tool=tool.name,
+            input_hash=state.salted([frame.name, args]),
+            calls=[ProposedCall(id=state.next_id("call"), tool=tool.name, args=args, origin=origin)],
+        )
+        self._job.add(job_step)
 
     def _ask_for(self, name: str, form: Pick | Generate) -> _Waiting:
+        need = ValueNeeded(
+            playbook=self._frame.name, position=self._frame.position, kind="pick", argument=name
+        )
         if isinstance(form, Generate):
             if not self._state.has_planner:
                 raise _HandOver("needs_writing", f"{name} has to be written, and no LLM is configured.")
-            return self._request(
-                "generate", name, {"prompt": excerpt(as_text(render(form.generate, self._scope)))}
-            )
+            prompt = excerpt(as_text(render(form.generate, self._scope)))
+            return self._request(replace(need, kind="generate", prompt=prompt))
         candidates = self._list(form.pick, MOST_CANDIDATES)
         if not candidates:
             raise _HandOver("no_candidates", f"there is nothing to choose {name} from.")
@@ -176,9 +180,8 @@ class _Interpreter:
             as_text(render(form.describe, {"item": each})) if form.describe else _described(each)
             for each in candidates
         ]
-        return self._request(
-            "pick", name, {"options": [[text[:_DESCRIPTION_CHARACTERS]] for text in texts], "values": values}
-        )
+        options = [[text[:_DESCRIPTION_CHARACTERS]] for text in texts]
+        return self._request(replace(need, options=options, values=values))
 
     def _traced(self, value: Any) -> Origin:
         """For an element of a list. Whatever else it is, it came from a tool, not from a model."""
@@ -194,7 +197,7 @@ class _Interpreter:
             return "context"
         if root == "inputs":
             return least_trusted(
-                ["context", *(self._run.origin[name] for name in path[:1] or self._run.origin)]
+                ["context", *(self._frame.origin[name] for name in path[:1] or self._frame.origin)]
             )
         if root == "item":
             return self._traced(look_up(reference, self._scope))
@@ -210,16 +213,13 @@ class _Interpreter:
         )
 
     def _finish(self) -> None:
-        verify, run = self._playbook.verify, self._run
+        verify, frame = self._playbook.verify, self._frame
         if verify is not None and not self._holds(verify):
             raise _HandOver("postcondition_failed", f"its postcondition does not hold (`{verify}`).")
-        reply = as_text(render(self._playbook.reply or f"{run.name} is done.", self._scope))
-        told = _told(run, f"The playbook {run.name} is done: {reply}")
-        self._add(
-            "playbook_ended",
-            {"outcome": "done", "verified": verify is not None},
-            {"reply": reply, "told": told},
-        )
+        reply = as_text(render(self._playbook.reply or f"{frame.name} is done.", self._scope))
+        told = _told(frame, f"The playbook {frame.name} is done: {reply}")
+        done = PlaybookEnded(playbook=frame.name, position=frame.position, outcome="done", told=told)
+        self._job.add(replace(done, verified=verify is not None, reply=reply))
 
 
 def _described(candidate: Any) -> str:

@@ -2,7 +2,8 @@
 
 from twogear.engine.job import inbox
 from twogear.engine.job.commands import Activity, Command
-from twogear.engine.job.state import Ending, JobState
+from twogear.engine.job.records import CancelRequested, Ended, Expired, Held, LlmFailed, Pinned
+from twogear.engine.job.state import Backoff, Ending, JobState
 from twogear.engine.job.transcript import ASK_USER
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.spec.catalog import Definition
@@ -16,51 +17,65 @@ _DEFAULT_RECHECK_SECONDS = 300.0
 
 
 def due(state: JobState, now: float) -> Activity | None:
-    """The activity that has work to do at this moment, if any."""
-    if state.ended or state.item or now < state.not_before:
-        return None
-    return _activity(state)
+    """The kind of work that there is to do at this moment, if any."""
+    backoff = state.wait(Backoff)
+    return None if state.ended or state.item or (backoff and now < backoff.until) else _work(state)
 
 
-def _activity(state: JobState) -> Activity:
+def _work(state: JobState) -> Activity:
     if state.need:
-        return "plan" if state.need.data["kind"] == "generate" else "decide"
+        return "plan" if state.need.kind == "generate" else "decide"
     if state.call:
-        return "gate" if state.call.phase in ("proposed", "playing") else "execute"
+        return "gate" if state.call.phase in ("proposed", "asking", "playing") else "execute"
     return "plan" if state.escalation and not state.awaits_screening else "decide"
 
 
 def next_command(state: JobState, now: float) -> Command:
-    if state.item:
-        expires_at = state.item.expires_at
-        return Command("record", after=None if expires_at is None else max(expires_at - now, 0.01))
-    if state.held:
-        return Command(_activity(state), after=_RECHECK_SECONDS.get(state.held, _DEFAULT_RECHECK_SECONDS))
-    return Command(_activity(state), after=max(0.0, state.not_before - now))
+    if item := state.item:
+        after = None if item.until is None else max(item.until - now, 0.01)
+        return Command("record", after, waits_for=f"a person ({item.kind} {item.id})")
+    if held := state.held:
+        return Command(_work(state), _RECHECK_SECONDS.get(held, _DEFAULT_RECHECK_SECONDS), waits_for=held)
+    if (backoff := state.wait(Backoff)) and backoff.until > now:
+        return Command(_work(state), backoff.until - now, waits_for="the next attempt")
+    return Command(_work(state), summary=_summary(state))
+
+
+def _summary(state: JobState) -> str:
+    """For Temporal's UI. Only a name that the gate has passed is the agent file's, and not a model's text."""
+    call = state.call
+    return f"{call.verdict.tool}, step {call.id}" if call and call.verdict else ""
 
 
 def pin(job: JobChange, definition: Definition) -> None:
     job.add(
-        "pinned",
-        {
-            "agent_version": definition.version,
-            "catalog_version": definition.catalog_version,
-            "budget": definition.budget.model_dump(),
-            "has_planner": definition.has_planner,
-            "longest_call": max((tool.timeout for tool in definition.tools.values()), default=0.0),
-        },
+        Pinned(
+            agent_version=definition.version,
+            catalog_version=definition.catalog_version,
+            budget=definition.budget.model_dump(),
+            has_planner=definition.has_planner,
+            longest_call=max((tool.timeout for tool in definition.tools.values()), default=0.0),
+        )
     )
 
 
 def hold(job: JobChange, reason: str) -> None:
     job.found_held = True
     if job.state.held != reason:
-        job.add("held", {"reason": reason})
+        job.add(Held(reason=reason))
 
 
 def request_cancel(job: JobChange, reason: str, *, by: str | None) -> None:
     if not job.state.ending:
-        job.add("cancel_requested", {"reason": reason, "by": by})
+        job.add(CancelRequested(reason=reason, by=by))
+    settle(job)
+
+
+def expire(job: JobChange) -> None:
+    """Record what the passing of time has decided."""
+    item = job.state.item
+    if item and item.until is not None and job.now >= item.until:
+        job.add(Expired(item=item.id))
 
 
 def settle(job: JobChange) -> None:
@@ -68,12 +83,10 @@ def settle(job: JobChange) -> None:
     state = job.state
     if state.ended:
         return
-    if state.item and state.item.expires_at is not None and job.now >= state.item.expires_at:
-        job.add("expired", {"item": state.item.id})
+    expire(job)
     if ending := state.ending or _stop_condition(state):
-        call = state.call
         # A write in flight is seen to its end, so that the record says what it did.
-        if not (call and call.phase == "claimed" and call.effect != "read"):
+        if not (state.call and state.call.is_write_in_flight):
             end(job, ending)
     elif not state.item:
         _ask_if_needed(job)
@@ -85,14 +98,14 @@ def _stop_condition(state: JobState) -> Ending | None:
         return None
     if call and (call.phase == "claimed" or call.doubt):
         return None  # Finding out what a write did comes before any budget.
-    reason = state.usage.exceeded(state.budget, steps=0 if call and call.step else 1)
-    if not call and state.task.rounds and state.rounds >= state.task.rounds:
+    reason = state.usage.exceeded(state.budget, steps=0 if call and call.id else 1)
+    if not call and state.limits.rounds and state.rounds >= state.limits.rounds:
         reason = "budget_steps"
     elif state.malformed_replies > PATIENCE:
         reason = "malformed_replies"
     elif state.refused_turns > PATIENCE or state.asked_after_rejection >= PATIENCE:
         reason = "repeated_refusals"
-    elif call and not call.step and state.repeats >= PATIENCE and call.fingerprint == state.last_run:
+    elif call and not call.id and state.repeats >= PATIENCE and call.fingerprint == state.last_run:
         reason = "repeated_call"
     return Ending("stopped", reason) if reason else None
 
@@ -109,20 +122,25 @@ def _ask_if_needed(job: JobChange) -> None:
 
 
 def end(job: JobChange, ending: Ending) -> None:
-    state = job.state
-    if state.reservation:
-        job.add("llm_failed", {"cause": "abandoned", **state.reservation})
-    call = state.call
-    in_doubt = call and (call.doubt or (call.phase == "claimed" and call.effect != "read"))
+    state, call = job.state, job.state.call
+    if lost := state.reservation:
+        job.add(
+            LlmFailed(
+                cause="abandoned",
+                tokens=lost.tokens,
+                cost_usd=lost.cost_usd,
+                unpriced_tokens=lost.unpriced_tokens,
+            )
+        )
     job.add(
-        "ended",
-        {
-            "status": ending.status,
-            "stop_reason": ending.stop_reason,
-            "completed_by": ending.completed_by,
-            "verified": ending.verified,
-            "unresolved_step": call.step if call and in_doubt else None,
-            "usage": state.usage.summary(),
-        },
-        {"output": ending.output, "error": ending.error},
+        Ended(
+            status=ending.status,
+            stop_reason=ending.stop_reason,
+            completed_by=ending.completed_by,
+            verified=ending.verified,
+            unresolved_step=call.id if call and (call.doubt or call.is_write_in_flight) else None,
+            usage=state.usage.summary(),
+            output=ending.output,
+            error=ending.error,
+        )
     )

@@ -1,62 +1,351 @@
-"""Audit records. A job's state is the sum of its records, so these names are a stored format."""
+"""The records of a job's chain. Their kinds and fields are a stored format: a release only adds to them."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
-Kind = Literal[
-    # On a job's chain.
-    "started",
-    "pinned",
-    "decision",
-    "llm_reserved",
-    "llm_failed",
-    "verdict",
-    "rejudged",
-    "asked",
-    "answered",
-    "expired",
-    "held",
-    "claimed",
-    "delegated",
-    "result",
-    "checking",
-    "checked",
-    "loop_begun",
-    "step_skipped",
-    "value_needed",
-    "playbook_ended",
-    "cancel_requested",
-    "ended",
-    # On a tenant's register.
-    "job_started",
-    "job_ended",
-    "job_erased",
-    "key_created",
-    "key_revoked",
-    "scope_set",
-    "policy_published",
-    "halted",
-    "resumed",
-    "tool_accepted",
-    "labelled",
-    "challenger_trained",
-    "promoted",
-    "promotion_refused",
-    "rolled_back",
-    "alert_raised",
-    "alert_cleared",
-    "questions_answered",
-]
+from twogear.engine.job.encoding import Always, Content, Json, Part, Record
+from twogear.engine.job.transcript import Task
+from twogear.engine.spec.agent import Effect, Risk
+from twogear.schemas.system1 import Origin
 
 Source = Literal["code", "system1", "system2", "human"]
 Status = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
 ItemKind = Literal["approval", "question", "escalation", "unknown_outcome", "quarantine"]
+Action = Literal["approve", "reject", "answer", "done", "retry", "failed"]
+Recipient = Literal["system2", "human", "quarantine"]
+Origins = dict[str, Origin]
 
 
-@dataclass(frozen=True)
-class Record:
-    kind: Kind
-    data: dict[str, Any] = field(default_factory=dict)
-    """Kept for good: names, versions, digests and figures. No text from a user, tool or LLM."""
-    content: dict[str, Any] = field(default_factory=dict)
-    """Everything else. The chain holds only its salted digest, so it can be erased."""
+class Metered(Record):
+    """A record of work that the job's budget is charged for."""
+
+    latency_ms: float = 0.0
+    tokens: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    unpriced_tokens: int = 0
+    """Those of `tokens` that have no known price, and so are not in `cost_usd`."""
+    cost_usd: float = 0.0
+    usage_estimated: bool = False
+    retry_in: float = 0.0
+    """Seconds until the next attempt."""
+
+
+# A job's beginning and end.
+
+
+class Limits(Part):
+    """A caller's own limits. They apply beside the agent's budget."""
+
+    rounds: int | None = None
+    seconds: int | None = None
+    output_tokens: int | None = None
+
+
+class Started(Record, kind="started"):
+    job: str
+    agent: str
+    by: str
+    conversation: str | None = None
+    limits: Limits = Limits()
+    goal: Content[str]
+    context: Content[Json]
+    salt: Content[str]
+    """Erased with the content. Without it, no digest on the chain can be matched to a guess."""
+    task: Content[Task] = field(default_factory=Task)
+
+
+class Pinned(Record, kind="pinned"):
+    agent_version: str
+    catalog_version: str
+    budget: Json
+    has_planner: bool
+    longest_call: float
+
+
+class Held(Record, kind="held"):
+    reason: str
+
+
+class CancelRequested(Record, kind="cancel_requested"):
+    reason: str
+    by: str | None
+
+
+class Spent(Part):
+    steps: int
+    decided_by: dict[str, int]
+    tokens: int
+    cost_usd: float
+    unpriced_tokens: int = 0
+
+
+class Ended(Record, kind="ended"):
+    status: Status
+    stop_reason: str | None
+    completed_by: Source | None
+    verified: bool
+    unresolved_step: int | None
+    usage: Spent
+    output: Content[str | None]
+    error: Content[str | None]
+
+
+# Decisions.
+
+
+class ProposedCall(Part):
+    id: str
+    tool: str
+    args: Json
+    origin: Origins = field(default_factory=dict)
+
+
+class Ranked(Part):
+    tool: str
+    probability: float
+
+
+class Decided(Metered, kind="decision"):
+    """Whoever decides, the record has the same first fields."""
+
+    id: str
+    source: Source
+    output: Literal["calls", "step", "value", "doubt", "answer", "malformed", "escalate"]
+    """`step` is a playbook's call. `value` and `doubt` answer a playbook's `value_needed`."""
+    model_version: Always[str | None] = None
+    catalog_version: str
+    policy_version: Always[str] = ""
+    input_hash: Always[str | None] = None
+    confidence: Always[float] = 1.0
+    latency_ms: Always[float] = 0.0
+    cost_usd: Always[float] = 0.0
+    escalation_reason: Always[str | None] = None
+    to: Recipient | None = None
+    tool: Always[str | None] = None
+    by: str | None = None
+    playbook: str | None = None
+    position: int | None = None
+    # System 1's own fields.
+    certified: bool | None = None
+    """None if no model was asked, because System 1 was off, halted or down."""
+    assurance: str | None = None
+    familiar: bool | None = None
+    certificate: Json | None = None
+    sampled: Literal["random", "check"] | None = None
+    shadow: bool | None = None
+    screening: bool = False
+    """The planner is next whatever System 1 says. It only looks for instructions in new text."""
+    raised_risk: Risk | None = None
+    candidates: list[Ranked] | None = None
+    choice: int | None = None
+    probabilities: list[float] | None = None
+    device: str | None = None
+    precision: str | None = None
+    tier: str | None = None
+    remote: Json | None = None
+    beside: Json | None = None
+    router_definition: str | None = None
+    decision_output: Content[Json | None] = None
+
+    calls: Content[list[ProposedCall]] = field(default_factory=list)
+    answer: Content[str | None] = None
+    value: Content[Any] = None
+    detail: Content[str | None] = None
+    native: Content[Any] = None
+    """The planner's reply as its provider needs it back."""
+    problem: Content[str | None] = None
+
+
+class Charge(Part):
+    tokens: int
+    cost_usd: float
+    unpriced_tokens: int = 0
+
+
+class LlmReserved(Record, kind="llm_reserved"):
+    model: str
+    reserved: Charge
+
+
+class LlmFailed(Metered, kind="llm_failed"):
+    cause: Literal["provider", "unavailable", "interrupted", "abandoned"]
+    tokens: Always[int] = 0
+    cost_usd: Always[float] = 0.0
+    error: Content[str | None] = None
+
+
+# The gate, and people.
+
+
+class Judged(Record, kind="verdict"):
+    step: int
+    """The call's id within its job."""
+    source: Source
+    policy_version: str
+    tool: str | None
+    outcome: Literal["allow", "escalate", "approval", "block"]
+    reason: str
+    rule: Always[int | None] = None
+    risk: Risk | None = None
+    """The class that the call was judged in. Release 0.1 does not record it."""
+    tool_version: str | None = None
+    digest: str | None = None
+    tenant_scope: Always[str] = "default"
+    repaired: bool = False
+    playbook: bool = False
+    approved_by: str | None = None
+    args: Content[Json]
+    origin: Content[Always[Origins]] = field(default_factory=dict)
+    message: Content[str]
+
+
+class Rejudged(Record, kind="rejudged"):
+    """Something that the verdict rested on has changed, so the call goes back to the gate."""
+
+    step: int
+    has_twin: bool = False
+    """Another job has sent the same call."""
+
+
+class Asked(Record, kind="asked"):
+    item: str
+    kind: ItemKind
+    reason: str | None
+    role: Always[str | None] = None
+    not_by: Always[list[str]] = field(default_factory=list)
+    expires_at: Always[float | None] = None
+    step: int | None = None
+    tool: str | None = None
+    digest: str | None = None
+    candidates: list[Ranked] | None = None
+    message: Content[str | None]
+    args: Content[Json | None] = None
+    origin: Content[Origins | None] = None
+    idempotency_key: Content[str | None] = None
+    goal: Content[str | None] = None
+
+
+class Answered(Record, kind="answered"):
+    item: str
+    kind: ItemKind
+    action: Action
+    by: str
+    step: int | None = None
+    edited: bool | None = None
+    digest: str | None = None
+    """What an approval is bound to. None for an edit that somebody else must approve."""
+    policy_version: str | None = None
+    reason: Content[str | None] = None
+    text: Content[str] = ""
+    args: Content[Json | None] = None
+    origin: Content[Origins | None] = None
+
+
+class Expired(Record, kind="expired"):
+    item: str
+
+
+# Calls.
+
+Cause = Literal["refused", "unsent", "error", "timeout", "interrupted"]
+
+
+class Claimed(Metered, kind="claimed"):
+    step: int
+    tool: str
+    effect: Effect
+    attempt: int
+    role: str | None
+    four_eyes: bool
+    digest: str
+    policy_version: str
+    cost_usd: Always[float] = 0.0
+
+
+class Delegated(Metered, kind="delegated"):
+    step: int
+    tool: str
+    event: Literal["accepted", "progress", "question", "ended"]
+    response: Content[str | None] = None
+    session: Content[str | None] = None
+    text: Content[str] = ""
+    request: Content[str | None] = None
+    prompt: Content[str] = ""
+    status: Content[str | None] = None
+
+
+class CallResult(Metered, kind="result"):
+    step: int
+    tool: str
+    effect: Effect
+    attempt: int
+    outcome: Literal["ok", "failed", "retry", "unknown"]
+    cause: Cause | None = None
+    doubt: Cause | None = None
+    """Why an attempt may have taken effect unseen."""
+    checkable: bool | None = None
+    late: bool = False
+    settled_by: Literal["check", "human"] | None = None
+    unfinished: bool = False
+    """The call ran, but not to its end. No reply or playbook goes on from that."""
+    result: Content[Always[Any]] = None
+    excerpt: Content[str] = ""
+    trusted: Content[Json] = field(default_factory=dict)
+    """The trusted fields, by dotted path."""
+    reply: Content[str | None] = None
+    note: Content[str | None] = None
+    error: Content[str] = ""
+
+
+class Checking(Metered, kind="checking"):
+    step: int
+    tool: str
+    policy_version: str
+    cost_usd: Always[float] = 0.0
+    args: Content[Json]
+    origin: Content[Origins]
+
+
+class Checked(Metered, kind="checked"):
+    step: int
+    finding: Literal["done", "not_done", "not_yet", "cannot_tell"]
+    result: Content[Any] = None
+    error: Content[str | None] = None
+
+
+# Playbooks.
+
+
+class InPlaybook(Record):
+    playbook: str
+    position: int
+
+
+class LoopBegun(InPlaybook, kind="loop_begun"):
+    items: Content[list[Any]]
+
+
+class StepSkipped(InPlaybook, kind="step_skipped"):
+    pass
+
+
+class ValueNeeded(InPlaybook, kind="value_needed"):
+    kind: Literal["pick", "ask", "generate"]
+    argument: str | None
+    question: Content[str] = ""
+    options: Content[list[list[str]]] = field(default_factory=list)
+    values: Content[list[Any]] = field(default_factory=list)
+    prompt: Content[str] = ""
+
+
+class PlaybookEnded(InPlaybook, kind="playbook_ended"):
+    outcome: Literal["done", "handed_over"]
+    reason: str | None = None
+    verified: bool | None = None
+    told: Content[str]
+    reply: Content[str | None] = None
+
+
+Kind = str

@@ -2,22 +2,52 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from twogear.engine.canonical import digest
 from twogear.engine.job.budget import Usage
-from twogear.engine.job.records import ItemKind, Record, Source, Status
+from twogear.engine.job.records import (
+    Cause,
+    Charge,
+    Decided,
+    ItemKind,
+    Judged,
+    Limits,
+    Origins,
+    Ranked,
+    Recipient,
+    Source,
+    Status,
+    ValueNeeded,
+)
 from twogear.engine.job.transcript import Exchange, Task, Turn
 from twogear.engine.policy.origins import Provenance
-from twogear.engine.spec.agent import Budget, Effect, Risk
+from twogear.engine.spec.agent import Budget, Effect
 from twogear.engine.spec.catalog import Tool
-from twogear.schemas.system1 import Event, Origin
+from twogear.schemas.system1 import Event
+
+# Bounded, so that a job's five-thousandth step costs what its two-hundredth did.
+REMEMBERED_TURNS = 200
+REMEMBERED_EVENTS = 12
+
+CallPhase = Literal["proposed", "asking", "allowed", "claimed", "unknown", "undecidable", "playing"]
+"""`asking`: it needs approval. `unknown`: it may have taken effect, and its check may tell. `undecidable`:
+a person must tell. `playing`: it is a call to a playbook, whose own calls go ahead of it in the queue."""
+
+Phase = Literal["new", "deciding", "needs_value", "ended"] | CallPhase
+"""A job's phase is that of its next call, if it has one."""
+
+
+def fingerprint_of(tool: str, args: dict[str, Any]) -> str:
+    """The same for the same call, in any job."""
+    return digest([tool, args])
 
 
 @dataclass
 class Delegation:
+    """A call that a remote harness has. It stays `claimed` for as long as that takes."""
+
     accepted_at: float = 0.0
-    """When the harness first took the task."""
     turn: int = 0
     """How many remote responses have ended. Each one has an idempotency key of its own."""
     response: str | None = None
@@ -29,52 +59,21 @@ class Delegation:
     prompt: str = ""
     answer: str | None = None
 
-    def follow(self, event: str, content: dict[str, Any]) -> None:
-        """The transition of a `delegated` record."""
-        if event == "accepted":
-            self.response, self.session = content["response"], content["session"]
-            self.reported, self.request, self.answer = 0, None, None
-        elif event == "progress":
-            self.reported += 1
-        elif event == "question":
-            self.turn, self.request, self.answer = self.turn + 1, content["request"], None
-            self.prompt = content.get("prompt", "")
-        else:
-            self.turn, self.response, self.request = self.turn + 1, None, None
-
-
-# Bounded, so that a job's five-thousandth step costs what its two-hundredth did.
-REMEMBERED_TURNS = 200
-REMEMBERED_EVENTS = 12
-
-Phase = Literal["proposed", "allowed", "claimed", "unknown", "undecidable", "playing"]
-"""`unknown`: the call may have taken effect, and its check will tell. `undecidable`: a person must.
-`playing`: the call is to a playbook, whose own calls go ahead of it in the queue."""
-
-
-def fingerprint_of(tool: str, args: dict[str, Any]) -> str:
-    """The same for the same call, in any step."""
-    return digest([tool, args])
-
 
 @dataclass
 class Call:
     exchange: Exchange
     source: Source
     """Whose arguments these are: after an edit, the editor's."""
-    routed_by_system1: bool = False
-    confidence: float = 1.0
-    certified: bool = False
-    raised_risk: Risk | None = None
-    origin: dict[str, Origin] = field(default_factory=dict)
+    route: Decided | None = None
+    """System 1's decision, if the call is its proposal."""
+    origin: Origins = field(default_factory=dict)
     authors: tuple[str, ...] = ()
     """The people who wrote or edited it. Under four-eyes they cannot approve it."""
-    phase: Phase = "proposed"
-    step: int = 0
-    """0 until the gate takes it up."""
-    policy_version: str = ""
-    tenant_scope: str = ""
-    """With `policy_version`, the live terms under which it was allowed."""
+    phase: CallPhase = "proposed"
+    id: int = 0
+    """Given when the gate takes it up. Records name it `step`."""
+    verdict: Judged | None = None
     sent_for_approval: bool = False
     approved_digest: str | None = None
     approved_by: str | None = None
@@ -84,12 +83,12 @@ class Call:
     role: str | None = None
     """Who may resolve an unknown outcome."""
     four_eyes: bool = False
-    has_twin: bool = False
+    has_duplicate: bool = False
     """Whether a job that has ended sent this same call, and never learned its outcome."""
     attempts: int = 0
     claimed_at: float = 0.0
-    doubt: str | None = None
-    """Why an attempt may have taken effect unseen: `error`, `timeout` or `interrupted`."""
+    doubt: Cause | None = None
+    """Why an attempt may have taken effect unseen."""
     doubted_at: float = 0.0
     error: str = ""
     checks: int = 0
@@ -99,6 +98,10 @@ class Call:
     def is_open_elsewhere(self) -> bool:
         """Whether a remote harness has the task, under an id that is on record."""
         return self.phase == "claimed" and bool(self.delegation and self.delegation.response)
+
+    @property
+    def is_write_in_flight(self) -> bool:
+        return self.phase == "claimed" and self.effect != "read"
 
     @property
     def fingerprint(self) -> str:
@@ -111,9 +114,9 @@ class Frame:
 
     name: str
     inputs: dict[str, Any]
-    origin: dict[str, Origin]
-    spare_step: int
-    """Choosing a playbook and making its first call are one step. 0 once that call has taken the number."""
+    origin: Origins
+    spare_id: int
+    """Choosing a playbook and making its first call are one step. 0 once that call has taken the id."""
     position: int = 0
     items: list[Any] | None = None
     """Set while the step at `position` loops."""
@@ -122,7 +125,7 @@ class Frame:
     """By position. A loop's is a list."""
     unexamined: tuple[int, Any] | None = None
     """The newest result, until its step's `expect` has been judged."""
-    need: Record | None = None
+    need: ValueNeeded | None = None
     supplied: dict[str, Any] = field(default_factory=dict)
     guessed: bool = False
     """Whether an uncertified choice has shaped the run since a person last approved one of its calls."""
@@ -133,19 +136,38 @@ class Frame:
 
 @dataclass(frozen=True)
 class Item:
-    """What a job is waiting for a person to decide."""
+    """A wait for a person."""
 
     id: str
     kind: ItemKind
     role: str | None
     not_by: tuple[str, ...]
-    expires_at: float | None
+    until: float | None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A wait for something outside the job to be put right."""
+
+    reason: str
+    until: None = None
+
+
+@dataclass(frozen=True)
+class Backoff:
+    """A pause before the next attempt."""
+
+    until: float
+
+
+Wait = Item | Hold | Backoff
+W = TypeVar("W", bound=Wait)
 
 
 @dataclass(frozen=True)
 class Escalation:
     reason: str
-    to: Literal["system2", "human", "quarantine"] = "system2"
+    to: Recipient = "system2"
     detail: str | None = None
 
 
@@ -165,9 +187,11 @@ class JobState:
     tenant: str
     uid: str
     records: int = 0
+    ticket: int = 0
+    """Changes whenever the work that is due does. An answer to a request with an older ticket is stale."""
     last_at: float = 0.0
     idle: bool = True
-    """Whether the time since the last record was spent waiting for a person."""
+    """Whether the time since the last record was spent waiting."""
 
     id: str = ""
     agent: str = ""
@@ -175,8 +199,8 @@ class JobState:
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
     task: Task = field(default_factory=Task)
+    limits: Limits = field(default_factory=Limits)
     salt: str = ""
-    """Erased with the content. Without it, no digest on the chain can be matched to a guess."""
 
     agent_version: str = ""
     catalog_version: str = ""
@@ -190,23 +214,27 @@ class JobState:
     rounds: int = 0
     """The turns that called a tool."""
     events: list[Event] = field(default_factory=list)
-    unseen_events: int = 0
+    unscreened: int = 0
     """How many of the last events System 1 has not yet screened for instructions."""
     provenance: Provenance = field(default_factory=lambda: Provenance(REMEMBERED_TURNS))
 
     calls: deque[Call] = field(default_factory=deque)
     """The current turn's unsettled calls. They run one at a time, in order."""
-    run: Frame | None = None
+    last_call_id: int = 0
+    frame: Frame | None = None
     escalation: Escalation | None = None
-    candidates: list[dict[str, Any]] = field(default_factory=list)
+    candidates: list[Ranked] = field(default_factory=list)
     """System 1's latest, for whoever takes over."""
-    item: Item | None = None
-    held: str | None = None
-    not_before: float = 0.0
-    reservation: dict[str, Any] | None = None
-    """The tokens and cost set aside for the LLM request in flight."""
+    blind: bool = False
+    """Whether the planner's next choice is evidence about System 1, and so must not see `candidates`."""
+    waits: list[Wait] = field(default_factory=list)
+    """At most one of each type."""
+    reservation: Charge | None = None
+    """What is set aside for the LLM request in flight."""
 
     llm_failures: int = 0
+    llm_lost: int = 0
+    """How many of those failures may have been billed."""
     malformed_replies: int = 0
     refused_turns: int = 0
     turn_had_result: bool = False
@@ -222,6 +250,18 @@ class JobState:
     ending: Ending | None = None
     ended: bool = False
 
+    def wait(self, kind: type[W]) -> W | None:
+        return next((each for each in self.waits if isinstance(each, kind)), None)
+
+    @property
+    def item(self) -> Item | None:
+        return self.wait(Item)
+
+    @property
+    def held(self) -> str | None:
+        """Why the job waits with nothing in the inbox."""
+        return hold.reason if (hold := self.wait(Hold)) else None
+
     @property
     def status(self) -> Status:
         if self.ended and self.ending:
@@ -229,20 +269,28 @@ class JobState:
         return "waiting" if self.item or self.held else "running"
 
     @property
+    def phase(self) -> Phase:
+        if self.ended or not self.records:
+            return "ended" if self.ended else "new"
+        return "needs_value" if self.need else self.calls[0].phase if self.calls else "deciding"
+
+    @property
     def call(self) -> Call | None:
         return self.calls[0] if self.calls else None
 
     @property
-    def need(self) -> Record | None:
-        """The `value_needed` record that a playbook waits on."""
-        return self.run.need if self.run else None
+    def need(self) -> ValueNeeded | None:
+        return self.frame.need if self.frame else None
 
     @property
     def awaits_screening(self) -> bool:
         """Whether the planner is next, and would read text that System 1 has not seen."""
         return bool(
-            self.unseen_events and self.has_planner and self.escalation and self.escalation.to == "system2"
+            self.unscreened and self.has_planner and self.escalation and self.escalation.to == "system2"
         )
+
+    def id_of(self, call: Call) -> int:
+        return call.id or self.last_call_id + 1
 
     def next_id(self, prefix: str) -> str:
         """An id for the next record's subject, the same whenever that record is written."""
@@ -251,9 +299,14 @@ class JobState:
     def salted(self, value: Any) -> str:
         return digest([self.salt, value])
 
-    def call_digest(self, step: int, tool: Tool, args: dict[str, Any]) -> str:
+    def call_digest(self, call_id: int, tool: Tool, args: dict[str, Any]) -> str:
         """What an approval is bound to."""
-        return self.salted([self.tenant, self.uid, step, tool.version, args])
+        return self.salted([self.tenant, self.uid, call_id, tool.version, args])
 
-    def idempotency_key(self, step: int) -> str:
-        return f"{self.uid}-{step}"
+    def idempotency_key(self, call_id: int) -> str:
+        return f"{self.uid}-{call_id}"
+
+    def origins(self, call: Call) -> Origins:
+        """System 1, a playbook and an editor say where their values came from. The planner's are traced."""
+        args = call.exchange.args
+        return {name: call.origin.get(name) or self.provenance.origin_of(args[name]) for name in args}

@@ -1,11 +1,11 @@
-"""A job as the planner sees it: what it was given, and each turn since."""
+"""A job as the planner sees it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from twogear.engine.job.records import Record
-from twogear.engine.spec.agent import Budget
+from typing_extensions import TypedDict
+
+from twogear.engine.job.encoding import Part
 
 
 @dataclass
@@ -40,28 +40,11 @@ class Message(TypedDict):
     text: str
 
 
-@dataclass(frozen=True)
-class Task:
-    earlier: Sequence[Message] = ()
+class Task(Part):
+    """What a job is given beside its goal."""
+
+    earlier: list[Message] = field(default_factory=list)
     """The conversation so far: the user and the assistant in turn, and the assistant last."""
     instructions: str = ""
-    files: Sequence[str] = ()
+    files: list[str] = field(default_factory=list)
     """The workspace paths of what was attached."""
-    rounds: int | None = None
-    """The most rounds of calls. Like the other limits, it applies beside the agent's budget."""
-    seconds: int | None = None
-    output_tokens: int | None = None
-
-    @staticmethod
-    def of(started: Record) -> "Task":
-        return Task(**started.data.get("limits", {}), **started.content.get("task", {}))
-
-    def as_recorded(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Its share of the record's data, and of its content."""
-        given = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
-        limits = {name: value for name, value in given.items() if isinstance(value, int)}
-        texts = {name: value for name, value in given.items() if name not in limits}
-        return {"limits": limits} if limits else {}, {"task": texts} if texts else {}
-
-    def tighten(self, budget: Budget) -> Budget:
-        return budget.model_copy(update={"time": min(budget.time, self.seconds)}) if self.seconds else budget

@@ -58,9 +58,16 @@ class ToolRules(Spec):
 
     @property
     def needs_approval(self) -> bool:
-        if self.approval is None:
-            return self.risk in ("high", "critical")
+        return self.needs_approval_at(self.risk)
+
+    def needs_approval_at(self, risk: Risk) -> bool:
+        if self.approval is None or risk == "critical":
+            return risk in ("high", "critical")
         return self.approval != "none"
+
+    @property
+    def approval_terms(self) -> Approval:
+        return self.approval if isinstance(self.approval, Approval) else Approval()
 
 
 class Rule(Spec):
@@ -69,11 +76,14 @@ class Rule(Spec):
 
 
 class Floors(Spec):
-    low: Share = 0.82
+    low: Share | None = None
+    """Unset: 0.82, unless a certificate covers the call at its confidence."""
     medium: Share = 0.95
 
-    def for_risk(self, risk: Risk) -> float:
-        return self.low if risk == "low" else self.medium
+    def for_risk(self, risk: Risk, *, certified: bool = False) -> float:
+        if risk != "low":
+            return self.medium
+        return (0.0 if certified else 0.82) if self.low is None else self.low
 
 
 class PolicySpec(Spec):
@@ -109,3 +119,5 @@ class AgentSpec(Spec):
     """The loader reads a policy that is given as a path."""
     budget: Budget = Budget()
     webhook: Webhook | None = None
+    retention: Seconds | None = None
+    """The content of jobs that ended this long ago is erased."""

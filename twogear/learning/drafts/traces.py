@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any
 
 from twogear.engine.audit.replay import PastRecord
+from twogear.engine.job.encoding import Record, Unreadable
+from twogear.engine.job.records import Answered, CallResult, Decided, Ended, Expired, Judged, Started
 
 _FEWEST_CALLS, _MOST_CALLS = 2, 20
 _TRACES_OF_A_SHAPE = 200
@@ -61,21 +63,18 @@ def _fields(value: Any) -> dict[Path, Any]:
     return dict(islice(_parts(value, ()), _MOST_LEAVES))
 
 
-def _went_wrong(past: PastRecord) -> bool:
+def _went_wrong(record: Record) -> bool:
     """Or went in a way that a fixed sequence of calls cannot repeat."""
-    data = past.data
-    match past.kind:
-        case "verdict":
-            return data["outcome"] == "block" or bool(data.get("playbook"))
-        case "result":
-            return data["outcome"] == "failed" or "settled_by" in data
-        case "answered":
+    match record:
+        case Judged():
+            return record.outcome == "block" or record.playbook
+        case CallResult():
+            return record.outcome == "failed" or bool(record.settled_by)
+        case Answered():
             return (
-                data["action"] == "reject"
-                or bool(data.get("edited"))
-                or data["kind"] in ("question", "quarantine")
+                record.action == "reject" or bool(record.edited) or record.kind in ("question", "quarantine")
             )
-    return past.kind == "expired"
+    return isinstance(record, Expired)
 
 
 class Traces:
@@ -87,23 +86,27 @@ class Traces:
         self._args: dict[str, Any] = {}
 
     def feed(self, past: PastRecord) -> None:
-        data, content = past.data, past.content or {}
-        if past.seq == 0:
-            goal = content.get("goal")
-            usable = goal and len(goal) <= _LONGEST_TEXT
-            self._trace = Trace(past.job, str(goal), _fields(content["context"])) if usable else None
-        trace = self._trace
-        if trace is None or past.content is None or _went_wrong(past) or len(trace.calls) > _MOST_CALLS:
+        try:
+            record = past.record()
+        except Unreadable:
             self._trace = None
-        elif past.kind == "verdict":
-            self._args = content["args"]
-        elif past.kind == "result" and data["outcome"] == "ok":
-            writes = data["effect"] != "read"
-            trace.calls.append(TracedCall(data["tool"], self._args, writes, _fields(content["result"])))
-        elif past.kind == "decision" and data["source"] == "system2":
-            trace.llm_calls, trace.cost_usd = trace.llm_calls + 1, trace.cost_usd + data["cost_usd"]
-        elif past.kind == "ended" and data["status"] == "completed" and len(trace.calls) >= _FEWEST_CALLS:
-            trace.answer = (content["output"] or "")[:_LONGEST_TEXT]
+            return
+        if isinstance(record, Started):
+            usable = 0 < len(record.goal) <= _LONGEST_TEXT
+            self._trace = Trace(past.job, record.goal, _fields(record.context)) if usable else None
+        trace = self._trace
+        if trace is None or past.content is None or _went_wrong(record) or len(trace.calls) > _MOST_CALLS:
+            self._trace = None
+        elif isinstance(record, Judged):
+            self._args = record.args
+        elif isinstance(record, CallResult) and record.outcome == "ok":
+            trace.calls.append(
+                TracedCall(record.tool, self._args, record.effect != "read", _fields(record.result))
+            )
+        elif isinstance(record, Decided) and record.source == "system2":
+            trace.llm_calls, trace.cost_usd = trace.llm_calls + 1, trace.cost_usd + record.cost_usd
+        elif isinstance(record, Ended) and record.status == "completed" and len(trace.calls) >= _FEWEST_CALLS:
+            trace.answer = (record.output or "")[:_LONGEST_TEXT]
             alike = self.by_shape[trace.shape]
             alike.append(trace)
             del alike[:-_TRACES_OF_A_SHAPE]

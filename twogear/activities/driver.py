@@ -1,0 +1,107 @@
+"""The one loop that drives a job: commit what is about to be done, do it, record what came of it.
+
+Quick steps share an activity, since a trip through Temporal costs more than they do. That loses nothing:
+each step commits its records before its work begins, and another worker goes on from the last.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from temporalio import activity
+
+from twogear.activities.runtime import Runtime, Step, Work
+from twogear.engine.job import machine, steps
+from twogear.engine.job.commands import Activity, JobRef
+from twogear.engine.job.transitions import JobChange
+from twogear.store.journal import Edit
+
+# Far below the heartbeat time-out, so that no work is begun by an activity that Temporal has given up on.
+SHARED_SECONDS = 0.5
+# A long run of skipped or blocked calls goes on in the next commit, and holds no lock or event loop for long.
+_SLICE_SECONDS = 0.25
+_QUICK_SECONDS = 0.1
+_LONGEST_LOCAL_CALL = 60.0
+
+
+@dataclass
+class _Run:
+    """One activity's share of a job."""
+
+    name: Activity
+    deadline: float
+    doing: str | None = None
+    """The work under way: `decide`, `plan`, or a tool's name after `call `."""
+
+
+class Driver:
+    def __init__(self, runtime: Runtime, begin: Mapping[Activity, Step]) -> None:
+        """`begin` has the step that begins each kind of work."""
+        self._runtime, self._begin = runtime, begin
+        self._runs: dict[JobRef, asyncio.Future[JobChange]] = {}
+        self._quick: set[str | None] = set()
+
+    async def drive(self, ref: JobRef, name: Activity) -> JobChange:
+        # Temporal may give up on an attempt that is only slow. Its work goes on, and the answer is
+        # recorded; a retry that lands on this worker waits for it.
+        if ref not in self._runs:
+            self._runs[ref] = asyncio.ensure_future(
+                self._loop(ref, _Run(name, time.monotonic() + SHARED_SECONDS))
+            )
+            self._runs[ref].add_done_callback(partial(self._forget, ref))
+        return await asyncio.shield(self._runs[ref])
+
+    def _forget(self, ref: JobRef, done: asyncio.Future[JobChange]) -> None:
+        del self._runs[ref]
+        if not done.cancelled():
+            done.exception()  # Marks it as seen, or asyncio would log its text.
+
+    async def _loop(self, ref: JobRef, run: _Run) -> JobChange:
+        async with self._runtime.edit(ref) as edit:
+            work = await self._go_on(run, None, edit)
+        while work:
+            began = time.monotonic()
+            record = await work()
+            (self._quick.add if time.monotonic() - began < _QUICK_SECONDS else self._quick.discard)(run.doing)
+            edit, work = await self._runtime.commit_with_retry(ref, partial(self._go_on, run, record))
+        return edit.job
+
+    async def _go_on(self, run: _Run, record: Step | None, edit: Edit) -> Work | None:
+        """In one commit: the last work's answer, the steps that follow from it, and the next work's claim."""
+        job, work = edit.job, await record(edit) if record else None
+        until = time.monotonic() + _SLICE_SECONDS
+        while work is None:
+            while steps.take(job, await edit.terms()):
+                if time.monotonic() > until:
+                    machine.settle(job)
+                    return None
+            due = machine.due(job.state, job.now)
+            if due is None or job.found_held or not await self._may_begin(run, due, edit):
+                break
+            work = await self._begin[due](edit)
+        return work
+
+    async def _may_begin(self, run: _Run, due: Activity, edit: Edit) -> bool:
+        """Slow work gets an activity of its own kind, with heartbeats, and only `execute` ever writes."""
+        state, is_own = edit.job.state, due == run.name
+        if (run.doing or not is_own) and (time.monotonic() > run.deadline or activity.is_worker_shutdown()):
+            return False
+        if due == "execute":
+            call = state.calls[0]
+            tool, doing = (
+                (await edit.terms()).definition.tools[call.exchange.tool],
+                f"call {call.exchange.tool}",
+            )
+            is_read = (
+                call.phase == "allowed"
+                and tool.rules.effect == "read"
+                and tool.timeout <= _LONGEST_LOCAL_CALL
+            )
+            fits = is_own or (is_read and doing in self._quick)
+        else:
+            doing = due
+            fits = is_own or due == "decide" or (run.name == "execute" and doing in self._quick)
+        run.doing = doing if fits else run.doing
+        return fits
