@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 from twogear.agentfile import allowlist, in_python, playbooks, sections
 from twogear.agentfile.document import Document
 from twogear.agentfile.finding import find_agent_file
+from twogear.agentfile.secrets import conceal
 from twogear.agentfile.validation import conform, validate
 from twogear.engine.spec.agent import AgentSpec, PolicySpec, ToolRules
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.system1.data.examples import Example, read_examples
 from twogear.textfiles import check_python_encoding
 from twogear.tools.python.declaration import PythonTool, load_tools
+from twogear.tools.secrets import Secrets
 from twogear.tools.workspace import described as workspace_tools
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ class Agent:
 
     spec: AgentSpec
     """With absolute paths, the policy read, and each tool's rules merged with its decorator's."""
+    secrets: Secrets
+    """The credentials that `spec` has placeholders for."""
     folder: Path
     source: Path | None
     """The file that `load` read."""
@@ -138,7 +142,7 @@ class Agent:
         allowed = {name: _merged(document, by_name.get(name), rules) for name, rules in listed.items()}
         with document.locating():
             allowed |= sections.harness_rules(spec)
-        self.spec = spec.model_copy(update={"tools": allowed})
+        self.spec, self.secrets = conceal(document, spec.model_copy(update={"tools": allowed}))
         self.functions = [function for function in declared if function.descriptor.name in allowed]
         self._unlisted = [name for name in by_name if name not in allowed]
         with document.locating():

@@ -155,8 +155,9 @@ def _planner(document: Document, section: dict[str, Any] | None) -> dict[str, An
 
 def _with_absolute_paths(document: Document, system1: System1Spec, folder: Path) -> System1Spec:
     paths: dict[str, Any] = {}
-    if system1.examples is not None:
-        paths["examples"] = str(existing_file(document, ("system1", "examples"), folder, system1.examples))
+    for key in ("examples", "calibration"):
+        if (name := getattr(system1, key)) is not None:
+            paths[key] = str(existing_file(document, ("system1", key), folder, name))
     for key in ("encoder", "entailment"):
         if name := getattr(system1, key):
             paths[key] = _folder_or_name(document, ("system1", key), folder, name)

@@ -80,7 +80,11 @@ async def job_worker(
 ) -> AsyncIterator[Running]:
     async with AsyncExitStack() as stack:
         functions = workspace.connected(agent.functions, Workspaces(database))
-        toolbox = await stack.enter_async_context(Toolbox(functions, agent.spec.mcp, agent.folder))
+        toolbox = await stack.enter_async_context(
+            Toolbox(
+                functions, agent.spec.mcp, agent.folder, secrets=agent.secrets, files=Workspaces(database)
+            )
+        )
         definition = await _register(database, agent, agent.define(toolbox.offered()))
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         stack.push_async_callback(close_system1, router)
