@@ -7,11 +7,12 @@ The files in fixtures/histories are never rewritten. After changing the workflow
 import asyncio
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from temporalio import workflow
-from temporalio.client import WorkflowHistory
+from temporalio.client import WorkflowFailureError, WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from tests.support.scripted_llm import ask, calls, failure
@@ -62,6 +63,12 @@ def without_machine_details(value):
     return {key: without_machine_details(part) for key, part in value.items() if key != "identity"}
 
 
+async def closed_history(handle):
+    with suppress(WorkflowFailureError):
+        await handle.result()
+    return await handle.fetch_history()
+
+
 def test_todays_histories_replay(world):
     client = world.start(
         ask("Which order?"),
@@ -78,8 +85,12 @@ def test_todays_histories_replay(world):
     world.llm.script = lambda seen: moves.pop(0) if moves else in_turn()(seen)
     expired = client.run("Refund")
 
+    world.workflow(cancelled, closed_history)
+    shown = world.workflow(cancelled, lambda handle: handle.describe())
+    assert shown.status.name == "CANCELED"
+    assert asyncio.run(shown.static_summary()) == f"{world.name}: job `{cancelled.id}`"
     for name, job in {"approved": approved, "cancelled": cancelled, "retried_and_expired": expired}.items():
-        history = world.history(job)
+        history = world.workflow(job, closed_history)
         assert replay(history) is None
         if prefix := os.environ.get("RECORD_HISTORIES"):
             text = json.dumps(without_machine_details(history.to_json_dict()), separators=(",", ":"))

@@ -145,7 +145,7 @@ def test_its_database_migrates_and_its_jobs_go_on(world, release, monkeypatch):
     treasurer.approve(items["playbook"])
     treasurer.answer(items["question"], "A-1")
     treasurer.resolve(items["unknown"], "done")
-    assert {client.wait(job).status for job in items} == {"completed"}
+    assert {(job.status, job.error) for job in map(client.wait, items)} == {("completed", None)}
     assert sorted((world.folder / "ledger").read_text().splitlines()) == ["A-7 700", "A-8 1900"]
 
     assert responses.retrieve(expected["response"]).output_text == expected["text"]

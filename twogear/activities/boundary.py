@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
 from twogear.activities.driver import Driver
 from twogear.activities.runtime import Runtime
@@ -44,10 +45,7 @@ class JobActivities:
     def _named(self, name: str, kind: Activity) -> Callable[[JobRef], Awaitable[Command]]:
         async def run(ref: JobRef) -> Command:
             work = self._driver.drive(ref, kind)
-            timeout = HEARTBEAT_TIMEOUTS.get(kind)
-            return await self._run(
-                ref, with_heartbeats(work, timeout / _BEATS_PER_TIMEOUT) if timeout else work
-            )
+            return await self._run(ref, with_heartbeats(work) if kind in HEARTBEAT_TIMEOUTS else work)
 
         return activity.defn(name=name)(run)
 
@@ -87,7 +85,17 @@ class JobActivities:
                 command = replace(command, timeout=3 * longest + 600, records=job.state.records)
                 return replace(command, heartbeat_timeout=HEARTBEAT_TIMEOUTS.get(command.do, 0.0))
         async with self._runtime.journal.database.transaction(ref.tenant) as connection:
-            return Command("record", outcome=await jobs.outcome(connection, ref))
+            outcome = await jobs.outcome(connection, ref)
+        if outcome.status == "cancelled" and activity.info().activity_type != "abandon":
+            with suppress(
+                RPCError
+            ):  # The workflow then ends as completed, with the job's status in its result.
+                await (
+                    activity.client()
+                    .get_workflow_handle(ref.workflow_id, run_id=activity.info().workflow_run_id)
+                    .cancel()
+                )
+        return Command("record", outcome=outcome)
 
 
 async def abandon(runtime: Runtime, request: Abandon) -> JobChange:
@@ -101,8 +109,9 @@ async def abandon(runtime: Runtime, request: Abandon) -> JobChange:
     return edit.job
 
 
-async def with_heartbeats(work: Awaitable[T], seconds: float = 1.0) -> T:
-    task = asyncio.ensure_future(work)
+async def with_heartbeats(work: Awaitable[T]) -> T:
+    task, timeout = asyncio.ensure_future(work), activity.info().heartbeat_timeout
+    seconds = timeout.total_seconds() / _BEATS_PER_TIMEOUT if timeout else None
     try:
         while not (await asyncio.wait([task], timeout=seconds))[0]:
             activity.heartbeat()

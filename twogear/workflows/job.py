@@ -32,6 +32,7 @@ _SUMMARIES = {
     "record": "Go on after a wait",
 }
 _LONGEST_OUTAGE_PAUSE = 30
+_CANCELLATION_WAIT = timedelta(seconds=10)
 # Short histories keep replay on a cold worker quick.
 _HISTORY_EVENTS = 1000
 
@@ -92,10 +93,10 @@ async def _close_as(outcome: Outcome) -> Outcome:
         return outcome
     if outcome.status == "failed":
         raise ApplicationError(outcome.stop_reason or "failed", outcome, type="JobFailed", non_retryable=True)
-    # Temporal lets a workflow end as cancelled only once somebody has asked for that.
+    # Temporal lets a workflow end as cancelled only once a client has asked for that, as the last activity did.
     if workflow.cancellation_reason() is None:
-        await workflow.get_external_workflow_handle(workflow.info().workflow_id).cancel()
-        await workflow.wait_condition(lambda: workflow.cancellation_reason() is not None)
+        await workflow.sleep(_CANCELLATION_WAIT)
+        return outcome
     raise asyncio.CancelledError
 
 

@@ -56,9 +56,8 @@ def after(records: Sequence[Record]) -> list[Message]:
             case r.Judged():
                 calls[record.step] = f"{record.tool}({excerpt(as_text(record.args), _CALL_CHARACTERS)})"
             case r.CallResult(outcome="ok") if record.effect != "read":
-                say(
-                    f"[On record: {calls[record.step]} {'ran, but not to its end' if record.unfinished else 'succeeded'}.]"
-                )
+                how = "ran, but not to its end" if record.unfinished else "succeeded"
+                say(f"[On record: {calls[record.step]} {how}.]")
             case r.Asked(reason="planner_asked"):
                 say(record.message or "")
                 question = record.item
