@@ -12,7 +12,7 @@ import httpx2
 
 import twogear
 from benchmarks.copies import grow
-from benchmarks.scale import park, refund_cluster
+from benchmarks.scale import new_key, park, refund_cluster
 
 TINY = "--rows 2000 --waiting 40 --requests 1"
 _MOST_SLOWDOWN = 2.0
@@ -49,7 +49,7 @@ def configure(parser: ArgumentParser) -> None:
 def _stack(held: ExitStack, rows: int, waiting: int) -> tuple[httpx2.Client, dict[str, int]]:
     cluster, client, worker = held.enter_context(refund_cluster())
     ann, bob = (
-        held.enter_context(twogear.Client(cluster.url, client.keys_create(name))) for name in ("ann", "bob")
+        held.enter_context(twogear.Client(cluster.url, new_key(cluster, name))) for name in ("ann", "bob")
     )
     park(client, range(4))
     for item in client.inbox()[2:]:
@@ -61,7 +61,7 @@ def _stack(held: ExitStack, rows: int, waiting: int) -> tuple[httpx2.Client, dic
     browser = held.enter_context(
         httpx2.Client(base_url=cluster.url, headers=headers, trust_env=False, timeout=600)
     )
-    browser.post("/sign-in", data={"key": client.keys_create("cy", roles=["finance"])})
+    browser.post("/sign-in", data={"key": new_key(cluster, "cy", "finance")})
     return browser, sizes
 
 

@@ -98,6 +98,11 @@ def refund_cluster() -> Iterator[tuple[Cluster, twogear.Client, psutil.Process]]
                 raise
 
 
+def new_key(cluster: Cluster, name: str, *roles: str) -> str:
+    options = [word for role in roles for word in ("--role", role)]
+    return str(json.loads(cluster._start("keys", "create", name, *options).communicate()[0])["api_key"])
+
+
 def park(client: twogear.Client, numbers: range) -> None:
     """Starts these jobs, and returns once none runs."""
     with ThreadPoolExecutor(4) as pool:
@@ -156,7 +161,7 @@ def _listings(sizes: list[int], requests: int) -> dict[str, Any]:
             _tell(f"Copying jobs up to {size} audit rows")
             cluster, client, worker = stack.enter_context(refund_cluster())
             park(client, range(20))
-            with twogear.Client(cluster.url, client.keys_create("ann")) as ann:
+            with twogear.Client(cluster.url, new_key(cluster, "ann")) as ann:
                 for item in client.inbox()[5:]:
                     client.wait(ann.approve(item.id).id)
             worker.kill()  # The copies have no workflows, so no worker may look for them.
