@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 
+from twogear.engine.canonical import loads
 from twogear.engine.job.conversation import after
-from twogear.engine.job.records import Record, Status
+from twogear.engine.job.encoding import decode
+from twogear.engine.job.records import Started, Status
 from twogear.engine.job.transcript import Message
 from twogear.store.database import Connection
 
@@ -69,5 +71,5 @@ async def so_far(connection: Connection, conversation: str) -> tuple[list[Messag
            ORDER BY seq""",
         conversation,
     )
-    records = [Record(kind, data, json.loads(body or "{}")) for kind, data, body in rows]
-    return (after(records), records[0].content["context"]) if records else ([], {})
+    records = [decode(kind, data, loads(body) if body else None) for kind, data, body in rows]
+    return (after(records), records[0].context) if records and isinstance(records[0], Started) else ([], {})

@@ -21,6 +21,7 @@ from twogear.engine.errors import NotFound, TwogearError
 from twogear.engine.job import machine
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.conversation import remembered
+from twogear.engine.job.records import Limits
 from twogear.engine.job.transcript import Task
 from twogear.engine.limits import require_room
 from twogear.engine.policy.roles import Principal
@@ -167,9 +168,9 @@ class _Order:
                 earlier=remembered([*earlier, *given.earlier]),
                 instructions="\n\n".join(filter(None, [new.instructions, *given.instructions])),
                 files=paths,
-                rounds=new.max_step,
-                seconds=new.timeout_seconds,
-                output_tokens=new.max_output_tokens,
+            )
+            start.limits = Limits(
+                rounds=new.max_step, seconds=new.timeout_seconds, output_tokens=new.max_output_tokens
             )
         await self.service.wake(agent, ref, "started")
         return Stretch(ref, 0, job_id, agent, conversation, start.at, None, request)
