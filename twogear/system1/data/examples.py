@@ -29,11 +29,18 @@ class Example:
     """The whole state, where the row gave one. `text` is then its objective."""
     risk: Risk | None = None
     """How risky this very call is, which may be more than its tool's class."""
+    by_planner: bool = False
+    """Whether the planner chose the call, and no person has confirmed it."""
 
     def row(self) -> dict[str, Any]:
         """What `example_from` reads back."""
         state = self.state and self.state.model_dump(mode="json", exclude_defaults=True, by_alias=True)
-        optional = {"args": self.args, "state": state, "risk": self.risk}
+        optional = {
+            "args": self.args,
+            "state": state,
+            "risk": self.risk,
+            "by_planner": self.by_planner or None,
+        }
         given = {key: value for key, value in optional.items() if value is not None}
         return {"text": self.text, "tool": self.tool} | given
 
@@ -69,7 +76,7 @@ def example_from(row: dict[str, Any], tools: Collection[str]) -> Example:
     name = (row["tool"] or "").strip()
     tool = None if name not in tools and name.lower() in _NO_TOOL else _tool(name, tools)
     args = _object(row, "args", '{"order_id": "A-1042"}')
-    return Example(text, tool, args, state, _risk(row.get("risk")))
+    return Example(text, tool, args, state, _risk(row.get("risk")), row.get("by_planner") is True)
 
 
 def state_from(row: dict[str, Any]) -> AgentState:
