@@ -8,7 +8,7 @@ import pytest
 from twogear.api import spreadsheet
 from twogear.api.console import forms, text
 from twogear.cli import terminal
-from twogear.cli.timeline import call_text
+from twogear.engine.audit.words import call_text
 from twogear.engine.errors import InvalidRequest
 from twogear.engine.invisible import exact_json
 

@@ -12,7 +12,7 @@ import typer
 from twogear.cli.insight import moment
 from twogear.cli.options import AgentPath, AsJson, JobId, client
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
-from twogear.cli.timeline import call_text
+from twogear.engine.audit.words import call_text
 from twogear.engine.canonical import dumps
 from twogear.engine.errors import ConfigError
 

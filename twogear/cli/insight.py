@@ -13,7 +13,7 @@ import typer
 
 from twogear.cli.options import AgentPath, AsJson, client
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
-from twogear.cli.timeline import call_text
+from twogear.engine.audit.words import call_text
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:

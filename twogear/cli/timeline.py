@@ -1,138 +1,60 @@
-"""A job's records, as lines for people: who decided, how sure, how long, what it cost."""
+"""Records, items and jobs as lines in a terminal, with the commands that act on them."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from twogear.cli.terminal import one_line, say, say_json, tell
-from twogear.engine.invisible import exact_json
+from twogear.engine.audit import words
+from twogear.engine.audit.words import call_text as call_text
 
 if TYPE_CHECKING:
     from twogear.schemas.api import AuditRecord, Item, Job
 
-_WHO = {"system1": "System 1", "system2": "System 2", "human": "person", "code": "code"}
-_WIDTH = 140
-
-_WHY_NOT_SYSTEM1 = {
-    "shadow_mode": "it only shadows, for want of examples, by `system1.mode` or after an alert; see `twogear learning`",
-    "system1_off": "`system1.mode` is off",
-    "system1_halted": "it is switched off; `twogear resume --system1` brings it back",
-    "system1_error": "it failed; see the worker's log",
-    "decision_worker_unavailable": "no `twogear worker --decisions` answered",
-    "latency_budget": "it took longer than `system1.latency_budget_ms`",
-    "uncertified": "there are too few examples to bound its error, so it takes only low-risk calls",
-}
-_WHY_HELD = {
-    "halted": "the kill switch is on. `twogear resume`, with the options that `halt` was given, lifts it",
-    "tool_changed": "a tool is not as it was pinned. `twogear catalog show` has the difference",
-    "same_call_unresolved": "another job sent this very call, and its outcome is unknown. See `twogear inbox`",
+_WIDTH = 280
+_ADVICE = {
+    "shadow_mode": "`twogear learning` says what it still needs",
+    "system1_halted": "`twogear resume --system1` brings it back",
+    "system1_error": "See the worker's log",
+    "decision_worker_unavailable": "Start `twogear worker --decisions`",
+    "latency_budget": "The limit is `system1.latency_budget_ms`",
+    "halted": "`twogear resume`, with the options that `halt` was given, lifts it",
+    "tool_changed": "`twogear catalog show` has the difference",
+    "same_call_unresolved": "See `twogear inbox`",
+    "planner_unavailable": "`twogear doctor` tries it",
+    "internal_error": "See the worker's log",
 }
 _REMEDIES = {
     "approval": "twogear approve {0}   or   twogear reject {0}",
     "quarantine": "twogear approve {0} to release it   or   twogear reject {0}",
     "question": "twogear answer {0} TEXT",
     "escalation": "twogear answer {0} TEXT   or   twogear answer {0} --tool NAME --args JSON",
-    "unknown_outcome": "twogear resolve {0} --done | --retry | --failed",
+    "unknown_outcome": "twogear resolve {0} --done | --retry | --failed (nothing happened)",
 }
 
 
-def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
-    def plain(name: str) -> str:
-        return name if name.isidentifier() and name.isascii() else exact_json(name)
-
-    shown = (f"{plain(name)}={exact_json(value)}" for name, value in (args or {}).items())
-    return f"{tool}({', '.join(shown)})"
+def _advised(text: str, code: str | None) -> str:
+    return f"{text}. {_ADVICE[code]}" if code in _ADVICE else text
 
 
-def _usd(amount: float) -> str:
-    return f"${amount:.6f}".rstrip("0").rstrip(".")
+def record_lines(stored: "AuditRecord") -> Iterator[str]:
+    # Most commands show no record, and the types are slow to import.
+    from twogear.engine.audit.describe import describe, unreadable
+    from twogear.engine.job import records
+    from twogear.engine.job.encoding import Unreadable, decode
 
-
-def _ms(data: dict[str, Any]) -> str:
-    return f"{data.get('latency_ms', 0):,.0f} ms"
-
-
-def _decision(data: dict[str, Any], content: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    who, figures = _WHO[data["source"]], f"{_ms(data)}, {_usd(data['cost_usd'])}"
-    if data["source"] == "system1":
-        uncertified = (
-            ", uncertified" if data["output"] in ("calls", "value") and not data["certified"] else ""
-        )
-        figures = f"{data['confidence']:.1%} sure{uncertified}, {figures}"
-    elif data["source"] == "system2":
-        figures = f"{data['tokens']:,} tokens, {figures}"
-    elif data["source"] == "human":
-        figures = data["by"]
-    elif "playbook" in data:
-        figures = data["playbook"]
-    if data["output"] == "value":
-        what = f"supplies {exact_json(content.get('value'))}"
-    elif data["output"] in ("calls", "step"):
-        what = (
-            "; ".join(call_text(call["tool"], call["args"]) for call in content.get("calls", ())) or "a call"
-        )
-    elif data["output"] in ("escalate", "doubt"):
-        reason = data["escalation_reason"]
-        what = f"escalates, {reason}" + (
-            f": {_WHY_NOT_SYSTEM1[reason]}" if reason in _WHY_NOT_SYSTEM1 else ""
-        )
-    else:
-        what = (
-            "final answer" if data["output"] == "answer" else f"malformed reply: {content.get('problem', '')}"
-        )
-    yield who, f"{one_line(what, _WIDTH)}  [{figures}]"
-
-
-def _lines(kind: str, data: dict[str, Any], content: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    error = one_line(content.get("error") or "", _WIDTH * 2)
-    match kind:
-        case "started":
-            yield "job", data["job"]
-        case "decision":
-            yield from _decision(data, content)
-        case "verdict":
-            verdict = {"allow": "allows", "block": "blocks", "approval": "holds", "escalate": "escalates"}[
-                data["outcome"]
-            ]
-            why = content.get("message") or ("" if data["reason"] == "within_policy" else data["reason"])
-            yield "gate", one_line(f"{verdict} step {data['step']}" + (f": {why}" if why else ""), _WIDTH * 2)
-        case "claimed" if data["cost_usd"] or data["attempt"] > 1:
-            yield "tool", f"{data['tool']}, attempt {data['attempt']}  [{_usd(data['cost_usd'])}]"
-        case "result":
-            outcome = {"retry": "will be tried again", "unknown": "outcome unknown"}.get(
-                data["outcome"], data["outcome"]
-            )
-            detail = error or content.get("note")
-            yield (
-                "tool",
-                f"{data['tool']} {outcome}{f': {detail}' if detail else ''}  [{data.get('settled_by', _ms(data))}]",
-            )
-        case "delegated" if data["event"] == "progress":
-            yield "tool", one_line(f"{data['tool']}: {content.get('text', '')}", _WIDTH)
-        case "delegated" if data.get("tokens"):
-            yield "tool", f"{data['tool']} used {data['tokens']:,} tokens  [{_usd(data['cost_usd'])}]"
-        case "checked":
-            yield "check", data["finding"].replace("_", " ") + (f": {error}" if error else "")
-        case "llm_failed":
-            yield (
-                "System 2",
-                f"request failed: {error or data['cause']}  [{_ms(data)}, {_usd(data['cost_usd'])}]",
-            )
-        case "answered" if data["kind"] != "escalation" or data["action"] == "reject":
-            yield "person", f"{data['action']}{', edited' if data.get('edited') else ''}  [{data['by']}]"
-        case "playbook_ended" if data["outcome"] == "handed_over":
-            yield "code", f"{data['playbook']} hands over, {data['reason']}"
-        case "playbook_ended":
-            yield "code", f"{data['playbook']} is done" + (", and verified" if data["verified"] else "")
-        case "expired":
-            yield "inbox", "the approval request expired"
-        case "held":
-            yield "held", _WHY_HELD[data["reason"]]
-        case "cancel_requested":
-            yield "person", f"cancel  [{data['by'] or 'in Temporal'}]"
-
-
-def record_lines(record: "AuditRecord") -> Iterator[str]:
-    return (f"{who:>9}  {what}" for who, what in _lines(record.kind, record.data, record.content or {}))
+    try:
+        record = decode(stored.kind, stored.data, stored.content)
+        said = describe(record)
+    except Unreadable:
+        record, said = None, unreadable(stored.kind)
+    # What waits and how the job ended are in its summary, and a result is in the answer.
+    if said.routine or isinstance(record, records.Asked | records.Ended):
+        return
+    note = record.message if isinstance(record, records.Judged) else said.note
+    quote = None if said.tone == "good" else said.quote
+    detail = ": ".join(filter(None, [" ".join([said.title, "; ".join(said.calls)]).strip(), note, quote]))
+    figures = f"  [{', '.join(said.figures)}]" if said.figures else ""
+    yield f"{said.who:>9}  {_advised(one_line(detail, _WIDTH), said.code)}{figures}"
 
 
 def tell_record(record: "AuditRecord") -> None:
@@ -166,12 +88,15 @@ def item_lines(item: "Item") -> Iterator[str]:
 def summary_lines(job: "Job") -> Iterator[str]:
     usage = job.usage
     why = f" ({job.stop_reason})" if job.stop_reason and job.stop_reason != job.status else ""
-    steps = f"{usage.steps} step{'' if usage.steps == 1 else 's'}"
-    yield f"{job.status:>9}  {steps}, {usage.tokens:,} LLM tokens, {_usd(usage.cost_usd)}{why}"
+    steps, spent = (
+        words.count(usage.steps, "step"),
+        words.cost(usage.cost_usd, usage.tokens, usage.unpriced_tokens),
+    )
+    yield f"{job.status:>9}  {steps}, {usage.tokens:,} LLM tokens, {spent}{why}"
     if job.error:
         yield _indented(job.error)
     if job.held:
-        yield f"Held: {_WHY_HELD.get(job.held, job.held)}."
+        yield f"Held: {_advised(words.say(job.held, 'held'), job.held)}."
     if job.unresolved_step:
         yield f"Step {job.unresolved_step} may or may not have taken effect. Check it by hand."
     for item in job.pending:

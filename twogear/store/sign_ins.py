@@ -70,7 +70,7 @@ async def _name(connection: Connection, tenant: str, person: Person) -> str:
     )
     await links.enter(
         connection,
-        "signed_in",  # type: ignore[arg-type]
+        "signed_in",
         {"name": name, "issuer": person.issuer, "subject": person.subject, "roles": roles},
     )
     return name

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from twogear.api.console import forms, timeline
+from twogear.api.console import forms
 from twogear.api.console.visit import Visit
-from twogear.api.console.words import plain, say
 from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.audit.describe import Entry, entries
+from twogear.engine.audit.words import plain, say
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import InvalidRequest
+from twogear.engine.job.records import Answered, Asked, Decided, Expired, Judged, Started
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.schemas.api import Item
 from twogear.store import inbox, links
 from twogear.store.database import Connection
 from twogear.store.reporting import calls, search, waiting
 
+LARGEST_CONTENT = 256 * 2**10
+"""Larger contents are left in the database. The signed export has them."""
 _RECORDS_READ = 40
 _STEPS_SHOWN = 5
 
@@ -42,7 +46,7 @@ class Decision:
     """As they were approved, if they were edited."""
     outcome: str | None
     """Of the call."""
-    since: list[timeline.Entry]
+    since: list[Entry]
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,8 @@ class Card:
     tool: Tool | None
     """The call's, or for an escalation the one whose form is shown."""
     fields: list[forms.Field]
-    start: timeline.Entry
-    recent: list[timeline.Entry]
+    start: Started | None
+    recent: list[Entry]
     has_earlier: bool
     has_called: bool
     """Whether a person has just answered this job's last escalation with a call."""
@@ -73,14 +77,6 @@ class Card:
         return [(each.tool, each.probability) for each in guessed][:3]
 
     @property
-    def goal(self) -> str | None:
-        return self.item.goal or self.start.content.get("goal")
-
-    @property
-    def started_by(self) -> str:
-        return str(self.start.link.data.get("by"))
-
-    @property
     def why(self) -> str:
         if self.item.kind == "approval":
             return plain(self.item.message or "")
@@ -91,22 +87,30 @@ class Card:
         return say(self.item.reason, "reason") + "."
 
 
+def _is_news(entry: Entry) -> bool:
+    """To someone who decides an item. A call's result implies that a playbook made it and the gate let it."""
+    match entry.record:
+        case Started() | Asked() | Decided(output="step") | Judged(outcome="allow" | "approval"):
+            return False
+    return not entry.says.routine
+
+
+async def _read(connection: Connection, uid: str, start: int, count: int) -> list[Entry]:
+    return list(entries((await links.page(connection, uid, start, LARGEST_CONTENT))[:count]))
+
+
 async def _decision(connection: Connection, entry: inbox.Entry, item: Item) -> Decision:
-    read = timeline.entries(
-        await links.page(connection, entry.job.uid, entry.seq + 1, timeline.LARGEST_CONTENT)
-    )
-    read = list(takewhile(lambda each: each.link.kind != "asked", read))
-    edit = next((each.content.get("args") for each in read if each.link.kind == "answered"), None)
-    words = say(entry.outcome, "outcome") + (f" by {entry.decided_by}" if entry.decided_by else "")
+    read = await _read(connection, entry.job.uid, entry.seq + 1, _RECORDS_READ)
+    read = list(takewhile(lambda each: not isinstance(each.record, Asked), read))
+    answers = [each for each in read if isinstance(each.record, Answered | Expired)]
+    edits = [each.record.args for each in answers if isinstance(each.record, Answered) and each.record.edited]
     of_call = item.step is not None and item.kind in ("approval", "unknown_outcome")
     return Decision(
         entry.outcome or "",
-        words if edit is None else f"{words}, with changes",
-        edit,
+        answers[0].says.title if answers else say(entry.outcome, "outcome"),
+        edits[0] if edits else None,
         await calls.outcome(connection, entry.job.uid, item.step or 0) if of_call else None,
-        [each for each in read if each.is_news and each.link.kind not in ("answered", "expired")][
-            :_STEPS_SHOWN
-        ],
+        [each for each in read if _is_news(each) and each not in answers][:_STEPS_SHOWN],
     )
 
 
@@ -123,31 +127,24 @@ async def card(
     version = await search.pinned_version(connection, uid)
     assert version is not None  # A job asks nothing before it is pinned.
     definition = await visit.service.versions.definition(connection, version)
-    read = timeline.entries(
-        (await links.page(connection, uid, first, timeline.LARGEST_CONTENT))[: entry.seq - first + 1]
-    )
-    start = read if first == 0 else timeline.entries((await links.page(connection, uid, 0, 2**15))[:1])
-    steps = [each for each in read if each.is_news]
-    decided = [
-        each.link.data
-        for each in read
-        if each.link.kind == "decision" and each.link.data["output"] == "calls"
-    ]
-    has_called = item.kind == "escalation" and bool(decided) and decided[-1]["source"] == "human"
-    offered = [each.tool for each in item.candidates or ()] + list(definition.tools)
-    likeliest = next((name for name in offered if not (has_called and name == decided[-1]["tool"])), "")
-    tool = definition.tools.get(item.tool or chosen or likeliest)
-    own = visit.who.name in read[-1].link.data.get("not_by", ()) and not visit.who.local
+    read = await _read(connection, uid, first, entry.seq - first + 1)
+    start, asked = (read if first == 0 else await _read(connection, uid, 0, 1))[0].record, read[-1].record
+    steps = list(filter(_is_news, read))
+    proposals = [it for each in read if isinstance(it := each.record, Decided) and it.output == "calls"]
+    called = proposals[-1].tool if item.kind == "escalation" and proposals and proposals[-1].by else None
+    offered = [*(each.tool for each in item.candidates or ()), *definition.tools]
+    tool = definition.tools.get(item.tool or chosen or next((name for name in offered if name != called), ""))
+    own = isinstance(asked, Asked) and visit.who.name in asked.not_by and not visit.who.local
     later = await inbox.pending(connection, jobs=[uid]) if entry.outcome else []
     return Card(
         item,
         definition,
         tool,
         forms.fields_of(tool.descriptor.input_schema, item.args or {}) if tool else [],
-        start[0],
+        start if isinstance(start, Started) else None,
         steps[-_STEPS_SHOWN:],
         has_earlier=first > 0 or len(steps) > _STEPS_SHOWN,
-        has_called=has_called,
+        has_called=called is not None,
         excluded="You asked for this call, so someone else has to approve it." if own else None,
         edit=edit,
         decision=await _decision(connection, entry, item) if entry.outcome else None,

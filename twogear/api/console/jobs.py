@@ -8,17 +8,18 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import Depends, Query, Response
 
 from twogear.api import spreadsheet
-from twogear.api.console import timeline
+from twogear.api.console.cards import LARGEST_CONTENT
 from twogear.api.console.forms import parse_json
 from twogear.api.console.pages import go_to, page_router
 from twogear.api.console.text import segment
 from twogear.api.console.visit import Days, Visit, Visitor
 from twogear.api.native import audit
 from twogear.api.native.jobs import NewJob, cancel_job, start_job
+from twogear.engine.audit.describe import Entry, entries
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.invisible import exact_json
-from twogear.engine.job.records import Source, Status
+from twogear.engine.job.records import Decided, Metered, Source, Status
 from twogear.schemas.api import Job, Verification
 from twogear.store import jobs, links, switches
 from twogear.store.reporting import search, waiting
@@ -74,7 +75,11 @@ async def export_jobs(visit: Visitor, wanted: Wanted) -> Response:
         return [
             *(job[name] for name in ("id", "agent", "status", "goal", "created_at", "ended_at")),
             *(steps.get(source, 0) for source in _SOURCES),
-            *(usage.get("tokens", 0), usage.get("cost_usd", 0), job["head"]),
+            *(
+                usage.get("tokens", 0),
+                None if usage.get("unpriced_tokens") else usage.get("cost_usd", 0),
+                job["head"],
+            ),
         ]
 
     async def batches() -> AsyncIterator[spreadsheet.Rows]:
@@ -146,18 +151,16 @@ async def show_job(
         if state == seen:
             return Response(status_code=204)
         job = Job(**await jobs.view(connection, ref))
-        read = await links.page(connection, ref.uid, start, timeline.LARGEST_CONTENT)
+        read = await links.page(connection, ref.uid, start, LARGEST_CONTENT)
         if read and read[-1].seq < record < job.records:
-            read = await links.page(
-                connection, ref.uid, start := record - _BEFORE_CITED, timeline.LARGEST_CONTENT
-            )
+            read = await links.page(connection, ref.uid, start := record - _BEFORE_CITED, LARGEST_CONTENT)
     return await visit.page(
         "job",
         job=job,
         state=state,
         start=start,
         cited=record or None,
-        entries=timeline.entries(read),
+        entries=list(entries(read)),
         verification=await _verification(visit, job, verify),
     )
 
@@ -172,23 +175,29 @@ async def cancel(job_id: str, visit: Visitor) -> Response:
 async def export_records(job_id: str, visit: Visitor) -> Response:
     ref = await visit.service.job(visit.who, job_id)
 
-    def row(entry: timeline.Entry) -> list[Any]:
-        link, step = entry.link, entry.step
+    def row(entry: Entry) -> list[Any]:
+        link, step = entry.link, entry.says
+        spent = entry.record if isinstance(entry.record, Metered) else None
         return [
             *(link.seq, link.at, link.kind, step.who, step.title),
             "\n".join(filter(None, [*step.calls, step.note, step.quote])),
-            *(link.data.get(name) for name in ("confidence", "latency_ms", "cost_usd")),
-            *(exact_json(link.data), exact_json(entry.content) if entry.content else None, link.hash),
+            spent.confidence if isinstance(spent, Decided) else None,
+            *(
+                (spent.latency_ms, None if spent.unpriced_tokens else spent.cost_usd)
+                if spent
+                else (None, None)
+            ),
+            *(exact_json(link.data), link.content and link.content.decode(errors="replace"), link.hash),
         ]
 
     async def batches() -> AsyncIterator[spreadsheet.Rows]:
         start = 0
         while True:
             async with visit.service.transaction(visit.who) as connection:
-                read = await links.page(connection, ref.uid, start, timeline.LARGEST_CONTENT)
+                read = await links.page(connection, ref.uid, start, LARGEST_CONTENT)
             if not read:
                 return
-            yield map(row, timeline.entries(read))
+            yield map(row, entries(read))
             start = read[-1].seq + 1
 
     header = ["seq", "at", "kind", "who", "what", "detail", "confidence", "latency_ms", "cost_usd"]

@@ -8,10 +8,9 @@ from typing import Any, Literal
 from fastapi import Response
 
 from twogear.api.console.pages import address, go_to, page_router
-from twogear.api.console.text import count, percent, usd
 from twogear.api.console.visit import Visit, Visitor
-from twogear.api.console.words import say
 from twogear.api.native import control
+from twogear.engine.audit.words import count, percent, say, usd
 from twogear.engine.errors import InvalidRequest
 from twogear.learning.charts import Chart, Ticks, round_up, ticks
 from twogear.store import agents, switches

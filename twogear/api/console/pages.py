@@ -13,8 +13,9 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from twogear.api.console import assets, text, words
+from twogear.api.console import assets, text
 from twogear.api.refusals import Refused, refusal
+from twogear.engine.audit import words
 from twogear.engine.errors import InvalidRequest, NotFound, TwogearError, Unauthenticated
 from twogear.faults import log_fault
 
@@ -61,7 +62,7 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters.update(text.FILTERS, say=words.say, plain=words.plain)
+    templates.filters.update(text.FILTERS)
     templates.globals.update(
         asset=assets.address, address=address, cautions=text.cautions, now=partial(datetime.now, UTC)
     )

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from markupsafe import Markup, escape
 
+from twogear.engine.audit import words
 from twogear.engine.invisible import exact_json, reveal
 from twogear.schemas.api import Item
 
@@ -47,7 +48,8 @@ def cautions(name: str, value: Any) -> list[str]:
     found = {
         "It holds characters that cannot be seen, or that reorder text. They are shown by number.": unseen,
         "It mixes Latin letters with Greek or Cyrillic ones, which can look the same.": mixed,
-        f"It is long, at {count(lines, 'line')}. Scroll to see all of it.": lines > 8 or len(text) > 400,
+        f"It is long, at {words.count(lines, 'line')}. Scroll to see all of it.": lines > 8
+        or len(text) > 400,
     }
     return [caution for caution, applies in found.items() if applies]
 
@@ -66,17 +68,10 @@ def uncapital(text: str) -> str:
     return text[:1].lower() + text[1:]
 
 
-def pairs(fields: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name if name.isidentifier() else exact_json(name)}: {exact_json(value)}"
-        for name, value in fields.items()
-    )
-
-
 def headline(item: Item) -> str:
     """An item in a list."""
     if item.kind in ("approval", "unknown_outcome"):
-        return getattr(item, "summary", None) or f"{item.tool}: {pairs(item.args or {})}"
+        return getattr(item, "summary", None) or f"{item.tool}: {words.pairs(item.args or {})}"
     return (item.message if item.kind == "question" else item.goal) or ""
 
 
@@ -86,31 +81,6 @@ def tone(kind: str) -> str:
 
 def segment(name: str) -> str:
     return quote(name, safe="")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def usd(amount: float) -> str:
-    if amount >= 1:
-        return f"${amount:,.2f}"
-    whole, _, digits = f"{amount:.6f}".partition(".")
-    return f"${whole}.{digits.rstrip('0').ljust(2, '0')}" if amount else "$0"
-
-
-def percent(share: float) -> str:
-    """Never rounded to a certainty that it is not."""
-    if 0 < share < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{share * 100:.1f}".removesuffix(".0") + "%"
-
-
-def duration(ms: float) -> str:
-    for unit, size in (("days", 86_400_000), ("h", 3_600_000), ("min", 60_000)):
-        if ms >= 2 * size:
-            return f"{int(ms // size)} {unit}"
-    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms" if ms >= 10 else f"{ms:.1f} ms"
 
 
 def ms_until(moment: datetime) -> int:
@@ -126,7 +96,16 @@ def when(moment: datetime, form: str = "date") -> Markup:
     )
 
 
-FILTERS = {
-    function.__name__: function
-    for function in (exact, exact_json, prose, cut, segment, count, usd, percent, duration, ms_until, when)
-} | {function.__name__: function for function in (uncapital, pairs, headline, tone)}
+_OWN = (exact, exact_json, prose, cut, segment, ms_until, when, uncapital, headline, tone)
+_SHARED = (
+    words.say,
+    words.plain,
+    words.pairs,
+    words.call_text,
+    words.count,
+    words.usd,
+    words.cost,
+    words.percent,
+    words.duration,
+)
+FILTERS = {function.__name__: function for function in (*_OWN, *_SHARED)}

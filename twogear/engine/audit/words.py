@@ -1,7 +1,9 @@
-"""Plain words for the codes that the audit keeps."""
+"""Plain words for the codes, calls and figures that the audit keeps."""
 
 import re
 from typing import Any
+
+from twogear.engine.invisible import exact_json
 
 _WORDS = {
     "source": {
@@ -193,3 +195,51 @@ def plain(message: str) -> str:
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", message)
     kept = [each for each in sentences if not re.search(r"`twogear |(?<!\S)--[a-z]|TWOGEAR_", each)]
     return " ".join(kept) or "This needs the help of whoever runs Twogear."
+
+
+def _name(name: str) -> str:
+    return name if name.isidentifier() and name.isascii() else exact_json(name)
+
+
+def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
+    return (
+        f"{tool}({', '.join(f'{_name(name)}={exact_json(value)}' for name, value in (args or {}).items())})"
+    )
+
+
+def pairs(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{_name(name)}: {exact_json(value)}" for name, value in fields.items())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def usd(amount: float) -> str:
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    if 0 < amount < 1e-6:
+        return "under $0.000001"
+    whole, _, digits = f"{amount:.6f}".partition(".")
+    return f"${whole}.{digits.rstrip('0').ljust(2, '0')}" if amount else "$0"
+
+
+def percent(share: float) -> str:
+    """Never rounded to a certainty that it is not."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def duration(ms: float) -> str:
+    for unit, size in (("days", 86_400_000), ("h", 3_600_000), ("min", 60_000)):
+        if ms >= 2 * size:
+            return f"{int(ms // size)} {unit}"
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms" if ms >= 10 else f"{ms:.1f} ms"
+
+
+def cost(amount: float | None, tokens: int, unpriced_tokens: int) -> str:
+    """A cost that is not known is never shown as nothing. Release 0.1 did not record which costs those were."""
+    if unpriced_tokens or amount is None:
+        return f"over {usd(amount)}" if amount else "cost unknown"
+    return "no cost on record" if tokens and not amount else usd(amount)

@@ -1,0 +1,219 @@
+"""What each record of a job says, in plain words. The terminal and the console only lay this out."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from twogear.engine.audit.chain import Link
+from twogear.engine.audit.words import call_text, cost, count, duration, pairs, percent, plain, say
+from twogear.engine.invisible import exact_json
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import Record, Unreadable
+
+Tone = Literal["", "good", "warn", "bad"]
+
+_CANDIDATES = 5
+_VERDICTS: dict[str, tuple[str, Tone]] = {
+    "allow": ("Allowed {}", "good"),
+    "approval": ("Held {} for approval", "warn"),
+    "escalate": ("Passed {} on", ""),
+    "block": ("Blocked {}", "bad"),
+}
+_RESULTS: dict[str, tuple[str, Tone]] = {
+    "ok": ("succeeded", "good"),
+    "failed": ("failed", "bad"),
+    "retry": ("gave no answer, and is tried again", "warn"),
+    "unknown": ("may or may not have taken effect", "bad"),
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    who: str
+    title: str
+    tone: Tone = ""
+    source: str = ""
+    """Set if this is a decision."""
+    calls: list[str] = field(default_factory=list)
+    note: str | None = None
+    """Twogear's own words."""
+    quote: str | None = None
+    """A user's, a tool's or an LLM's."""
+    code: str | None = None
+    """The reason as it is on record, for those who look it up."""
+    candidates: list[tuple[str, float]] = field(default_factory=list)
+    figures: list[str] = field(default_factory=list)
+    job: str | None = None
+    """Another job that this is about."""
+    routine: bool = False
+    """Bookkeeping, which is shown only with the raw records."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    link: Link
+    record: Record | None
+    """None if it cannot be read."""
+    says: Description
+
+
+def _decision(it: r.Decided, options: list[list[str]]) -> Description:
+    said = Description(say(it.source, "source"), "", source=it.source)
+    match it.output:
+        case "calls" | "step":
+            calls = [call_text(call.tool, call.args) for call in it.calls]
+            said = replace(
+                said, title="Proposed" if calls else f"Proposed {it.tool or 'a call'}", calls=calls
+            )
+        case "value":
+            value = [] if it.value is None else [exact_json(it.value)]
+            said = replace(said, title="Wrote" if it.source == "system2" else "Chose", calls=value)
+        case "answer":
+            said = replace(said, title="Gave the final answer")
+        case "malformed":
+            said = replace(said, title="Gave an unusable reply", tone="bad", quote=it.problem)
+        case _ if it.screening and it.to == "system2":
+            said = replace(said, title="Screened the new text for instructions", routine=True)
+        case _:
+            why = it.escalation_reason
+            said = replace(
+                said, title="Passed on", note=say(why, "reason"), code=why, routine=why == "system1_off"
+            )
+    candidates = [(each.tool, each.probability) for each in it.candidates or ()]
+    if shares := it.probabilities:
+        names = [texts[0] for texts in options] or [f"Option {place + 1}" for place in range(len(shares))]
+        candidates = sorted(zip(names, shares, strict=False), key=lambda pair: -pair[1])[:_CANDIDATES]
+    figures = [it.by, it.playbook, "remote model" if it.tier == "remote" else None]
+    if it.source == "system1" and it.output in ("calls", "value"):
+        basis = it.assurance or ("certified" if it.certified else "uncertified")
+        figures = [f"{percent(it.confidence)} sure", basis, figures[-1]]
+    return replace(said, candidates=candidates, figures=list(filter(None, figures)))
+
+
+def _verdict(it: r.Judged) -> Description:
+    title, tone = _VERDICTS[it.outcome]
+    note = None if it.outcome == "allow" else plain(it.message) if it.message else say(it.reason, "reason")
+    return Description("Gate", title.format(it.tool or "an unknown tool"), tone, note=note, code=it.reason)
+
+
+def _result(it: r.CallResult) -> Description:
+    outcome, tone = _RESULTS[it.outcome]
+    if it.unfinished:
+        outcome, tone = "stopped before it had finished", "warn"
+    how = {"check": ", as its check found", "human": ", as a person found", None: ""}[it.settled_by]
+    quote = pairs(it.result) if isinstance(it.result, dict) else it.error or it.excerpt
+    title = f"{it.tool} {outcome}{how}{' (its answer came late)' if it.late else ''}"
+    return Description("Tool", title, tone, note=it.note, quote=quote)
+
+
+def _answered(it: r.Answered) -> Description:
+    title = f"{say(it.action, 'outcome')} by {it.by}{', with changes' if it.edited else ''}"
+    quote, calls = "\n".join(filter(None, [it.text, it.reason])), [pairs(it.args)] if it.args else []
+    said = Description("Person", title, "bad" if it.action == "reject" else "", "human", calls, quote=quote)
+    if it.edited and it.digest is None:
+        return replace(said, title=f"Edited by {it.by}", note="Someone else has to approve the edit")
+    return said
+
+
+def _ended(it: r.Ended) -> Description:
+    if it.status != "completed":
+        why = say(it.stop_reason, "reason")
+        return Description(
+            "Job", say(it.status, "status"), "bad", note=why, quote=it.error, code=it.stop_reason
+        )
+    by = {"code": " by the agent's own reply", "system2": " by the LLM", "human": " by a person"}
+    title = f"Completed{by.get(it.completed_by or '', '')}{', and verified' if it.verified else ''}"
+    return Description("Job", title, "good", quote=it.output)
+
+
+def _describe(it: Record, options: list[list[str]]) -> Description:
+    match it:
+        case r.Started():
+            return Description("Job", f"Started {it.job} for {it.by}")
+        case r.Pinned():
+            return Description("Job", f"Runs under agent version {it.agent_version}", routine=True)
+        case r.Decided():
+            return _decision(it, options)
+        case r.LlmReserved():
+            return Description("LLM", "Set aside the most that a request can cost", routine=True)
+        case r.LlmFailed():
+            return Description("LLM", "The request failed", "bad", quote=it.error or say(it.cause, "reason"))
+        case r.Judged():
+            return _verdict(it)
+        case r.Rejudged():
+            return Description("Gate", "Judges the call again, since its terms have changed")
+        case r.Asked():
+            title = f"Sent to the inbox: {say(it.kind, 'kind').lower()}"
+            question = it.message if it.kind == "question" else None
+            return Description("Job", title, quote=question, routine=it.kind == "approval")
+        case r.Answered():
+            return _answered(it)
+        case r.Expired():
+            return Description("Job", say("expired", "outcome"), "bad")
+        case r.Held():
+            return Description("Job", "Held", "warn", note=say(it.reason, "held"), code=it.reason)
+        case r.Claimed():
+            first_and_free = it.attempt == 1 and not it.cost_usd
+            return Description("Tool", f"Calling {it.tool}, attempt {it.attempt}", routine=first_and_free)
+        case r.Delegated():
+            title = f"{it.tool} {say(it.event, 'delegation')}"
+            return Description("Tool", title, quote=it.text, routine=it.event == "question")
+        case r.CallResult():
+            return _result(it)
+        case r.Checking():
+            return Description("Check", "Looking", calls=[call_text(it.tool, it.args)])
+        case r.Checked():
+            return Description("Check", say(it.finding, "finding"), note=it.error and plain(it.error))
+        case r.LoopBegun():
+            return Description("Playbook", "Began a loop", routine=True)
+        case r.StepSkipped():
+            return Description("Playbook", "Skipped a step", routine=True)
+        case r.ValueNeeded():
+            return Description("Playbook", f"Needs a value for {it.argument or 'its question'}", routine=True)
+        case r.PlaybookEnded(outcome="handed_over"):
+            why = say(it.reason, "reason")
+            return Description("Playbook", f"{it.playbook} stopped early", "warn", note=why, code=it.reason)
+        case r.PlaybookEnded():
+            return Description("Playbook", f"{it.playbook} is done{', and verified' if it.verified else ''}")
+        case r.CancelRequested():
+            return Description("Person", f"Cancelled by {it.by or 'someone in Temporal'}", source="human")
+        case r.Ended():
+            return _ended(it)
+    raise NotImplementedError(f"No description of the kind {it.KIND}")
+
+
+def describe(record: Record, options: list[list[str]] | None = None) -> Description:
+    """`options` are those that the record chooses among."""
+    said = _describe(record, options or [])
+    if not isinstance(record, r.Metered):
+        return said
+    spent = (
+        cost(record.cost_usd, record.tokens, record.unpriced_tokens)
+        if record.tokens or record.cost_usd
+        else None
+    )
+    figures = (
+        record.tokens and count(record.tokens, "token"),
+        record.latency_ms and duration(record.latency_ms),
+        spent,
+    )
+    return replace(said, figures=[*said.figures, *(each for each in figures if isinstance(each, str))])
+
+
+def unreadable(kind: str) -> Description:
+    return Description(
+        "Job", f"A record of the kind {kind} that is damaged, or comes from a newer release", "bad"
+    )
+
+
+def entries(links: Iterable[Link]) -> Iterator[Entry]:
+    options: list[list[str]] = []
+    for link in links:
+        try:
+            record = link.record()
+        except (Unreadable, ValueError, TypeError):
+            # A record that was tampered with is when an auditor most needs the rest.
+            yield Entry(link, None, unreadable(link.kind))
+            continue
+        options = record.options if isinstance(record, r.ValueNeeded) else options
+        yield Entry(link, record, describe(record, options))
