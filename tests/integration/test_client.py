@@ -4,13 +4,13 @@ import asyncio
 import inspect
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import twogear
 from tests.support.scripted_llm import calls
-from tests.support.world import KEY, refund
+from tests.support.world import KEY, refund, until
 from twogear.client.transport import Interrupted, Transport
 from twogear.engine.errors import Conflict, NotFound
 
@@ -72,20 +72,27 @@ def test_a_short_job_takes_one_request_and_survives_a_lost_answer(up, monkeypatc
     assert (client.run("Look again").status, len(sent), len(client.jobs())) == ("completed", 3, 2)
 
 
-def test_a_stopping_server_answers_those_who_wait(world):
-    client, answers = world.start(refund()), []
-    job = client.run("Refund")
-    wait = {"wait": 300, "until": "ended"}
-    waiting = threading.Thread(
-        target=lambda: answers.append(client._api.send("GET", f"/jobs/{job.id}", **wait))
-    )
-    waiting.start()
-    while not world.stack._service.watcher._waiters:
-        waiting.join(0.01)
-    world.stack._loop.call_soon_threadsafe(world.stack._service.watcher.close)
-    waiting.join()
+def test_a_commit_in_the_same_process_ends_a_wait_with_no_query(up, monkeypatch):
+    client = up.new_tenant(refund())
+    job, watcher = client.run("Refund"), up.stack._service.watcher
+    monkeypatch.setattr(watcher, "_look_at", lambda uids: asyncio.sleep(0))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client._api.send, "GET", f"/jobs/{job.id}", wait=300, until="ended")
+        until(lambda: watcher._waiters)
+        client.cancel(job.id)
 
-    assert answers[0]["status"] == "waiting"
+    assert waiting.result()["status"] == "cancelled"
+
+
+def test_a_stopping_server_answers_those_who_wait(world):
+    client = world.start(refund())
+    job, watcher = client.run("Refund"), world.stack._service.watcher
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client._api.send, "GET", f"/jobs/{job.id}", wait=300, until="ended")
+        until(lambda: watcher._waiters)
+        world.stack._loop.call_soon_threadsafe(watcher.close)
+
+    assert waiting.result()["status"] == "waiting"
 
 
 def test_the_same_id_with_another_goal_or_context_is_refused(up):

@@ -12,6 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from twogear import telemetry
 from twogear.api import console, health, systemone, uhp
 from twogear.api.guards import NegotiateVersion, RequestGuard
 from twogear.api.native import audit, control, insight, jobs, promotion, review
@@ -96,9 +97,11 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
     host, port = listener.getsockname()[:2]
     app = create_app(service)
     async with running(app, listener, grace_seconds=5):
+        telemetry.listeners.add(service.watcher.committed)
         try:
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
+            telemetry.listeners.discard(service.watcher.committed)
             asyncio.get_running_loop().call_later(_WAITERS_GRACE_SECONDS, service.watcher.close)
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import JobRef
+from twogear.engine.job.transitions import JobChange
 from twogear.faults import log_fault
 from twogear.store.database import NO_TENANT, Database
 
@@ -88,10 +89,12 @@ class Watcher:
             if not waiters:
                 del self._waiters[job.uid]
 
-    def committed(self, uid: str, progress: Progress) -> None:
+    def committed(self, job: JobChange) -> None:
         """Any thread may call this: a process can run several stacks, each on a loop of its own."""
-        if uid in self._waiters and self._polling:
-            self._polling.get_loop().call_soon_threadsafe(self._tell, uid, progress, True)
+        state = job.state
+        if state.uid in self._waiters and self._polling:
+            progress = Progress(state.records, state.status)
+            self._polling.get_loop().call_soon_threadsafe(self._tell, state.uid, progress, True)
 
     def _tell(self, uid: str, progress: Progress, from_here: bool = False) -> None:
         for waiter in self._waiters.get(uid, ()):

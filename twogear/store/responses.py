@@ -1,11 +1,11 @@
 """Responses: the stretches of a conversation's jobs. One begins with its job, and one after each wait for a person."""
 
-import json
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from twogear.engine.audit.chain import encode_content
+from twogear.engine.canonical import loads
 from twogear.engine.job.commands import JobRef
 from twogear.store.database import Connection
 
@@ -40,7 +40,7 @@ async def _select(connection: Connection, which: str, *values: object) -> list[S
         *values,
     )
     return [
-        Stretch(JobRef(tenant, uid), seq, job_id, agent, conversation, at, previous, json.loads(body or "{}"))
+        Stretch(JobRef(tenant, uid), seq, job_id, agent, conversation, at, previous, loads(body or "{}"))
         for tenant, uid, seq, job_id, agent, conversation, at, previous, body in rows
     ]
 

@@ -1,5 +1,6 @@
 """Whole jobs, on a real Postgres, Temporal, API and worker that last as long as a test needs them."""
 
+import copy
 import os
 import secrets
 import tempfile
@@ -34,6 +35,11 @@ class StackClient(Client):
 def local_stack(agent: "Agent | str | os.PathLike[str]" = ".") -> Iterator[StackClient]:
     """Yields a client that holds every role. The agent's tools, LLM and webhook are called for real."""
     loaded = agent if isinstance(agent, Agent) else Agent.load(agent)
+    if "sample" not in loaded.spec.system1.model_fields_set:
+        # A test must not depend on which decisions are drawn for the planner to check.
+        system1 = loaded.spec.system1.model_copy(update={"sample": 0})
+        loaded = copy.copy(loaded)
+        loaded.spec = loaded.spec.model_copy(update={"system1": system1})
     with ExitStack() as held:
         home = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="twogear-")))
         # Only these come from the environment, which may also name the services of production.

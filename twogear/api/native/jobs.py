@@ -16,7 +16,7 @@ from twogear.engine.canonical import canonical, loads, version_of
 from twogear.engine.errors import Conflict, InvalidRequest, Unavailable
 from twogear.engine.job import answers, machine
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.records import Status
+from twogear.engine.job.records import Action, Status
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.fields import Name
 from twogear.schemas.api import Item, Job
@@ -42,7 +42,7 @@ class NewJob(Body):
 
 
 class NewAnswer(Body):
-    action: answers.Action
+    action: Action
     reason: str | None = None
     text: str | None = None
     tool: str | None = None

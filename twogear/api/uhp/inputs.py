@@ -1,7 +1,6 @@
 """The body of POST /v1/responses."""
 
 import base64
-import json
 import mimetypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,10 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from twogear.api.refusals import Refused, too_large
 from twogear.api.uhp import ids
+from twogear.engine.canonical import dumps
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.job.answers import Action, Answer
+from twogear.engine.job.answers import Answer
 from twogear.engine.job.conversation import with_attachments
-from twogear.engine.job.records import ItemKind
+from twogear.engine.job.records import Action, ItemKind
 from twogear.engine.job.transcript import Message
 from twogear.engine.limits import MAX_FILE_BYTES, confined
 
@@ -33,7 +33,7 @@ _OPTIONS: dict[ItemKind, dict[str, tuple[Action, str]]] = {
 
 def _prompt(data: dict[str, Any], content: dict[str, Any]) -> str:
     # As ASCII, so that no character in an argument can hide or reorder what is being approved.
-    call, message = f"{data.get('tool')}({json.dumps(content.get('args'))})", content.get("message") or ""
+    call, message = f"{data.get('tool')}({dumps(content.get('args'))})", content.get("message") or ""
     match data["kind"]:
         case "approval":
             role = f" It takes the role {data['role']}." if data["role"] else ""

@@ -96,7 +96,7 @@ async def accepted_before(service: Service, who: Principal, key: str | None) -> 
 
 
 async def accept(service: Service, who: Principal, new: NewTask, key: str | None) -> Stretch:
-    given, previous = read_input(new.input), None
+    given, previous = await asyncio.to_thread(read_input, new.input), None
     if new.previous_response_id is not None:
         previous = await stretch_named(service, who, new.previous_response_id, "previous_response_id")
     metadata = new.metadata or Metadata()
@@ -150,7 +150,8 @@ class _Order:
         if not given.text and not paths:
             raise invalid("input", "does not end with a message of the user's. Say what the task should do.")
         voided = await self._void_pending(previous.conversation) if previous else None
-        ref, job_id = JobRef(self.who.tenant, str(uuid.uuid4())), f"job_{secrets.token_hex(8)}"
+        job_id = f"job_{secrets.token_hex(8)}"
+        ref = JobRef(self.who.tenant, str(uuid.uuid4()), job_id)
         conversation = previous.conversation if previous else ref.uid
         request = self._echo(() if self.harness.definition.has_planner else _FOR_THE_PLANNER)
         if voided:
