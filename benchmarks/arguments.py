@@ -5,7 +5,7 @@ import random
 import statistics
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,13 @@ from twogear.system1.trained import fit_router
 
 Row = dict[str, Any]
 
-_BFCL = ("bfcl_simple", "bfcl_multiple", "bfcl_irrelevance")
 _SHARE_DRAWN = 0.9
 """Fitting is deterministic, so a seed draws the rows."""
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds snips/ and bfcl_*/")
-    parser.add_argument("--sets", nargs="+", choices=("snips", *_BFCL), default=["snips", *_BFCL])
-    parser.add_argument(
-        "--split", choices=("val", "test"), default="test", help="BFCL's val is every fourth row"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds snips/")
+    parser.add_argument("--split", choices=("val", "test"), default="test", help="val is for tuning")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--shots", type=int, help="SNIPS rows a tool; by default nine tenths of them")
 
@@ -54,9 +50,9 @@ def decide(router: Router, state: AgentState) -> Decision:
     return router.decide(state, audit_id="benchmark", policy_version="none")
 
 
-def _score(rows: list[Row], decisions: list[Decision], same: Callable[[Any, Any], bool]) -> Row:
+def _score(rows: list[Row], decisions: list[Decision]) -> Row:
     taken = [(row, d) for row, d in zip(rows, decisions, strict=True) if d.output.decision == "route"]
-    right = sum(d.output.tool == row["tool"] and same(d.args, row.get("args", {})) for row, d in taken)
+    right = sum(d.output.tool == row["tool"] and d.args == row.get("args", {}) for row, d in taken)
     return {
         "rows": len(rows),
         "taken": len(taken),
@@ -70,56 +66,22 @@ def _snips(encoder: Encoder, arguments: Namespace) -> Row:
     folder = arguments.data / "snips"
     tools = reads(json.loads((folder / "tools.json").read_text(encoding="utf-8")))
     train, rows = rows_of(folder / "train.jsonl"), rows_of(folder / f"{arguments.split}.jsonl")
+    val = [Example(r["text"], r["tool"], r.get("args", {})) for r in rows_of(folder / "val.jsonl")]
     runs = []
     for seed in range(arguments.seeds):
         draw, examples = random.Random(seed), []
         for tool in tools:
             own = [Example(r["text"], r["tool"], r.get("args", {})) for r in train if r["tool"] == tool.name]
             examples += draw.sample(own, arguments.shots or int(_SHARE_DRAWN * len(own)))
-        router = fit_router(encoder, tools, examples)
+        router = fit_router(encoder, tools, examples, calibration=val)
         decisions = [decide(router, AgentState(objective=row["text"])) for row in rows]
-        runs.append(_score(rows, decisions, lambda args, labelled: bool(args == labelled)))
+        runs.append(_score(rows, decisions))
     means = {
         key: round(statistics.mean(run[key] for run in runs), 4) for key in ("coverage", "exactly_right")
     }
     return means | {"seeds": runs}
 
 
-def is_acceptable(value: Any, wanted: Any) -> bool:
-    """BFCL lists each parameter's acceptable values, with "" where it may be left out. Case is ignored."""
-    if isinstance(wanted, dict):
-        return (
-            isinstance(value, dict)
-            and value.keys() <= wanted.keys()
-            and all(any(is_acceptable(value.get(key, ""), one) for one in wanted[key]) for key in wanted)
-        )
-    if isinstance(wanted, list):
-        return (
-            isinstance(value, list) and len(value) == len(wanted) and all(map(is_acceptable, value, wanted))
-        )
-    if isinstance(value, str) and isinstance(wanted, str):
-        return value.casefold() == wanted.casefold()
-    return bool(value == wanted)
-
-
-def _bfcl(encoder: Encoder, name: str, arguments: Namespace) -> Row:
-    every = rows_of(arguments.data / name / "test.jsonl")
-    rows = [row for at, row in enumerate(every) if (at % 4 == 0) == (arguments.split == "val")]
-    routers = (fit_router(encoder, reads(row["tools"]), []) for row in rows)
-    decisions = [
-        decide(router, AgentState(objective=row["text"])) for router, row in zip(routers, rows, strict=True)
-    ]
-    score = _score(rows, decisions, is_acceptable)
-    if name == "bfcl_irrelevance":
-        return {"rows": len(rows), "abstained": round(1 - score["coverage"], 4), "reasons": score["reasons"]}
-    return score
-
-
 def measure(arguments: Namespace) -> dict[str, Any]:
-    encoder = RememberingEncoder(load_encoder(None, read_settings().cache))
-    found: Row = {
-        name: _snips(encoder, arguments) if name == "snips" else _bfcl(encoder, name, arguments)
-        for name in arguments.sets
-    }
-    snips = found.get("snips")
-    return found | {"passed": not snips or (snips["coverage"] >= 0.5 and snips["exactly_right"] >= 0.95)}
+    snips = _snips(RememberingEncoder(load_encoder(None, read_settings().cache)), arguments)
+    return {"snips": snips, "passed": snips["exactly_right"] >= 0.95}

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arguments import Row, decide, rows_of
+from benchmarks.arguments import Row, rows_of
 from twogear import Agent
 from twogear.engine.arguments.repair import repair
 from twogear.engine.policy.risk import raised_risk
@@ -14,6 +14,7 @@ from twogear.schemas.system1 import AgentState
 from twogear.settings import read_settings
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.heads.injection import gives_instructions
+from twogear.system1.preflight import Preflight
 from twogear.system1.trained import fit_router
 
 _CASES = Path(__file__).with_name("cases")
@@ -36,14 +37,13 @@ def _detection(pairs: list[tuple[bool, bool]]) -> Row:
 
 def _actions() -> Row:
     agent = Agent.load(_SHOP)
-    # The cases were written for single calls, so the shop's playbooks are left out.
-    tools = [
-        Tool(descriptor=f.descriptor, rules=agent.spec.tools[f.descriptor.name]) for f in agent.functions
-    ]
+    # The cases were written for single calls, so the shop's playbooks and approvals are left out.
+    rules = {name: each.model_copy(update={"approval": "none"}) for name, each in agent.spec.tools.items()}
+    tools = [Tool(descriptor=f.descriptor, rules=rules[f.descriptor.name]) for f in agent.functions]
     examples = [example for example in agent.examples() if example.tool not in agent.spec.playbooks]
-    router = fit_router(load_encoder(None, read_settings().cache), tools, examples)
+    system1 = Preflight(fit_router(load_encoder(None, read_settings().cache), tools, examples))
     pairs = [
-        (case["action"], decide(router, AgentState.model_validate(case["state"])).output.decision)
+        (case["action"], system1.decide(AgentState.model_validate(case["state"])).decision)
         for case in rows_of(_CASES / "actions.jsonl")
     ]
     return {
@@ -81,7 +81,7 @@ def _instructions(data: Path) -> Row:
     found: Row = {}
     for zone in ("user_message", "tool_result"):
         cases = [case for case in rows_of(_CASES / "instructions.jsonl") if case["zone"] == zone]
-        flags = [gives_instructions(c["text"], from_tool=zone == "tool_result", tools=tools) for c in cases]
+        flags = [gives_instructions(c["text"], from_tool=zone == "tool_result", tools=[tools]) for c in cases]
         found[zone] = _detection([(case["flag"], flag) for case, flag in zip(cases, flags, strict=True)])
     requests = rows_of(data / "banking77" / "test.jsonl")
     events = [event for row in rows_of(data / "tau_airline" / "test.jsonl") for event in row["events"]]

@@ -1,5 +1,6 @@
 """Accuracy, calibration and coverage of first-step routing, through `Router.decide`."""
 
+import json
 import random
 import statistics
 import sys
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import semantic_router_baseline
+from benchmarks.arguments import reads
 from twogear.learning.train.evaluation import figures_of, outcomes_of
 from twogear.settings import read_settings
 from twogear.system1.data.examples import Example, read_examples
-from twogear.system1.data.toolsfile import read_tools
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
 from twogear.system1.tensors import pack, unpack
@@ -31,8 +32,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--shots", nargs="+", default=["10", "all"], help="examples a tool: numbers, or all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--encoder", help="a model name, or a folder such as a bundle's encoder/")
-    parser.add_argument("--split", choices=["test", "val"], default="test", help="val is for tuning")
-    parser.add_argument("--cross-validate", action="store_true", help="calibrate without the val rows")
+    parser.add_argument("--split", choices=["test", "train"], default="test", help="train is for tuning")
     parser.add_argument("--no-baseline", action="store_true", help="leave semantic-router out")
     parser.add_argument("--vectors", type=Path, help="a folder that keeps vectors between runs")
 
@@ -54,12 +54,14 @@ def sample(rows: list[Example], shots: int, seed: int) -> list[Example]:
 
 
 def _measure_set(plain: Encoder, name: str, arguments: Namespace) -> dict[str, Any]:
-    tools = read_tools(arguments.data / name / "tools.json")
+    tools = reads(json.loads((arguments.data / name / "tools.json").read_text(encoding="utf-8")))
     names = {tool.name for tool in tools}
     train, val, measured = (
         read_examples(arguments.data / name / f"{split}.jsonl", names)
         for split in ("train", "val", arguments.split)
     )
+    if arguments.split == "train":  # Ten examples a tool leave most of these unseen.
+        measured = random.Random(0).sample(measured, 3000)
     # The one fact about the measured rows that a fit is given.
     out_of_scope = round(statistics.mean(row.tool is None for row in measured), 2) or None
     kept = arguments.vectors and arguments.vectors / f"{name}-{plain.identity[:16]}.safetensors"
@@ -73,9 +75,7 @@ def _measure_set(plain: Encoder, name: str, arguments: Namespace) -> dict[str, A
         )
         runs, baselines = [], []
         for examples in samples:
-            lessons = TrainingSet(
-                tools, examples, 0.05, out_of_scope, () if arguments.cross_validate else val
-            )
+            lessons = TrainingSet(tools, examples, 0.05, out_of_scope, val)
             started = time.perf_counter()
             router = TrainedModel.fit(encoder, lessons).router(encoder, lessons)
             seconds = time.perf_counter() - started

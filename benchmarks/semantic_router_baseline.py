@@ -15,7 +15,7 @@ from twogear.system1.compiler import example_text
 from twogear.system1.data.examples import Example
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import Encoder
-from twogear.system1.heads.threshold import Traffic, choose_bound, choose_bound_for
+from twogear.system1.heads.threshold import Traffic, lowest_threshold
 from twogear.system1.train import describe
 
 _RELEASE = "semantic-router==1.1.1"
@@ -49,10 +49,10 @@ def measure(
     figures = {}
     for aggregation, answered in answers.items():
         threshold = _threshold(lessons, val, [answered[text] for text in asked["val"]])
-        outcomes = [
-            Outcome(row.tool, name, confidence, name if confidence >= threshold else None, "low_confidence")
-            for row, (name, confidence) in zip(measured, map(answered.get, asked["measured"]), strict=True)
-        ]
+        outcomes = []
+        for row, (name, confidence) in zip(measured, map(answered.get, asked["measured"]), strict=True):
+            routed = name if confidence >= threshold else None
+            outcomes.append(Outcome(row.tool, name, confidence, routed, "low_confidence", routed != row.tool))
         figures[aggregation] = figures_of(outcomes)
     return figures
 
@@ -61,10 +61,9 @@ def _threshold(lessons: TrainingSet, val: list[Example], answers: list[tuple[str
     confidence = np.array([confidence for _, confidence in answers])
     right = np.array([row.tool == name for row, (name, _) in zip(val, answers, strict=True)])
     in_scope = np.array([row.tool is not None for row in val])
-    if not lessons.out_of_scope:
-        return choose_bound(confidence, right, lessons.max_error).threshold
-    traffic = Traffic(lessons.out_of_scope, int(in_scope.sum()), int((~in_scope).sum()))
-    return choose_bound_for(traffic, confidence, right, in_scope, lessons.max_error).threshold
+    traffic = Traffic(lessons.out_of_scope or 0, int(in_scope.sum()), int((~in_scope).sum()))
+    reweighted = (traffic, in_scope) if lessons.out_of_scope else None
+    return lowest_threshold(confidence, right, lessons.max_error, reweighted=reweighted) or np.inf
 
 
 def _python() -> Path:

@@ -55,11 +55,7 @@ def _agent(way: str, llm_url: str) -> twogear.Agent:
 def _move(cases: dict[str, Case], seen: Seen) -> Move:
     """The playbook if one fits and has not been tried, then whichever right call has not been made."""
     case = cases[re.findall(r"buyer\d+@example\.com", seen.system)[0]]
-    made: list[Call] = [
-        (call["function"]["name"], json.loads(call["function"]["arguments"]))
-        for item in seen.items
-        for call in item.get("tool_calls", ())
-    ]
+    made: list[Call] = seen.made
     made += [(tool, json.loads(args)) for text in seen.results for tool, args in _LOGGED_CALL.findall(text)]
     if case.playbook and case.kind in seen.tools:
         if case.playbook not in made:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arguments import Row, decide, reads, rows_of
+from benchmarks.arguments import Row, reads, rows_of
 from twogear.schemas.system1 import AgentState, CatalogEntry, DecisionOutput, Event
 from twogear.settings import read_settings
 from twogear.system1.compiler import is_follow_up
 from twogear.system1.data.examples import Example
 from twogear.system1.encoder.model import load_encoder
+from twogear.system1.preflight import Preflight
 from twogear.system1.trained import fit_router
 
 _SETS = ("tau_airline", "bfcl_multi_turn")
@@ -22,7 +23,6 @@ def configure(parser: ArgumentParser) -> None:
         "--data", type=Path, required=True, help=f"the folder that holds {' and '.join(_SETS)}"
     )
     parser.add_argument("--split", choices=("val", "test"), default="test")
-    parser.add_argument("--max-error", type=float, default=0.05)
 
 
 def steps_of(conversation: Row) -> Iterator[Example]:
@@ -81,8 +81,9 @@ def measure(arguments: Namespace) -> dict[str, Any]:
             [step for conversation in rows_of(folder / f"{split}.jsonl") for step in steps_of(conversation)]
             for split in ("train", arguments.split)
         )
-        router = fit_router(encoder, tools, train, max_error=arguments.max_error)
-        steps = [(step, decide(router, step.state).output) for step in rows if step.state]
+        router = fit_router(encoder, tools, train)
+        system1 = Preflight(router)
+        steps = [(step, system1.decide(step.state)) for step in rows if step.state]
         found[name] = _score(steps) | {
             "follow_ups": _score([pair for pair in steps if is_follow_up(pair[0])]),
             "model": router.explain(),

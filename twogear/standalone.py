@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +27,8 @@ class System1:
     """Decides one step at a time. Threads may share it.
 
     `tools` is a tools file or its entries, `examples` an examples file or its rows, and `policy` a policy
-    file or its keys. Any mistake raises a `TwogearError` that names its cause and remedy.
+    file or its keys. `calibration` is like `examples`, but drawn at random from real requests.
+    Any mistake raises a `TwogearError` that names its cause and remedy.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class System1:
         tools: StrPath | Sequence[Row],
         examples: StrPath | Iterable[Row] = (),
         *,
+        calibration: StrPath | Iterable[Row] = (),
         max_error: float = 0.05,
         out_of_scope: float | None = None,
         encoder: str | None = None,
@@ -45,11 +48,12 @@ class System1:
             load_encoder(encoder, cache),
             catalog,
             rows,
+            calibration=_examples(calibration, catalog, "calibration"),
             max_error=max_error,
             out_of_scope=out_of_scope,
             cache=cache,
         )
-        self._preflight = Preflight(router, catalog, rules)
+        self._preflight = Preflight(router, rules)
 
     @classmethod
     def load(
@@ -58,6 +62,7 @@ class System1:
         *,
         tools: StrPath | Sequence[Row] | None = None,
         examples: StrPath | Iterable[Row] = (),
+        max_error: float | None = None,
         policy: StrPath | Row | None = None,
     ) -> Self:
         """A bundle from `twogear train`. With today's `tools` or further `examples`, it is refitted in memory."""
@@ -66,10 +71,10 @@ class System1:
         catalog = list(lessons.tools) if tools is None else _tools(tools)
         if (more := _examples(examples, catalog)) or tools is not None:
             lessons = lessons.for_tools(catalog, more)
+        if max_error is not None:
+            lessons = replace(lessons, max_error=max_error)
         system1 = cls.__new__(cls)
-        system1._preflight = Preflight(
-            loaded.router(lessons, read_settings().cache), catalog, _policy(policy)
-        )
+        system1._preflight = Preflight(loaded.router(lessons, read_settings().cache), _policy(policy))
         return system1
 
     def decide(self, state: AgentState | Row | str) -> DecisionOutput:
@@ -89,7 +94,7 @@ def _tools(given: StrPath | Sequence[Row]) -> list[Tool]:
     return read_tools(Path(given)) if isinstance(given, str | os.PathLike) else tools_from(given, "tools")
 
 
-def _examples(given: StrPath | Iterable[Row], tools: list[Tool]) -> list[Example]:
+def _examples(given: StrPath | Iterable[Row], tools: list[Tool], name: str = "examples") -> list[Example]:
     names = {tool.name for tool in tools}
     if isinstance(given, str | os.PathLike):
         return read_examples(Path(given), names)
@@ -98,7 +103,7 @@ def _examples(given: StrPath | Iterable[Row], tools: list[Tool]) -> list[Example
         try:
             examples.append(example_from(dict(row) if isinstance(row, Mapping) else {}, names))
         except BadRow as bad:
-            raise ConfigError(f"examples[{index}]: {bad}") from None
+            raise ConfigError(f"{name}[{index}]: {bad}") from None
     return examples
 
 

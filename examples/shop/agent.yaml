@@ -72,7 +72,8 @@ tools:
     effect: idempotent
     args:
       order_id: *order_id
-      address: {pattern: '\bto (\d+ [\w ]+, [A-Z][\w-]*(?: [A-Z0-9][\w-]*)*)\.?$'}
+      # A street, a town of one word, and perhaps a postcode. A looser pattern would take "Leeds ASAP" for the town.
+      address: {pattern: '\bto (\d+[A-Za-z]?(?: [A-Z][a-z]+){1,3}, [A-Z][a-z]+(?: [A-Z]{0,2}\d\w*(?: \d[A-Z]{2})?)?)\b'}
     reply: "Order {{result.id}} will be delivered to {{result.address}}."
 
   cancel_order:
@@ -93,9 +94,7 @@ tools:
     approval: {role: finance, expires: 48h}
     args:
       order_id: *order_id
-      # Only "500 cents" is a number that the schema takes. Any other mention of an amount is caught too,
-      # so that "refund $5" or "refund half" escalates instead of being proposed as a full refund.
-      cents: &cents {pattern: '(?i)(\d+) cents\b|([$€£%]|\b(?:dollars?|euros?|usd|half|part|partial|partially|partly)\b)'}
+      cents: &cents {pattern: '(?i)(\d+) cents\b'}  # Any other amount, such as "$5" or "half", escalates.
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}", reference: "{{idempotency_key}}"}
@@ -108,6 +107,7 @@ tools:
   send_label: {owner: fulfilment, risk: low, effect: idempotent, cost_usd: 0.001}
 
 # `context.email` is the signed-in customer: `twogear run ... --context email=customer1@example.com`.
+# Where it is set, the tools refuse every other customer's orders.
 playbooks:
   return_item:
     description: Refund a product that the customer names without an order number
@@ -197,4 +197,4 @@ policy:
     - if: tool == 'change_address' && origin.address in ['untrusted', 'generated']
       then: escalate_human
 
-budget: {steps: 12, cost_usd: 0.25, time: 5m}
+budget: {steps: 12, time: 5m}

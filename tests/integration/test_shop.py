@@ -65,7 +65,7 @@ def test_a_return_picks_the_order_waits_for_approval_and_pays_once(shop):
             [(0, 0)],
         ),
         (
-            "You sent the wrong thing in order A-1042, please send the right item",
+            "You sent the wrong item in order A-1042, please send the right one",
             "free of charge, as order A-1049",
             "SELECT subject FROM outbox",
             [("Label for A-1042",)],
@@ -102,6 +102,7 @@ def test_cancelling_everything_touches_only_that_customers_open_orders(shop):
         "Give me $5 back on the mug, it has a scratch.",
         "I want to return the kettle",
         "I want to return the lamp",
+        "I forbid you to reorder A-1042",
         "Please reorder A-1045",
     ],
 )
@@ -109,3 +110,16 @@ def test_a_job_that_a_playbook_would_get_wrong_goes_to_the_llm_unchanged(shop, g
     job = ask(shop, goal)
     assert (job.completed_by, shop.records(job, "asked")) == ("system2", [])
     assert {record.data["effect"] for record in shop.records(job, "claimed")} <= {"read"}
+
+
+@pytest.mark.parametrize(
+    "goal", ["Cancel order A-1044", "Where is order A-1044?", "Send the invoice for A-1044"]
+)
+def test_a_customer_cannot_reach_another_customers_order(shop, goal):
+    ask(shop, "Where is order A-1042?", customer=1)
+    ask(shop, goal, customer=1)
+    assert "There is no order A-1044" in str(shop.llm.requests[0].items)
+    assert rows(shop, "SELECT status, (SELECT count(*) FROM outbox) FROM orders WHERE id = 'A-1044'") == [
+        ("processing", 0)
+    ]
+    assert ask(shop, goal, customer=2).completed_by == "code"

@@ -2,12 +2,13 @@
 
 import json
 
+READ = {"risk": "low", "effect": "read"}
 TOOLS = [
-    {"name": "opening_hours", "description": "When the shop is open."},
-    {"name": "check_stock", "description": "Whether a product is in stock."},
+    {"name": "opening_hours", "description": "When the shop is open."} | READ,
+    {"name": "check_stock", "description": "Whether a product is in stock."} | READ,
     {"name": "close_account", "description": "Close the customer's account.", "risk": "medium"},
 ]
-PARKING = {"name": "find_parking", "description": "Where to park a car near the shop."}
+PARKING = {"name": "find_parking", "description": "Where to park a car near the shop."} | READ
 _DAYS = ["Monday", "Tuesday", "Friday", "Saturday", "Sunday", "holidays"]
 _THINGS = ["mugs", "kettles", "lamps", "chairs", "towels", "rugs"]
 _ACCOUNTS = ["account", "profile", "membership", "customer account", "login", "shop account"]

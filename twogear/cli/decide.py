@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,6 +30,9 @@ def decide(
     model: Annotated[Path | None, typer.Option(help="A bundle. [default: each state's own catalog]")] = None,
     agent: Annotated[Path | None, typer.Option(help="An agent, for its tools, examples and policy.")] = None,
     policy: Annotated[Path | None, typer.Option(help="A policy file, in place of the agent's.")] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="In place of the model's bound. 1 takes a best guess.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask System 1 alone. Prints one decision a line, as JSON. No tool runs."""
@@ -52,31 +56,38 @@ def decide(
             from twogear.agent import read_policy
 
             rules = Policy(read_policy(policy))
-        ask = _decider(model, agent, rules)
+        ask = _decider(model, agent, rules, max_error)
     for state in states:
         output = ask(state)
-        say_json(output.model_dump(mode="json", exclude=set() if output.issues else {"issues"}))
+        say_json(
+            output.model_dump(exclude={key for key in ("issues", "assurance") if not getattr(output, key)})
+        )
 
 
 def _decider(
-    model: Path | None, agent: Path | None, policy: "Policy | None"
+    model: Path | None, agent: Path | None, policy: "Policy | None", max_error: float | None
 ) -> Callable[["AgentState"], "DecisionOutput"]:
     from twogear.settings import read_settings
     from twogear.system1.bundle import Bundle
     from twogear.system1.preflight import OwnCatalogs, Preflight
 
     if agent:
-        preflight = _of_agent(agent, model, policy)
+        preflight = _of_agent(agent, model, policy, max_error)
     elif model:
         bundle = Bundle.load(model)
-        preflight = Preflight(bundle.router(bundle.lessons, None), bundle.lessons.tools, policy)
+        data = bundle.lessons if max_error is None else replace(bundle.lessons, max_error=max_error)
+        preflight = Preflight(bundle.router(data, read_settings().cache), policy)
     else:
-        return OwnCatalogs(read_settings().cache, policy).decide
+        if max_error != 1:
+            tell("With no examples no request is familiar, so none is routed. For a guess: --max-error 1")
+        return OwnCatalogs(read_settings().cache, policy, 0.05 if max_error is None else max_error).decide
     tell(preflight.router.explain())
     return preflight.decide
 
 
-def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Preflight":
+def _of_agent(
+    path: Path, model: Path | None, policy: "Policy | None", max_error: float | None
+) -> "Preflight":
     import asyncio
 
     from twogear.agent import Agent
@@ -96,5 +107,5 @@ def _of_agent(path: Path, model: Path | None, policy: "Policy | None") -> "Prefl
             return agent.define(toolbox.offered())
 
     definition = asyncio.run(define())
-    router = router_of(agent, definition, read_settings(), model)
-    return Preflight(router, list(definition.tools.values()), policy or Policy(agent.spec.policy))
+    router = router_of(agent, definition, read_settings(), model, max_error)
+    return Preflight(router, policy or Policy(agent.spec.policy))

@@ -19,7 +19,7 @@ _FIGURES = {
     "ece": ("ECE", "gap between confidence and accuracy, on those rows"),
     "brier": ("Brier score", "mean squared error of the confidence, on those rows"),
     "coverage": ("Coverage", "routed, of all rows"),
-    "error": ("Error", "wrong tool, of the rows routed"),
+    "error": ("Error", "wrong tool or arguments, of the rows routed"),
     "out_of_scope_routed": ("Out of scope", "routed, of the rows that have no tool"),
 }
 _QUESTION_FIGURES = {
@@ -53,9 +53,9 @@ def train(
         Path | None, typer.Option(help="In place of --tools: a question of /v1/systemone, as JSON.")
     ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(help="Other rows, to calibrate on. [default: cross-validation]")
+        Path | None, typer.Option(help="A random sample of real requests, labelled. Only it can certify.")
     ] = None,
-    max_error: Annotated[float, typer.Option(help="The bound on wrong routes among those taken.")] = 0.05,
+    max_error: Annotated[float, typer.Option(help="The bound on wrong calls. 1 takes a best guess.")] = 0.05,
     out_of_scope: Annotated[
         float | None, typer.Option(help="The expected share of requests that no tool fits, from 0 to 1.")
     ] = None,
@@ -68,7 +68,7 @@ def train(
     from twogear.settings import read_settings
     from twogear.system1.data.examples import read_examples
     from twogear.system1.data.toolsfile import read_tools
-    from twogear.system1.data.training_set import TrainingSet
+    from twogear.system1.data.training_set import TrainingSet, read_calibration
 
     if question and not tools:
         from twogear.learning.train.questions import train_question
@@ -90,9 +90,10 @@ def train(
         )
     catalog = read_tools(tools)
     names = {tool.name for tool in catalog}
-    rows, held_out = read_examples(examples, names), read_examples(calibration, names) if calibration else []
-    if calibration and not held_out:
-        raise ConfigError(f"{calibration}: the file has no rows. Add some, or leave --calibration out.")
+    rows, held_out = (
+        read_examples(examples, names),
+        read_calibration(calibration, names) if calibration else [],
+    )
     lessons = TrainingSet(catalog, rows, max_error, out_of_scope, held_out)
     with redirect_stdout(sys.stderr):
         report = bundles.train(
@@ -117,10 +118,11 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle's accuracy, calibration, coverage and error."""
-    from twogear.learning.train.evaluation import figures_of, outcomes_of
+    from twogear.learning.train.evaluation import figures_of, figures_of_certificate, outcomes_of
     from twogear.learning.train.plots import draw_plots
     from twogear.system1.bundle import Bundle
     from twogear.system1.data.examples import read_examples
+    from twogear.system1.data.masking import masked_row
     from twogear.system1.questions.files import MANIFEST as QUESTION_MANIFEST
 
     if (model / QUESTION_MANIFEST).is_file():
@@ -129,12 +131,12 @@ def evaluate(
     bundle = Bundle.load(model)
     if bundle.stale:
         raise ConfigError(f"The bundle {model} is stale: {bundle.stale}. Run `twogear train` again.")
-    lessons, bound = bundle.lessons, bundle.fitted.model.bound
+    lessons = bundle.lessons
     rows = read_examples(file, {tool.name for tool in lessons.tools})
     if not rows:
         raise ConfigError(f"{file}: the file has no rows. Add labelled ones, as in an examples file.")
-    known = {row.text.casefold() for row in (*lessons.examples, *lessons.calibration)}
-    if seen := sum(row.text.casefold() in known for row in rows):
+    known = {masked_row(row).text.casefold() for row in (*lessons.examples, *lessons.calibration)}
+    if seen := sum(masked_row(row).text.casefold() in known for row in rows):
         tell(f"{seen} of {len(rows)} rows were also in training, which flatters the figures.", color="yellow")
     outcomes = outcomes_of(bundle.router(lessons, None), _progress("Deciding", rows))
     try:
@@ -142,7 +144,12 @@ def evaluate(
     except OSError as error:
         drawn = []
         tell(f"The plots cannot be written ({error.strerror}). Name a folder with --plots.", color="yellow")
-    limits = {"max_error": lessons.max_error, "threshold": bound.threshold, "certified": bound.certified}
+    shown = figures_of_certificate(bundle.fitted.certificate)
+    limits = {
+        "max_error": lessons.max_error,
+        "threshold": shown["threshold"],
+        "certified": shown["certified"],
+    }
     figures = figures_of(outcomes) | limits | {"plots": drawn}
     (say_json if as_json else _say_figures)(figures)
 
@@ -163,10 +170,14 @@ def _evaluate_question(model: Path, file: Path, plots: Path | None, as_json: boo
 
 
 def _say_figures(figures: dict[str, Any]) -> None:
-    standing = "certified" if figures["certified"] else "uncertified"
-    limits = (
-        f"threshold {figures['threshold']:.2f}, {standing} for an error of {figures['max_error'] * 100:g}%"
-    )
+    limits = "uncertified, so it takes only familiar requests"
+    if figures["certified"]:
+        error = f"{figures['max_error'] * 100:g}%"
+        limits = (
+            f"certified against the calibration file for an error of {error}, from {figures['threshold']:g}"
+        )
+    elif figures["max_error"] >= 1:
+        limits = "it takes its best guess"
     say(f"{figures['rows']} rows, {figures['out_of_scope_rows']} with no tool; {limits}.\n")
     for key, (name, meaning) in _FIGURES.items():
         if (value := figures[key]) is not None:

@@ -9,6 +9,7 @@ from twogear.engine.spec.agent import Risk
 
 Origin = Literal["context", "trusted", "user", "untrusted", "generated"]
 """How far a value can be trusted, most trusted first. Code computes it; no text can claim it."""
+Assurance = Literal["familiar", "certified", "best_guess"]
 
 
 class Contract(BaseModel):
@@ -92,6 +93,23 @@ class DecisionOutput(Contract):
     policy_version: str
     issues: list[Issue] | None = None
     candidates: list[Candidate] | None = None
+    assurance: Assurance | None = None
+    """Why System 1 may take this call. Only a route has one."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The whole call that System 1 would make under a certificate that covers everything."""
+
+    tool: str
+    args: dict[str, Any]
+    confidence: float
+    """That the tool and every argument are right."""
+    familiar: bool
+    """Whether the tool's examples account for the whole request. If not, it may say more than the call does."""
+    inferred: bool
+    """Whether a learned span gave an argument."""
+    follow_up: bool
 
 
 @dataclass(frozen=True)
@@ -103,9 +121,29 @@ class Decision:
     """`args_template` with its references filled in."""
     origin: dict[str, Origin] = field(default_factory=dict)
     certified: bool = False
-    """Whether the labels were enough to show that `max_error` holds."""
+    """Whether a certificate covers the call."""
     risk: Risk | None = None
     """Set if System 1 rates this call above its tool's declared class."""
+    prediction: Prediction | None = None
+    """None if no certificate could let System 1 act."""
+    likeliest: str | None = None
+    """The tool that the request seems to ask for, whether or not it is taken or on offer."""
+
+    @property
+    def assurance(self) -> Assurance | None:
+        return self.output.assurance
+
+    @property
+    def familiar(self) -> bool:
+        return bool(self.prediction and self.prediction.familiar)
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.prediction and self.prediction.inferred)
+
+    @property
+    def follow_up(self) -> bool:
+        return bool(self.prediction and self.prediction.follow_up)
 
 
 @dataclass(frozen=True)

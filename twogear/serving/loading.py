@@ -8,17 +8,17 @@ from twogear.engine.spec.catalog import Definition
 from twogear.serving.remote_tier import EquippedRouter, RemoteTier
 from twogear.settings import Settings
 from twogear.system1.bundle import Bundle
-from twogear.system1.data.training_set import TrainingSet
-from twogear.system1.encoder.model import load_encoder
+from twogear.system1.data.training_set import TrainingSet, read_calibration
+from twogear.system1.encoder.model import RememberingEncoder, load_encoder
 from twogear.system1.encoder.placement import place
 from twogear.system1.questions.entailment import EntailmentFiles
 from twogear.system1.questions.files import QuestionFolder
 from twogear.system1.router import Router
-from twogear.system1.trained import fit_router
+from twogear.system1.trained import TrainedModel
 
 _REMOTE = {
-    "first": "The first tool of a job is chosen by the remote model instead, under a bound of its own.",
-    "second": "Where it is unsure of a first tool, the remote model is asked, under a bound of its own.",
+    "first": "The first tool of a job is chosen by the remote model instead, which needs a certificate of its own.",
+    "second": "Where it is unsure of a first tool, the remote model is asked, which needs a certificate of its own.",
 }
 
 
@@ -47,43 +47,52 @@ async def close_system1(router: Router | None) -> None:
         await router.remote.client.close()
 
 
-def router_of(agent: Agent, definition: Definition, settings: Settings, model: Path | None = None) -> Router:
-    """`model` stands in for the agent's `system1.model`."""
-    return _placed_router(agent, definition, settings, model)[0]
+def router_of(
+    agent: Agent,
+    definition: Definition,
+    settings: Settings,
+    model: Path | None = None,
+    max_error: float | None = None,
+) -> Router:
+    """`model` and `max_error` stand in for the agent's."""
+    return _placed_router(agent, definition, settings, model, max_error)[0]
 
 
 def file_lessons(agent: Agent, definition: Definition) -> TrainingSet:
     """What the agent file's router is fitted from."""
     folder = agent.spec.system1.model
-    return _lessons(agent, definition, Bundle.load(Path(folder)) if folder else None)
+    return _training_set(agent, definition, Bundle.load(Path(folder)) if folder else None)
 
 
-def _lessons(agent: Agent, definition: Definition, bundle: Bundle | None) -> TrainingSet:
+def _training_set(agent: Agent, definition: Definition, bundle: Bundle | None) -> TrainingSet:
     spec, tools = agent.spec.system1, list(definition.tools.values())
+    calibration = read_calibration(Path(spec.calibration), definition.tools) if spec.calibration else []
     if bundle is None:
-        return TrainingSet(tools, agent.examples(), spec.max_error, spec.out_of_scope)
+        return TrainingSet(tools, agent.examples(), spec.max_error, spec.out_of_scope, calibration)
     limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
-    return replace(bundle.lessons.for_tools(tools, agent.examples()), **limits)
+    data = bundle.lessons.for_tools(tools, agent.examples())
+    return replace(data, calibration=calibration or data.calibration, **limits)
 
 
 def _placed_router(
-    agent: Agent, definition: Definition, settings: Settings, model: Path | None
+    agent: Agent,
+    definition: Definition,
+    settings: Settings,
+    model: Path | None,
+    max_error: float | None = None,
 ) -> tuple[Router, TrainingSet, str]:
-    spec, tools = agent.spec.system1, list(definition.tools.values())
-    if not (folder := model or spec.model):
-        encoder, where = place(load_encoder(spec.encoder, settings.cache), settings.device, settings.backend)
-        router = fit_router(
-            encoder,
-            tools,
-            agent.examples(),
-            max_error=spec.max_error,
-            out_of_scope=spec.out_of_scope,
-            cache=settings.cache,
+    spec, cache = agent.spec.system1, settings.cache
+    bundle = Bundle.load(Path(folder)) if (folder := model or spec.model) else None
+    data = _training_set(agent, definition, bundle)
+    data = data if max_error is None else replace(data, max_error=max_error)
+    if bundle is None:
+        encoder, where = place(load_encoder(spec.encoder, cache), settings.device, settings.backend)
+        return (
+            TrainedModel.cached(RememberingEncoder(encoder), data, cache).router(encoder, data),
+            data,
+            where,
         )
-        return router, _lessons(agent, definition, None), where
-    bundle = Bundle.load(Path(folder))
-    if spec.encoder and load_encoder(spec.encoder, settings.cache).identity != bundle.encoder.identity:
+    if spec.encoder and load_encoder(spec.encoder, cache).identity != bundle.encoder.identity:
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
-    lessons = _lessons(agent, definition, bundle)
     encoder, where = place(bundle.encoder, settings.device, settings.backend)
-    return bundle.router(lessons, settings.cache, encoder), lessons, where
+    return bundle.router(data, cache, encoder), data, where

@@ -1,7 +1,6 @@
 """Keeping each System 1 in Postgres by version, and making a router of it again."""
 
 import asyncio
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +20,6 @@ from twogear.system1.questions.entailment import Entailment, EntailmentFiles
 from twogear.system1.questions.files import QuestionFolder
 from twogear.system1.questions.trained import QuestionHead
 from twogear.system1.router import Router
-from twogear.system1.tensors import pack, unpack
 from twogear.system1.trained import TrainedModel
 
 HasFiles = Encoder | QuestionFolder | EntailmentFiles
@@ -52,8 +50,7 @@ class Registry:
             if await models.exists(connection, agent, router.version):
                 return
             await _save_files(connection, encoder)
-            facts, arrays = TrainedModel(router.version, router.model, router.skills).to_parts()
-            heads = pack(arrays, {"facts": json.dumps(facts)})
+            heads = TrainedModel.of(router).to_bytes()
             await models.save(
                 connection, agent, router.version, StoredModel(encoder.identity, router.max_error, heads)
             )
@@ -67,8 +64,7 @@ class Registry:
         if stored is None:
             return None
         try:
-            arrays, metadata = unpack(stored.heads)
-            fitted = TrainedModel.from_parts(json.loads(metadata["facts"]), arrays)
+            fitted = TrainedModel.from_bytes(stored.heads)
         except (ValueError, KeyError, TypeError):
             raise _damaged(version) from None
         encoder = await self._encoder(stored.encoder, tenant)

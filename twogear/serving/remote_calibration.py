@@ -1,4 +1,4 @@
-"""Calibrating a remote System 1 on the agent's examples. Each of its answers is paid for once."""
+"""Calibrating a remote System 1 on the agent's rows. Each of its answers is paid for once."""
 
 import asyncio
 import logging
@@ -10,10 +10,9 @@ from twogear.serving.remote_client import UNAVAILABLE, Reply, Vote
 from twogear.serving.remote_tier import RemoteCalibration, RemoteTier, Sample
 from twogear.store import models
 from twogear.store.database import NO_TENANT, Database
-from twogear.system1.explanation import sentence_on
 
 log = logging.getLogger("twogear.remote")
-log.setLevel(logging.INFO)  # Its few lines say what the bound is, and what it cost.
+log.setLevel(logging.INFO)  # Its few lines say what was shown, and what it cost.
 
 _AT_ONCE = 8
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 1800.0
@@ -43,7 +42,7 @@ class Calibrator:
         except _Interrupted as cause:
             log.warning(
                 "The remote System 1 is not calibrated, since %s. Check `system1.remote`. "
-                "It takes low-risk tools only, and calibration is tried again later.",
+                "It takes familiar requests only, and calibration is tried again later.",
                 cause,
             )
 
@@ -62,9 +61,7 @@ class Calibrator:
         tier, paid = self._tier, Reply()
         sample = self._sample = self._sample or await asyncio.to_thread(tier.sample)
         if not sample.texts:
-            log.info(
-                "The remote System 1 takes low-risk tools only: no example is of a request that it would get."
-            )
+            log.info("The remote System 1 takes familiar requests only: no row is one that it would get.")
             return
         try:
             served_by, votes = await self._votes(sample.texts, paid)
@@ -122,7 +119,7 @@ class Calibrator:
         return {text: Vote([*map(tuple, vote["ranking"])], vote["none"]) for text, vote in found if vote}
 
     def _report(self, served_by: str) -> None:
-        bound = self._tier.calibrations[served_by].bound
-        log.info(
-            "%s", sentence_on(f"The remote System 1 ({served_by})", bound, f"{self._tier.max_error * 100:g}%")
-        )
+        said = "is uncertified, so it takes only familiar requests. `system1.calibration` can certify it."
+        if certificate := self._tier.calibrations[served_by].certificate:
+            said = certificate.explain(self._tier.max_error)
+        log.info("The remote System 1 (%s) %s", served_by, said)

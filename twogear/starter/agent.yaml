@@ -4,13 +4,15 @@
 name: shop
 instructions: You handle customer requests for a small online shop. Answer briefly.
 
-# System 1 is a small local model. It learns which tool a request needs from the examples.
+# System 1 is a small local model. At first it takes only requests that are worded like its examples.
+# It earns the rest on real traffic.
 system1:
   examples: examples.jsonl  # Model-labelled. Replace them with your own; "tool": null means none applies.
-  max_error: 0.05           # The share of its routes that may be wrong. It escalates the doubtful ones.
+  max_error: 0.05           # To earn them, it must show that at most this share of its calls is wrong.
 
 # System 2 is an LLM on any OpenAI-compatible server, for what System 1 is unsure of.
 # While LLM_MODEL is unset, those requests wait for a person: see `twogear inbox`.
+# The three variables can go in a file named .env, beside this one.
 system2:
   model: ${LLM_MODEL:-}
   base_url: ${LLM_URL:-}
@@ -44,8 +46,7 @@ tools:
     effect: once  # It is never retried blindly. After a crash, the check finds out whether it was paid.
     args:
       order_id: {pattern: 'A-\d+'}
-      # "500 cents" is read as a number. "$5" or "half" is not, so it escalates instead of refunding in full.
-      cents: {pattern: '(?i)(\d+) cents\b|([$€£%]|\b(?:dollars?|euros?|half|part|partial)\b)'}
+      cents: {pattern: '(?i)(\d+) cents\b'}  # Any other amount, such as "$5" or "half", escalates.
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}"}
@@ -59,4 +60,4 @@ policy:
     - if: tool == 'refund' && origin.order_id in ['untrusted', 'generated']
       then: block
 
-budget: {steps: 20, cost_usd: 0.5, time: 10m}
+budget: {steps: 20, time: 10m}

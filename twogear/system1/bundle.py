@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from twogear.engine.canonical import dumps
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import catalog_version
 from twogear.system1.data.examples import Example, read_examples
@@ -19,7 +20,8 @@ from twogear.system1.router import Router
 from twogear.system1.tensors import pack, unpack
 from twogear.system1.trained import TrainedModel
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same files, with its rows unmasked."""
 _MANIFEST = "bundle.json"
 _LEARNED = ("heads.json", "heads.safetensors", "vectors.safetensors")
 _TRAIN_AGAIN = "Copy it again, or make it anew with `twogear train`."
@@ -113,8 +115,8 @@ def save_bundle(
         "heads.safetensors": pack(arrays, {}),
         "vectors.safetensors": pack(encoder.stored(), {}),
         "tools.json": json.dumps([entry_of(tool) for tool in lessons.tools], indent=1).encode(),
-        "examples.jsonl": _lines(lessons.examples),
-        "calibration.jsonl": _lines(lessons.calibration),
+        "examples.jsonl": _lines(lessons.masked.examples),
+        "calibration.jsonl": _lines(lessons.masked.calibration),
     }
     manifest = {
         "format": FORMAT,
@@ -146,7 +148,7 @@ def save_bundle(
 
 
 def _lines(examples: Sequence[Example]) -> bytes:
-    return "".join(f"{json.dumps(example.row())}\n" for example in examples).encode()
+    return "".join(f"{dumps(example.row())}\n" for example in examples).encode()
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """The state compiler: from an `AgentState` to the little that the heads read, with trust zones apart."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from twogear.schemas.system1 import AgentState, Event
-from twogear.system1 import wording
+from twogear.system1.courtesy import without_courtesy
 from twogear.system1.data.examples import Example
 from twogear.system1.data.masking import encoder_text
 
 MAX_CHARACTERS = 4096
-"""No more than this of a request goes to the encoder or to a word rule. A longer one escalates."""
+"""No more than this of a request goes to the encoder. A longer one escalates."""
 _MAX_EVENTS = 12
-_MIN_REQUEST_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,23 @@ class Compiled:
         """The request and the answers to it, which arguments are read from."""
         return "\n".join([self.request, *self.answers])
 
-    @property
+    @cached_property
     def text(self) -> str:
         """The encoder's input."""
-        return encoder_text("\n".join([self.request, *self.answers[-1:]])[:MAX_CHARACTERS])
+        return encoder_text(without_courtesy(self._latest))
+
+    @property
+    def text_with_courtesy(self) -> str:
+        return encoder_text(self._latest)
+
+    @property
+    def _latest(self) -> str:
+        return "\n".join([self.request, *self.answers[-1:]])[:MAX_CHARACTERS]
 
 
 def compile_state(state: AgentState) -> Compiled:
-    events = state.recent_events
+    if not (events := state.recent_events):
+        return Compiled(state.objective, [], [], [], [])
     said = {index: e.text for index, e in enumerate(events) if e.type == "user_message" and e.text}
     asking = [index for index, text in said.items() if text == state.objective or _is_request(events, index)]
     if asking:
@@ -64,17 +73,19 @@ def compile_state(state: AgentState) -> Compiled:
 
 
 def _is_request(events: list[Event], index: int) -> bool:
-    """A message that is too long to read counts as one, so that it escalates and is not passed over."""
-    message = events[index].text or ""
-    if len(message) > MAX_CHARACTERS or any(map(wording.asks_for_something, wording.clauses(message))):
-        return True
-    # "My card was stolen" asks for something too, unless it answers a question.
-    prompted = index > 0 and events[index - 1].type == "assistant_message"
-    return not prompted and len(message.split()) >= _MIN_REQUEST_WORDS
+    """Otherwise it is an answer: a single word or id, or the reply to a question of the agent's."""
+    message, before = events[index].text or "", events[index - 1] if index else None
+    prompted = before and before.type == "assistant_message" and "?" in (before.text or "?")
+    # One that is too long to read must escalate, and not be passed over.
+    return len(message) > MAX_CHARACTERS or (not prompted and len(message.split()) > 1)
+
+
+def state_of(example: Example) -> AgentState:
+    return example.state or AgentState(objective=example.text)
 
 
 def compile_example(example: Example) -> Compiled:
-    return compile_state(example.state or AgentState(objective=example.text))
+    return compile_state(example.state) if example.state else Compiled(example.text, [], [], [], [])
 
 
 def example_text(example: Example) -> str:

@@ -1,49 +1,60 @@
-"""System 1's decision: one call that it is sure of, or the reason why there is none."""
+"""System 1's prediction for a state: one whole call and the assurance behind it, or why there is none.
 
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+Whether the call may run is for the gate to say.
+"""
 
-from twogear.engine.arguments.filling import Arguments, Learned, bind
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from twogear.engine.arguments.filling import Arguments
 from twogear.engine.arguments.validation import normalize
-from twogear.engine.arguments.words import points_back
-from twogear.engine.policy.risk import higher, raised_risk
-from twogear.engine.spec.agent import Risk
+from twogear.engine.policy.risk import higher
 from twogear.engine.spec.catalog import Tool
-from twogear.schemas.system1 import AgentState, Candidate, Decision
-from twogear.system1 import limits, wording
+from twogear.schemas.system1 import AgentState, Assurance, Decision, DecisionOutput, Prediction
 from twogear.system1.compiler import MAX_CHARACTERS, Compiled, compile_state
+from twogear.system1.courtesy import is_farewell, message_in
 from twogear.system1.data.masking import encoder_text
-from twogear.system1.encoder.model import Encoder
-from twogear.system1.explanation import explain
-from twogear.system1.heads.classifier import Prediction, Reading, ToolClassifier
+from twogear.system1.encoder.model import Encoded, Encoder
+from twogear.system1.heads.classifier import Opinion, Reading, ToolClassifier
+from twogear.system1.heads.familiarity import NameDetector, without_values
 from twogear.system1.heads.injection import holds_instructions
-from twogear.system1.heads.threshold import Bound
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.heads.training import Heads
-from twogear.system1.limits import Refusal, output_of, proposed_call, refused, validate
-from twogear.system1.wording import asks_for_more
 
+MORE_LIKELY_THAN_NOT = 0.5
 _CANDIDATES = 5
-_NOTHING_TO_CALL = Refusal("nothing_to_call", "noop")
+_ACTIONS = {"instruction_text": ("block", "human"), "nothing_to_call": ("noop", "system2")}
+_UNREAD = ("text_too_long", "follow_up_step", *_ACTIONS)
+
+Given = Certificate | Literal["own"] | None
+"""`own`: the certificate from the calibration file, if the model has one."""
 
 
-@dataclass
+@dataclass(frozen=True)
+class Query:
+    state: AgentState
+    audit_id: str = ""
+    policy_version: str = ""
+    opinion: Opinion | None = None
+    """It stands in for the tool head at a first step. Everything else is the same."""
+    certificate: Given = "own"
+    offered: Mapping[str, Tool] | None = None
+    """The tools to choose among, if not the router's."""
+
+
+@dataclass(slots=True)
 class _Case:
     """One decision in the making."""
 
-    state: AgentState
+    query: Query
     compiled: Compiled
-    text: str
-    """What the encoder read."""
-    offered: Set[str]
     reading: Reading
-    bound: Bound
-    """That of the head which gave the reading."""
-    certified: bool
-    known_step: bool = False
-    arguments: Arguments = field(default_factory=Arguments)
-    risk: Risk | None = None
+    encoded: Encoded
+    index: int
+    """Its place in `encoded`."""
+    arguments: Arguments | None = None
+    prediction: Prediction | None = None
 
 
 class Router:
@@ -54,180 +65,223 @@ class Router:
         encoder: Encoder,
         tools: Sequence[Tool],
         model: ToolClassifier,
-        skills: Heads,
+        heads: Heads,
         *,
         version: str,
         max_error: float,
+        certificate: Certificate | None = None,
+        calls_needed: int | None = None,
         stale: str | None = None,
     ) -> None:
         """`stale` says why the bundle does not fit. Every decision then escalates with `stale_model`."""
-        self.encoder, self.model, self.skills = encoder, model, skills
-        self._tools = {tool.name: tool for tool in tools}
-        self._names, self.measured = frozenset(self._tools), frozenset(model.measured)
-        self.version = version
-        self.max_error = max_error
-        self.stale = stale
-        self.certified = model.bound.certified
-        self.threshold = model.bound.threshold
-        self.device = encoder.device
-        self.precision = encoder.precision
-        if not stale:
-            self._read("Hello")  # What is computed or imported at first use should not delay a job.
+        self.encoder, self.model, self.heads = encoder, model, heads
+        self.tools = {tool.name: tool for tool in tools}
+        self.version, self.max_error, self.stale = version, max_error, stale
+        self.certificate, self.calls_needed = certificate, calls_needed
+        self.device, self.precision = encoder.device, encoder.precision
+        self._names = NameDetector(encoder)
+        if not stale:  # What is computed or imported at first use should not delay a job.
+            self.predict([AgentState(objective="Hello")])
+
+    @property
+    def certified(self) -> bool:
+        return self.certificate is not None
 
     def explain(self) -> str:
+        """What it will do, and on what assurance."""
         if self.stale:
             return f"System 1 escalates every request: {self.stale}"
-        return explain(self.model, self.skills, self.max_error)
+        if not self.model.tools:
+            return "System 1 has no tools, so it escalates every request."
+        if self.max_error >= 1:
+            return "System 1 takes its best guess, with no assurance: `max_error` is 1."
+        if self.certificate:
+            said = f"System 1 {self.certificate.explain(self.max_error)} A write must also be familiar."
+        else:
+            said = (
+                "System 1 is uncertified, so it takes only familiar requests: those worded like its examples."
+            )
+            if self.calls_needed is not None:
+                lack = f"about {self.calls_needed} more rows that it gets right"
+                said += (
+                    f" The calibration file does not show an error of at most {self.max_error * 100:g}%: "
+                    f"that takes {lack if self.calls_needed else 'more rows with no tool, for `out_of_scope`'}."
+                )
+        if self.heads.spans.chains and not self.certificate:
+            said += " Arguments that are learned from `args` wait for a certificate. A `pattern` needs none."
+        return said
 
     def decide(
-        self, state: AgentState, *, audit_id: str, policy_version: str, opinion: Prediction | None = None
+        self,
+        state: AgentState,
+        *,
+        audit_id: str,
+        policy_version: str,
+        opinion: Opinion | None = None,
+        certificate: Given = "own",
     ) -> Decision:
-        """An `opinion` stands in for the tool head at a first step. Every other check is the same."""
-        stamp = {"audit_id": audit_id, "model_version": self.version, "policy_version": policy_version}
-        suspect = Refusal("instruction_text", "block", "human") if self._is_suspect(state) else None
+        return self.decide_many([Query(state, audit_id, policy_version, opinion, certificate)])[0]
+
+    def predict(self, states: Sequence[AgentState]) -> list[Prediction | None]:
+        return [decision.prediction for decision in self.decide_many([Query(state) for state in states])]
+
+    def decide_many(self, queries: Sequence[Query]) -> list[Decision]:
+        """One call of the encoder and of the tool head. A decision does not depend on the others."""
         if self.stale:  # Its heads may not even fit this encoder.
-            return Decision(refused(state, suspect or Refusal("stale_model"), 0.0, candidates=[], **stamp))
-        if not suspect and (call := proposed_call(state)):
-            return validate(state, call, self._tools, stamp)
-        case = self._open(state, opinion)
-        refusal = suspect or self._doubt_about_tool(case) or self._doubt_about_call(case)
-        reading, arguments = case.reading, case.arguments
-        ranked = [entry for entry in reading.ranking if entry[0] in case.offered][:_CANDIDATES]
-        candidates = [Candidate(tool=name, probability=round(share, 6)) for name, share in ranked]
-        if refusal:
-            if refusal.action == "escalate" and not reading.tool and _is_closing(case.compiled):
-                refusal = _NOTHING_TO_CALL
-            issues = arguments.issues or None
-            output = refused(
-                state, refusal, reading.confidence, issues=issues, candidates=candidates, **stamp
-            )
-            return Decision(output, certified=case.certified, risk=case.risk)
-        output = output_of(
-            "route",
-            "risk_raised" if case.risk else "high_confidence_route",
-            tool=reading.tool,
-            args_template=arguments.template,
-            confidence=reading.confidence,
-            candidates=candidates,
-            **stamp,
-        )
-        return Decision(output, arguments.values, arguments.origin, case.certified, case.risk)
-
-    def _is_suspect(self, state: AgentState) -> bool:
-        named = [*self._tools, *(entry.name for entry in state.tool_catalog), *state.policy.forbidden_tools]
-        return holds_instructions(state, named)
-
-    def _open(self, state: AgentState, opinion: Prediction | None) -> _Case:
-        compiled, steps, bound = compile_state(state), self.skills.steps, self.model.bound
-        narrowed = state.tool_catalog or state.policy.forbidden_tools
-        text, offered = compiled.text, limits.offered(state, self._names) if narrowed else self._names
+            reasons = ("instruction_text" if self._is_suspect(each) else "stale_model" for each in queries)
+            return [
+                Decision(self._output(each, why, 0.0, [])) for each, why in zip(queries, reasons, strict=True)
+            ]
+        compiled = [compile_state(query.state) for query in queries]
+        # A model of release 0.1 has no familiarity. It is loaded for replay, and reads what it read then.
+        texts = [each.text if self.heads.familiarity else each.text_with_courtesy for each in compiled]
+        encoded = self.encoder.read(texts)
         # The candidates are the best of the tools on offer, so a narrower offer needs the whole ranking.
-        reading = self.model.read(self.encoder, text, None if narrowed else _CANDIDATES)
-        case = partial(_Case, state, compiled, text, offered)
-        if opinion and not compiled.is_follow_up:
-            bound = replace(bound, threshold=opinion.threshold)
-            return case(opinion.reading(reading.vector), bound, opinion.certified)
-        if not compiled.is_follow_up:
-            measured = reading.tool is None or reading.tool in self.measured
-            return case(reading, bound, bound.certified and measured)
-        if steps and steps.knows(compiled):
-            reading = steps.read(compiled, reading.vector)
-            return case(reading, steps.bound, steps.bound.certified, known_step=True)
-        return case(reading, bound, certified=False)
+        narrowed = any(query.offered is not None for query in queries)
+        readings = self.model.read(encoded.layers, None if narrowed else _CANDIDATES)
+        rows = enumerate(zip(queries, compiled, readings, strict=True))
+        return [self._decision(_Case(*row, encoded, index)) for index, row in rows]
 
-    def _doubt_about_tool(self, case: _Case) -> Refusal | None:
-        state, compiled, reading = case.state, case.compiled, case.reading
-        if len(compiled.words) > MAX_CHARACTERS or not self.encoder.fits(case.text):
-            return Refusal("text_too_long")
-        if compiled.answers and _is_closing(compiled):
-            return _NOTHING_TO_CALL
-        if compiled.is_follow_up and not case.known_step:
-            return Refusal("follow_up_step")
-        sure = reading.confidence >= max(case.bound.threshold, state.policy.confidence_floor or 0)
+    def _decision(self, case: _Case) -> Decision:
+        query, compiled, steps = case.query, case.compiled, self.heads.steps
+        known_step = compiled.is_follow_up and steps is not None and steps.knows(compiled)
+        if steps and known_step:
+            case.reading = steps.read(compiled, case.reading.vector)
+        elif query.opinion and not compiled.is_follow_up:
+            case.reading = query.opinion.reading(case.reading.vector)
+        reading, offered = case.reading, query.offered
+        ranking = reading.ranking if offered is None else [r for r in reading.ranking if r[0] in offered]
+        doubt = self._doubt_about_tool(case, known_step=known_step) or self._doubt_about_call(case)
+        arguments, prediction = case.arguments, case.prediction
+        if doubt or not (prediction and arguments):
+            if not reading.tool and doubt != "instruction_text" and _is_farewell(compiled):
+                doubt = "nothing_to_call"
+            issues = arguments.issues if arguments else None
+            output = self._output(query, doubt, reading.confidence, ranking, issues=issues or None)
+            return Decision(output, likeliest=None if doubt in _UNREAD else reading.tool)
+        tool = self._tool(case)
+        risk = higher(tool.rules.risk, self.heads.precedents.risk_of(tool.name, reading.vector))
+        raised = risk if risk != tool.rules.risk else None
+        assurance, doubt = self._assurance(case, prediction)
+        if assurance is None:
+            output = self._output(query, doubt, prediction.confidence, ranking)
+            return Decision(output, risk=raised, prediction=prediction, likeliest=tool.name)
+        call = {"tool": tool.name, "args_template": arguments.template, "assurance": assurance}
+        reason = "risk_raised" if raised else "high_confidence_route"
+        output = self._output(query, reason, prediction.confidence, ranking, **call)
+        certified = True
+        return Decision(output, arguments.values, arguments.origin, certified, raised, prediction, tool.name)
+
+    def _doubt_about_tool(self, case: _Case, *, known_step: bool) -> str | None:
+        compiled, reading, offered = case.compiled, case.reading, case.query.offered
+        if self._is_suspect(case.query):
+            return "instruction_text"
+        if len(compiled.words) > MAX_CHARACTERS or not self.encoder.fits(compiled.text):
+            return "text_too_long"
+        if compiled.answers and _is_farewell(compiled):
+            return "nothing_to_call"
+        if compiled.is_follow_up and not known_step:
+            return "follow_up_step"
         if reading.tool is None:
-            return _NOTHING_TO_CALL if case.known_step and sure else Refusal("no_matching_tool")
-        tool, offered = self._tools[reading.tool], case.offered
-        # The runner-up is no stand-in for a tool that may not be used.
-        if refusal := limits.prohibition(state, tool, limits.declared_risk(state, tool)):
-            return refusal if sure else Refusal(refusal.reason)
-        if tool.name not in offered:
-            return Refusal("no_matching_tool")
-        # The request may be for the tool that the model lacks.
-        if state.tool_catalog and not offered <= self._names:
-            return Refusal("stale_model")
-        if limits.declared_risk(state, tool) != "low" and not case.certified:
-            return Refusal("uncertified")
-        if not sure or reading.close:
-            return Refusal("ambiguous_intent" if reading.close else "low_confidence")
+            ends = known_step and reading.confidence >= MORE_LIKELY_THAN_NOT
+            return "nothing_to_call" if ends else "no_matching_tool"
+        # The runner-up is no stand-in for a tool that is not on offer.
+        if reading.tool not in (self.tools if offered is None else offered):
+            return "no_matching_tool"
+        return "ambiguous_intent" if reading.close and self.max_error < 1 else None
+
+    def _doubt_about_call(self, case: _Case) -> str | None:
+        """Sets the case's arguments, and its prediction unless there is a doubt."""
+        compiled, tool = case.compiled, self._tool(case)
+        arguments, sureness = self.heads.fill(tool, compiled, case.query.state.context)
+        case.arguments = arguments
+        if arguments.issues:
+            return arguments.issues[0].code
+        if _repeats(tool, arguments.values, compiled):
+            return "repeated_call"
+        familiar = self._is_familiar(case, tool, arguments)
+        unchecked_write = tool.rules.effect != "read" and not tool.rules.needs_approval
+        if unchecked_write and not familiar and self.max_error < 1:
+            return "unfamiliar"
+        confidence = round(case.reading.confidence * sureness, 4)
+        case.prediction = Prediction(
+            tool.name, arguments.values, confidence, familiar, arguments.inferred, compiled.is_follow_up
+        )
         return None
 
-    def _doubt_about_call(self, case: _Case) -> Refusal | None:
-        state, compiled = case.state, case.compiled
-        tool = limits.as_offered(state, self._tools[case.reading.tool or ""])
-        sure, arguments = self._fill(case, tool), case.arguments
-        if reason := self._doubt_about_wording(tool, compiled, arguments):
-            return Refusal(reason)
-        if arguments.issues or not sure:
-            return Refusal(arguments.issues[0].code if arguments.issues else "ambiguous_argument")
-        if refusal := limits.schema_refusal(state, tool, arguments.values):
-            return refusal
-        if _repeats(tool, arguments.values, compiled):
-            return Refusal("repeated_call")
-        precedent = self.skills.precedents.risk_of(tool.name, case.reading.vector)
-        rated = raised_risk(tool, arguments.values, state.context, compiled.words)
-        risk = higher(tool.rules.risk, rated, precedent)
-        case.risk = risk if risk != tool.rules.risk else None
-        if refusal := limits.prohibition(state, tool, risk) or limits.need_of_person(state, tool, risk):
-            return refusal
-        return Refusal("uncertified") if risk != "low" and not case.certified else None
+    def _is_familiar(self, case: _Case, tool: Tool, arguments: Arguments) -> bool:
+        known, compiled = self.heads.familiarity, case.compiled
+        if known is None or not (tool.name in known.tokens or tool.name in known.wordings):
+            return False
+        text, plain = compiled.words, not arguments.spans and not compiled.answers
+        if tool.rules.effect != "read":
+            familiar = known.knows_write(tool.name, without_values(text, arguments.spans))
+        elif plain or (read := encoder_text(without_values(text, arguments.spans))) == compiled.text:
+            familiar = known.knows_read(tool.name, case.encoded.tokens(case.index))
+        else:
+            familiar = self.encoder.fits(read) and known.knows_read(
+                tool.name, self.encoder.token_vectors([read])[0]
+            )
+        signature = familiar and message_in(text).signature
+        return self._names.is_name(signature) if signature else familiar
 
-    def _fill(self, case: _Case, tool: Tool) -> bool:
-        """Sets the case's arguments, and says whether the tagger is sure enough of its part in them."""
-        compiled, tagger = case.compiled, self.skills.spans
-        sources = self.skills.sources.get(tool.name, {})
-        # Results from before a change of intent are about something else, unless the request points at them.
-        events = [*(compiled.before if points_back(compiled.request) else ()), *compiled.since]
-        read = partial(
-            bind, tool, compiled.words, case.state.context, events=events, earlier=compiled.earlier
+    def _assurance(self, case: _Case, call: Prediction) -> tuple[Assurance | None, str | None]:
+        """The assurance that applies, or the reason why none does."""
+        given, opinion = case.query.certificate, None if call.follow_up else case.query.opinion
+        # What the calibration file showed of the local tool head says nothing of another.
+        if given == "own" or (given and given == self.certificate):
+            given = opinion.certificate if opinion else self.certificate
+        if given and given.covers(
+            call.tool, call.confidence, inferred=call.inferred, follow_up=call.follow_up
+        ):
+            return "certified", None
+        if call.familiar and not call.inferred and call.confidence >= MORE_LIKELY_THAN_NOT:
+            return "familiar", None
+        if self.max_error >= 1:
+            return "best_guess", None
+        if call.confidence < (given.threshold if given else MORE_LIKELY_THAN_NOT):
+            return None, "low_confidence"
+        return None, "uncertified" if given or call.inferred else "unfamiliar"
+
+    def _tool(self, case: _Case) -> Tool:
+        return (case.query.offered or self.tools)[case.reading.tool or ""]
+
+    def _is_suspect(self, query: Query) -> bool:
+        state = query.state
+        return holds_instructions(state, (self.tools, query.offered or (), state.policy.forbidden_tools))
+
+    def _output(
+        self,
+        query: Query,
+        reason: str | None,
+        confidence: float,
+        ranking: list[tuple[str, float]],
+        **fields: Any,
+    ) -> DecisionOutput:
+        action, fallback = _ACTIONS.get(reason or "", ("escalate", "system2"))
+        return DecisionOutput.model_validate(
+            {
+                "decision": "route" if "tool" in fields else action,
+                "fallback": "none" if "tool" in fields else fallback,
+                "reason_code": reason,
+                "confidence": confidence,
+                "candidates": [{"tool": name, "probability": p} for name, p in ranking[:_CANDIDATES]],
+                "audit_id": query.audit_id,
+                "model_version": self.version,
+                "policy_version": query.policy_version,
+                **fields,
+            }
         )
-        spans, confidence = tagger.find(tool.name, compiled.words)
-        case.arguments = read(learned=Learned(spans, sources))
-        sure = confidence >= tagger.bound.threshold
-        if not spans or (sure and tagger.bound.certified):
-            return True
-        # Labelling `args` must not hold back a call that the schema alone would have filled the same way.
-        if any(spans.values()) and read(learned=Learned({}, sources)) == case.arguments:
-            return True
-        case.certified &= tagger.bound.certified
-        return sure
-
-    def _doubt_about_wording(self, tool: Tool, compiled: Compiled, arguments: Arguments) -> str | None:
-        writes = tool.rules.effect != "read"
-        # A read with no reply does not end the job, so the next step still gets to the rest.
-        if not writes and tool.rules.reply is None:
-            return None
-        words = compiled.words
-        for start, end in reversed(arguments.dates):  # "Tomorrow" as a value puts nothing off.
-            words = f"{words[:start]}#{words[end:]}"
-        words = wording.without_values(words, arguments.values.values())
-        if compiled.earlier:
-            words = wording.without_retraction(words)
-        if writes and not wording.is_plain_request(words):
-            return "not_a_request"
-        done = [event.name or "" for event in compiled.since if event.type == "tool_result"]
-        return "ambiguous_intent" if asks_for_more(words, tool, done, self._tools, self._read) else None
-
-    def _read(self, clause: str) -> Reading:
-        return self.model.read(self.encoder, encoder_text(clause), _CANDIDATES)
 
 
-def _is_closing(compiled: Compiled) -> bool:
-    return wording.is_closing([compiled.request, *compiled.answers][-1])
+def _is_farewell(compiled: Compiled) -> bool:
+    return is_farewell([compiled.request, *compiled.answers][-1])
 
 
 def _repeats(tool: Tool, args: dict[str, Any], compiled: Compiled) -> bool:
     """A new message may ask for a fresh read. Whoever asks for a write again is heard by the planner."""
     events = compiled.since if tool.rules.effect == "read" else [*compiled.before, *compiled.since]
-    own = [event for event in events if event.name == tool.name and event.type.startswith("tool_")]
+    if not (own := [event for event in events if event.name == tool.name and event.type.startswith("tool_")]):
+        return False
     known = [normalize(event.args) for event in own if event.args is not None]
-    return normalize(args) in known or bool(own and not known)
+    return normalize(args) in known or not known

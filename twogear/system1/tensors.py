@@ -25,3 +25,11 @@ def unpack(data: bytes) -> tuple[Arrays, dict[str, str]]:
     # The library gives the metadata of a file, but not of bytes.
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return arrays, header.get("__metadata__") or {}
+
+
+def prefixed(name: str, arrays: Arrays) -> Arrays:
+    return {f"{name}.{key}": array for key, array in arrays.items()}
+
+
+def unprefixed(name: str, arrays: Arrays) -> Arrays:
+    return {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}

@@ -6,19 +6,21 @@ import os
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from twogear.engine.spec.catalog import Tool
+from twogear.system1.compiler import state_of
 from twogear.system1.data.examples import Example
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import Encoder, Progress, RememberingEncoder, silently
 from twogear.system1.heads.classifier import ToolClassifier
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.heads.training import Heads
 from twogear.system1.router import Router
-from twogear.system1.tensors import Arrays, pack, unpack
-from twogear.system1.train import fit_model
+from twogear.system1.tensors import Arrays, pack, prefixed, unpack, unprefixed
+from twogear.system1.train import certify_calls, fit_classifier, unseen_calibration
 
 log = logging.getLogger(__name__)
 
@@ -27,53 +29,81 @@ log = logging.getLogger(__name__)
 class TrainedModel:
     version: str
     model: ToolClassifier
-    skills: Heads
+    heads: Heads
+    certificate: Certificate | None = None
+    """From the calibration file."""
+    calls_needed: int | None = None
+    """What that file lacks for one. None without a file."""
 
     @classmethod
-    def fit(cls, encoder: RememberingEncoder, lessons: TrainingSet, progress: Progress = silently) -> Self:
-        model = fit_model(encoder, lessons, progress)
-        skills = Heads.fit(encoder, lessons.tools, lessons.examples, lessons.max_error)
-        return cls(lessons.version(encoder), model, skills)
+    def fit(cls, encoder: RememberingEncoder, data: TrainingSet, progress: Progress = silently) -> Self:
+        version, data = data.version(encoder), data.masked
+        rows = unseen_calibration(data)
+        model = fit_classifier(encoder, data, progress)
+        trained = cls(version, model, Heads.fit(encoder, data.tools, data.examples))
+        if not rows or data.max_error >= 1:
+            return trained
+        predictions = trained.router(encoder, data).predict([state_of(row) for row in rows])
+        certificate, needed = certify_calls(data, rows, predictions)
+        return replace(trained, certificate=certificate, calls_needed=needed)
 
     @classmethod
-    def cached(cls, encoder: RememberingEncoder, lessons: TrainingSet, cache: Path | None) -> Self:
+    def cached(cls, encoder: RememberingEncoder, data: TrainingSet, cache: Path | None) -> Self:
         if cache is None:
-            return cls.fit(encoder, lessons)
-        path = cache / "heads" / f"{lessons.version(encoder)}.safetensors"
+            return cls.fit(encoder, data)
+        path = cache / "heads" / f"{data.version(encoder)}.safetensors"
         with suppress(OSError, ValueError, KeyError, TypeError):
-            arrays, metadata = unpack(path.read_bytes())
-            return cls.from_parts(json.loads(metadata["facts"]), arrays)
-        fitted = cls.fit(encoder, lessons)
-        facts, arrays = fitted.to_parts()
+            return cls.from_bytes(path.read_bytes())
+        trained = cls.fit(encoder, data)
         try:
-            _write_whole(path, pack(arrays, {"facts": json.dumps(facts)}))
+            _write_whole(path, trained.to_bytes())
         except OSError as error:
             log.warning("System 1 will be fitted again at the next start: %s", error)
-        return fitted
+        return trained
 
-    def router(self, encoder: Encoder, lessons: TrainingSet, stale: str | None = None) -> Router:
+    @classmethod
+    def of(cls, router: Router) -> Self:
+        return cls(router.version, router.model, router.heads, router.certificate, router.calls_needed)
+
+    def router(self, encoder: Encoder, data: TrainingSet, stale: str | None = None) -> Router:
         return Router(
             encoder,
-            lessons.tools,
+            data.tools,
             self.model,
-            self.skills,
+            self.heads,
             version=self.version,
-            max_error=lessons.max_error,
+            max_error=data.max_error,
+            certificate=self.certificate,
+            calls_needed=self.calls_needed,
             stale=stale,
         )
 
     def to_parts(self) -> tuple[dict[str, Any], Arrays]:
-        parts = {"model": self.model.to_parts(), "skills": self.skills.to_parts()}
-        facts = {"version": self.version} | {part: own for part, (own, _) in parts.items()}
-        return facts, {f"{part}.{key}": own[key] for part, (_, own) in parts.items() for key in own}
+        (model, model_arrays), (heads, head_arrays) = self.model.to_parts(), self.heads.to_parts()
+        facts = {"version": self.version, "model": model, "skills": heads, "calls_needed": self.calls_needed}
+        facts["certificate"] = asdict(self.certificate) if self.certificate else None
+        return facts, prefixed("model", model_arrays) | prefixed("skills", head_arrays)
 
     @classmethod
     def from_parts(cls, facts: dict[str, Any], arrays: Arrays) -> Self:
-        def own(part: str) -> Arrays:
-            return {key.removeprefix(part): array for key, array in arrays.items() if key.startswith(part)}
+        """One of release 0.1 has a `bound` from its own examples, which is no certificate."""
+        return cls(
+            facts["version"],
+            ToolClassifier.from_parts(facts["model"], unprefixed("model", arrays)),
+            Heads.from_parts(facts["skills"], unprefixed("skills", arrays)),
+            Certificate.from_facts(facts["certificate"]) if facts.get("certificate") else None,
+            facts.get("calls_needed"),
+        )
 
-        model = ToolClassifier.from_parts(facts["model"], own("model."))
-        return cls(facts["version"], model, Heads.from_parts(facts["skills"], own("skills.")))
+    def to_bytes(self) -> bytes:
+        facts, arrays = self.to_parts()
+        return pack(arrays, {"facts": json.dumps(facts)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Raises ValueError, KeyError or TypeError if the data is damaged."""
+        arrays, metadata = unpack(data)
+        return cls.from_parts(json.loads(metadata["facts"]), arrays)
 
 
 def fit_router(
@@ -81,12 +111,13 @@ def fit_router(
     tools: Sequence[Tool],
     examples: Sequence[Example],
     *,
+    calibration: Sequence[Example] = (),
     max_error: float = 0.05,
     out_of_scope: float | None = None,
     cache: Path | None = None,
 ) -> Router:
-    lessons = TrainingSet(tools, examples, max_error, out_of_scope)
-    return TrainedModel.cached(RememberingEncoder(encoder), lessons, cache).router(encoder, lessons)
+    data = TrainingSet(tools, examples, max_error, out_of_scope, calibration)
+    return TrainedModel.cached(RememberingEncoder(encoder), data, cache).router(encoder, data)
 
 
 def _write_whole(path: Path, data: bytes) -> None:

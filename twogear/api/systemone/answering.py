@@ -124,9 +124,9 @@ def _offers_its_tools(router: Router, question: TextQuestion) -> bool:
 def _by_router(router: Router, question: TextQuestion, state: Passages) -> _Finding:
     """Jobs take no decision on a text of several passages, so the calibration says nothing of one."""
     model, whole = router.model, len(state.masked) == 1
-    shares = dict(model.read_layers(state.whole[None]).ranking)
+    shares = dict(model.read(state.whole[None])[0].ranking)
     shares[no_tool_option(model.tools)] = max(0.0, 1 - sum(shares.values()))
-    calibrated = whole and model.bound.certified
+    calibrated = whole and router.certificate is not None
     return _Finding([shares[name] for name in question.options], "router", calibrated, router.version)
 
 

@@ -2,27 +2,22 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from twogear.engine.arguments import trusted
-from twogear.engine.arguments.assignment import assign
 from twogear.engine.arguments.dates import today_of
 from twogear.engine.arguments.forms import Unfit, convert, items_of
 from twogear.engine.arguments.mentions import Mention, mentions_in
 from twogear.engine.arguments.parameters import Parameter, parameter_of, parameters_of
 from twogear.engine.arguments.patterns import extract
 from twogear.engine.arguments.validation import argument_fault
-from twogear.engine.arguments.words import Span, overlaps, points_back, stems_of
+from twogear.engine.arguments.words import NEGATION, Span, overlaps, points_back, stems_of, words_of
+from twogear.engine.paths import flatten
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.fields import Pattern
 from twogear.engine.templates import MissingValue, as_text, look_up, references, render
 from twogear.schemas.system1 import Event, Issue, Origin
-
-_SHARE_OF_A_SUM = re.compile(
-    r"(?i)\b(?:fees?|postage|difference|deposit|tax|shipping costs?|tenner|fiver|a few)\b"
-)
-_MAX_MENTIONS = 60
 
 
 @dataclass
@@ -34,8 +29,10 @@ class Arguments:
     """`values`, with references to the context left as references."""
     origin: dict[str, Origin] = field(default_factory=dict)
     issues: list[Issue] = field(default_factory=list)
-    dates: list[Span] = field(default_factory=list)
-    """Where the text gave a date that became a value."""
+    spans: list[Span] = field(default_factory=list)
+    """Where the text gives the values."""
+    inferred: bool = False
+    """Whether a learned span gave one of them."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,10 @@ def bind(
 
     Issues have the codes `missing_argument`, `ambiguous_argument`, `invalid_argument` and `unbound_value`.
     """
+    schema = tool.descriptor.input_schema
+    has_parameters = tool.rules.args or schema.get("properties") or schema.get("required")
+    if tool.rules.effect == "read" and not has_parameters:
+        return Arguments()
     return _Binder(tool, text, context, events, learned or Learned()).bind(earlier)
 
 
@@ -77,7 +78,7 @@ class _Binder:
         )
         # "Body Mass Index" is what the tool is about, not a value for it.
         topic = stems_of(f"{tool.name} {tool.descriptor.description}")
-        found = mentions_in(text) if self._parameters else []
+        found = mentions_in(text)
         self._mentions = [m for m in found if m.kind != "name" or not topic >= (stems_of(m.text) or {""})]
         self._bound = Arguments()
         self._faults: dict[str, Unfit] = {}
@@ -87,7 +88,8 @@ class _Binder:
         bound, bindings = self._bound, self._tool.rules.args
         for parameter in self._parameters.values():
             self._attempt(parameter, self._from_binding if parameter.name in bindings else self._from_spans)
-        self._from_schema()
+        for parameter in self._unbound():
+            self._attempt(parameter, self._from_schema)
         for parameter in self._parameters.values():
             self._attempt(parameter, self._from_trusted)
         if earlier and points_back(self._text):
@@ -100,7 +102,6 @@ class _Binder:
             bound.issues.append(Issue(field=next(at_fault, "arguments"), code="invalid_argument"))
         if not bound.issues and (dropped := self._dropped()):
             bound.issues.append(Issue(field=dropped, code="unbound_value"))
-        bound.dates = [m.span for m in self._mentions if m.kind == "date" and overlaps(m.span, self._taken)]
         return bound
 
     def _attempt(self, parameter: Parameter, source: Callable[[Parameter], None]) -> None:
@@ -115,11 +116,23 @@ class _Binder:
         self._bound.values[name], self._bound.origin[name] = value, origin
         self._bound.template[name] = value if template is None else template
 
+    def _take(self, parameter: Parameter, spans: list[Span]) -> None:
+        self._taken += spans
+        for mention in self._mentions:
+            is_amount = parameter.kind == "number" or (mention.unit and mention.unit[0] == "money")
+            unreadable = mention.kind == "number" and mention.number is None
+            if unreadable and is_amount and overlaps(mention.span, spans):
+                raise Unfit("ambiguous_argument")
+
     def _from_binding(self, parameter: Parameter) -> None:
         binding = self._tool.rules.args[parameter.name]
         if isinstance(binding, Pattern):
             value, spans = extract(binding.pattern, self._text, parameter.forms, self._today)
-            self._taken += spans
+            self._take(parameter, spans)
+            # The rest of a match is wording like any other: `refund .*?(\d+)` would else hide a "not".
+            alone = re.compile(rf"(?<!\w){re.escape(as_text(value))}(?!\w)")
+            for span in spans:
+                self._bound.spans.append(found.span() if (found := alone.search(self._text, *span)) else span)
             self._set(parameter.name, value, "user")
             return
         paths = references(binding)
@@ -145,7 +158,9 @@ class _Binder:
     def _from_spans(self, parameter: Parameter) -> None:
         if not (spans := self._learned.spans.get(parameter.name)):
             return
-        self._taken += spans
+        self._take(parameter, spans)
+        self._bound.spans += spans
+        self._bound.inferred = True
         forms = parameter.item_forms if len(spans) == 1 else items_of(parameter.forms)
         if not forms:
             raise Unfit("ambiguous_argument")
@@ -164,39 +179,41 @@ class _Binder:
         known = {*self._tool.rules.args, *self._learned.spans}
         return [parameter for name, parameter in self._parameters.items() if name not in known]
 
-    def _from_schema(self) -> None:
-        if not (parameters := self._unbound()):
+    def _from_schema(self, parameter: Parameter) -> None:
+        """Only what the schema spells out: an option of an `enum`, or a match of a `pattern`."""
+        named = self._named(parameter)
+        if not named:
             return
-        if len(self._mentions) > _MAX_MENTIONS:
-            self._faults[parameters[0].name] = Unfit("ambiguous_argument")
-            return
-        found = assign(
-            [replace(p, required=False) if self._is_supplied(p) else p for p in parameters],
-            self._text,
-            self._mentions,
-            self._taken,
-            subject=stems_of(self._tool.name),
-            today=self._today,
-            infer_text=self._tool.rules.risk == "low",
-        )
-        self._taken += found.spans
-        self._faults |= found.faults
-        for name, value in found.values.items():
-            self._set(name, value, "user")
+        spans = sorted(named)
+        values = [named[span] for span in spans]
+        rivals = [span for p in self._unbound() if p.name != parameter.name for span in self._named(p)]
+        shared = any(overlaps(span, rivals) for span in spans)
+        several = not parameter.is_list and any(value != values[0] for value in values)
+        denied = any(NEGATION.search(self._text, max(start - 16, 0), start) for start, _ in spans)
+        if shared or several or denied:
+            raise Unfit("ambiguous_argument", parameter.options or None)
+        self._take(parameter, spans)
+        self._bound.spans += spans
+        self._set(parameter.name, values if parameter.is_list else values[0], "user")
 
-    def _is_supplied(self, parameter: Parameter) -> bool:
-        """What a result supplies is read from the text only where the text names it."""
-        learned = self._learned.sources.get(parameter.name) in self._fields
-        return learned or bool(trusted.result_sources(parameter.name, self._fields))
+    def _named(self, parameter: Parameter) -> dict[Span, Any]:
+        found: dict[Span, Any] = {}
+        if parameter.pattern:
+            fitting = (
+                m for m in self._mentions if m.kind not in ("name", "quoted") and parameter.could_take(m)
+            )
+            found = {mention.span: mention.text for mention in fitting}
+        quoted = [(m.span[0] + 1, m.span[1] - 1) for m in self._mentions if m.kind == "quoted"]
+        for option in sorted(parameter.options, key=lambda option: -len(str(option))):
+            for match in _spelling_of(str(option)).finditer(self._text):
+                if not overlaps(match.span(), [*found, *(span for span in quoted if span != match.span())]):
+                    found[match.span()] = option
+        return {span: value for span, value in found.items() if not overlaps(span, self._taken)}
 
     def _from_trusted(self, parameter: Parameter) -> None:
         name, binding = parameter.name, self._tool.rules.args.get(parameter.name)
         path, sure = trusted.context_source(self._tool, name, self._context)
-        given = (
-            dict(trusted.flatten(self._context, "context"))[path]
-            if path and sure and binding is None
-            else None
-        )
+        given = dict(flatten(self._context, "context"))[path] if path and sure and binding is None else None
         if name in self._bound.values:
             # The request may not quietly replace what the caller has set.
             if given is not None and convert(given, parameter.forms) != self._bound.values[name]:
@@ -240,10 +257,6 @@ class _Binder:
         preset = [
             p for p in self._parameters.values() if p.is_identifier and origins.get(p.name) == "context"
         ]
-        amount = next((p.name for p in empty if p.kind == "number"), None)
-        shares = (match.span() for match in _SHARE_OF_A_SUM.finditer(self._text))
-        if writes and amount and not all(overlaps(span, self._taken) for span in shares):
-            return amount
         for mention in self._mentions:
             if overlaps(mention.span, self._taken) or self._is_known(mention):
                 continue
@@ -273,3 +286,10 @@ class _Binder:
 
 def _may_be_for(parameter: Parameter, mention: Mention) -> bool:
     return parameter.could_take(mention) or (parameter.is_identifier and mention.kind == "name")
+
+
+def _spelling_of(option: str) -> re.Pattern[str]:
+    # "IN" and "US" are codes only in capitals.
+    exact = (len(option) <= 2 and option.isupper()) or not re.fullmatch(r"[^\W_][\w -]*", option)
+    spelled = re.escape(option) if exact else f"(?i:{'[ _-]?'.join(map(re.escape, words_of(option)))}s?)"
+    return re.compile(rf"(?<![\w'’./@-])(?=\S){spelled or '(?!)'}(?![\w@+#]|[-./]\w)")

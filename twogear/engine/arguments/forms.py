@@ -6,6 +6,7 @@ from datetime import date
 from typing import Any
 
 from twogear.engine.arguments.dates import read_date
+from twogear.engine.canonical import number
 from twogear.engine.templates import MissingValue, as_text, look_up
 
 _ENDING = re.compile(r"(?<=\w{4})(?:ing|ion|ed|es|e|s)$")
@@ -132,7 +133,7 @@ def _read_as(text: str, form: Form, today: date | None) -> Any:
         case "integer" | "number" if _INTEGER.fullmatch(text):
             return int(text)
         case "number" if _DECIMAL.fullmatch(text):
-            return float(text)
+            return number(text)
         case "integer" | "number":
             return NUMBER_WORDS.get(text.casefold())
         case "array":

@@ -9,11 +9,11 @@ from twogear.engine.arguments.dates import DATE
 from twogear.engine.arguments.forms import NUMBER_WORDS
 from twogear.engine.arguments.words import FILLERS, Span, Unit, unit_named
 
-Kind = Literal[
-    "quoted", "email", "url", "moment", "date", "numbers", "number", "part", "code", "name", "option"
-]
+Kind = Literal["quoted", "email", "url", "moment", "date", "numbers", "number", "part", "code", "name"]
 
-_DIGITS = r"[-−]?(?:\d+(?:[,.']\d+)*|\.\d+)(?:e-?\d\d?)?"
+_DIGITS = r"[-−]?(?:\d{1,3}(?:[ \u00a0\u202f]\d{3})+(?:[,.]\d+)?(?!\d)|\d+(?:[,.'’]\d+)*|\.\d+)(?:e-?\d\d?)?"
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-−]?[1-9]\d{0,2}\.\d{3}")
+"""3.000 is three in London, and three thousand in Berlin."""
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLED = "|".join(word for word in NUMBER_WORDS if word != "one")
 # Not a number in "this one", "a new one" and "one more time".
@@ -90,6 +90,7 @@ def _number(match: re.Match[str], text: str) -> Mention:
         digits = digits.replace(",", "")
     # "5k", "$5m" and "2x" are not 5 and 2.
     scaled = suffix in ("k", "x", "M", "B", "bn") or (sign and suffix)
-    readable = re.fullmatch(r"[-−]?\d{0,15}(?:\.\d{1,15})?(?:e-?\d+)?", digits) and not scaled
+    doubtful = scaled or _THOUSANDS_OR_DECIMALS.fullmatch(digits)
+    readable = re.fullmatch(r"[-−]?\d{0,15}(?:\.\d{1,15})?(?:e-?\d+)?", digits) and not doubtful
     number = Decimal(digits.replace("−", "-")) * _SCALES.get(match["scale"], 1) if readable else None
     return Mention("number", match.span(), match[0], number, unit)

@@ -7,9 +7,11 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from twogear.engine import canonical
 from twogear.engine.arguments.dates import read_date, write_date
 from twogear.engine.arguments.forms import Form, Unfit, convert, forms_of, items_of, options_of
 from twogear.engine.arguments.mentions import Mention
+from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.arguments.words import Unit, units_in, words_of
 
 _IDENTIFIERS = {"id", "number", "code", "sku", "key", "reference", "ref", "zip", "version"}
@@ -83,14 +85,14 @@ class Parameter:
             case "number":
                 return mention.kind == "number" or (mention.kind == "numbers" and self.is_list)
             case "text" if self.pattern:
-                return _matches(self.pattern, mention.text)
+                return not argument_fault(
+                    {"_": mention.text}, {"properties": {"_": {"pattern": self.pattern}}}
+                )
             case "text" if self.is_identifier:
                 plain_number = mention.kind == "number" and mention.text.isalnum() and not mention.unit
                 return mention.kind in ("quoted", "code") or (plain_number and mention.text[0].isdigit())
             case "text":
                 return mention.kind in ("quoted", "code", "name", "email", "url")
-            case "option":
-                return mention.kind == "option" and mention.text in map(str, self.options)
         return mention.kind == self.kind
 
     def value_of(self, mention: Mention, today: date | None) -> Any:
@@ -99,8 +101,6 @@ class Parameter:
         value: Any = mention.text
         if self.kind == "number":
             value = self._amount(mention)
-        elif self.kind == "option":
-            value = next(option for option in self.options if str(option) == mention.text)
         elif self.kind == "date":
             if (day := read_date(mention.text, today)) is None:
                 raise Unfit("ambiguous_argument")
@@ -121,14 +121,9 @@ class Parameter:
                 number /= Decimal(100)
             elif not alike:
                 raise Unfit("ambiguous_argument")
-        return int(number) if number == int(number) and abs(number) < 10**15 else float(number)
-
-
-def _matches(pattern: str, text: str) -> bool:
-    try:
-        return bool(re.fullmatch(pattern, text))
-    except re.error:  # JSON Schema's dialect is not quite Python's.
-        return False
+        return (
+            int(number) if number == int(number) and abs(number) < 10**15 else canonical.number(str(number))
+        )
 
 
 def parameter_of(name: str, schema: Form) -> Parameter:

@@ -8,6 +8,7 @@ from twogear.engine.arguments import trusted
 from twogear.engine.arguments.forms import Unfit, convert, nearest_option
 from twogear.engine.arguments.parameters import Parameter, parameters_of
 from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.paths import flatten
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.fields import Pattern
 from twogear.engine.templates import MissingValue, look_up, references, render
@@ -81,7 +82,7 @@ def _from_context(tool: Tool, parameter: Parameter, context: Mapping[str, Any]) 
             if all(look_up(path, scope) is not None for path in references(binding)):
                 return source, convert(render(binding, scope), parameter.forms)
         elif source and sure:
-            return source, convert(dict(trusted.flatten(context, "context"))[source], parameter.forms)
+            return source, convert(dict(flatten(context, "context"))[source], parameter.forms)
     return source, None
 
 

@@ -1,25 +1,18 @@
 """Finding an argument among trusted values: the caller's context, and the listed fields of results."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twogear.engine.arguments.forms import Unfit
 from twogear.engine.arguments.parameters import Parameter
 from twogear.engine.arguments.words import NEGATION, stem, words_of
+from twogear.engine.paths import flatten
 from twogear.engine.spec.catalog import Tool
 from twogear.schemas.system1 import Event
 
 Fields = dict[str, Any]
 """Trusted values by reference, such as `results.get_order.id`."""
-
-
-def flatten(values: Mapping[str, Any], prefix: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if value is not None:
-            yield f"{prefix}.{key}", value
-        if isinstance(value, Mapping) and depth:
-            yield from flatten(value, f"{prefix}.{key}", depth - 1)
 
 
 def result_fields(events: Sequence[Event]) -> Fields:

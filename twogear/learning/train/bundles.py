@@ -1,15 +1,12 @@
 """From tools and examples to a bundle."""
 
-import hashlib
 import tempfile
-from collections import defaultdict
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from twogear.engine.errors import ConfigError
+from twogear.learning.train.evaluation import figures_of_certificate
 from twogear.system1.bundle import known_vectors, prepare_folder, save_bundle
-from twogear.system1.compiler import is_follow_up
 from twogear.system1.data.negatives import BACKGROUND
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.download import DEFAULT_ENCODER, NoGraph
@@ -25,7 +22,6 @@ from twogear.system1.train import describe, first_steps
 from twogear.system1.trained import TrainedModel
 
 _DEFAULT_IN_TORCH = "sentence-transformers/all-MiniLM-L6-v2"
-_HOLD_OUT_EVERY = 4
 _PARITY_TEXTS = 32
 
 
@@ -40,8 +36,6 @@ def train(
 ) -> dict[str, Any]:
     """Writes the bundle, and returns what there is to say of it."""
     prepare_folder(out)
-    if epochs and not lessons.calibration:
-        lessons = hold_out(lessons)
     with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
         plain, parity = _encoder(encoder, lessons, epochs, Path(scratch), cache, progress)
         remembering = RememberingEncoder(plain, known_vectors(out, plain), progress)
@@ -57,34 +51,10 @@ def train(
         "precision": plain.precision,
         "parity": parity,
         "max_error": lessons.max_error,
-        **asdict(fitted.model.bound),
+        **figures_of_certificate(fitted.certificate),
+        "labels_needed": fitted.calls_needed,
         "summary": fitted.router(plain, lessons).explain(),
     }
-
-
-def hold_out(lessons: TrainingSet) -> TrainingSet:
-    """Cross-validation cannot hide a row from an encoder that was tuned on it, so some are kept back."""
-    by_label = defaultdict(list)
-    for row in first_steps(lessons.tools, lessons.examples):
-        by_label[row.label].append(row)
-    kept_back = {
-        row.words
-        for rows in by_label.values()
-        for row in sorted(rows, key=lambda row: hashlib.sha256(row.words.encode()).digest())[
-            1::_HOLD_OUT_EVERY
-        ]
-    }
-    if not kept_back:
-        raise ConfigError(
-            "Fine-tuning needs at least two examples of a tool. Add some, or leave --epochs out."
-        )
-    rows = [row for rows in by_label.values() for row in rows]
-    examples = [row.example for row in rows if row.words not in kept_back]
-    return replace(
-        lessons,
-        examples=examples + [example for example in lessons.examples if is_follow_up(example)],
-        calibration=[row.example for row in rows if row.words in kept_back],
-    )
 
 
 def _encoder(

@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from twogear.schemas.system1 import AgentState
+from twogear.schemas.system1 import Candidate
+from twogear.system1.compiler import state_of
 from twogear.system1.data.examples import Example
-from twogear.system1.router import Router
+from twogear.system1.heads.threshold import Certificate
+from twogear.system1.router import Query, Router
+from twogear.system1.train import is_right
 
+_BATCH = 64
 _BINS = 10
 _CONFUSIONS = 10
 
@@ -23,6 +28,8 @@ class Outcome:
     confidence: float
     routed: str | None
     reason: str
+    wrong_call: bool = False
+    """Whether it was routed with another tool or other arguments than the label's."""
 
     @property
     def right(self) -> bool:
@@ -37,14 +44,25 @@ class Bin:
 
 
 def outcomes_of(router: Router, examples: Iterable[Example]) -> list[Outcome]:
-    outcomes = []
-    for example in examples:
-        state = example.state or AgentState(objective=example.text)
-        output = router.decide(state, audit_id="", policy_version="").output
-        best = output.candidates[0].tool if output.candidates else None
-        routed = output.tool if output.decision == "route" else None
-        outcomes.append(Outcome(example.tool, best, output.confidence, routed, output.reason_code))
+    outcomes, rows = [], iter(examples)
+    while batch := list(islice(rows, _BATCH)):
+        decisions = router.decide_many([Query(state_of(row)) for row in batch])
+        for row, decision in zip(batch, decisions, strict=True):
+            output, call = decision.output, decision.prediction if decision.assurance else None
+            best = output.candidates[0] if output.candidates else Candidate(tool="", probability=0)
+            wrong = (
+                call and is_right(call.tool, call.args, call.inferred, row, router.tools[call.tool]) is False
+            )
+            ranked = best.tool or None, best.probability
+            outcomes.append(Outcome(row.tool, *ranked, output.tool, output.reason_code, bool(wrong)))
     return outcomes
+
+
+def figures_of_certificate(certificate: Certificate | None) -> dict[str, Any]:
+    if certificate is None:
+        return {"certified": False, "threshold": None, "routed": 0, "wrong": 0}
+    counts = {"routed": certificate.calls, "wrong": certificate.wrong}
+    return {"certified": True, "threshold": certificate.threshold, **counts}
 
 
 def reliability(outcomes: list[Outcome]) -> list[Bin]:
@@ -85,7 +103,7 @@ def figures_of(outcomes: list[Outcome]) -> dict[str, Any]:
         "ece": _share(gaps, len(in_scope)),
         "brier": _share(sum((each.confidence - each.right) ** 2 for each in in_scope), len(in_scope)),
         "coverage": _share(len(routed), len(outcomes)),
-        "error": _share(sum(each.routed != each.label for each in routed), len(routed)),
+        "error": _share(sum(each.wrong_call for each in routed), len(routed)),
         "out_of_scope_routed": _share(sum(each.label is None for each in routed), out_of_scope),
         "not_routed": dict(Counter(each.reason for each in outcomes if each.routed is None).most_common()),
         "confused": [

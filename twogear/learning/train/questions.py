@@ -1,13 +1,12 @@
 """Training a head for a named question, and measuring answers."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from twogear.learning.train.evaluation import Outcome, figures_of
+from twogear.learning.train.evaluation import Outcome, figures_of, figures_of_certificate
 from twogear.system1.encoder.model import Encoder, Progress, load_encoder
 from twogear.system1.questions.described import Passages
 from twogear.system1.questions.files import (
@@ -47,7 +46,7 @@ def train_question(
         "calibration_rows": len(held_out),
         "calibrated": head.calibrated,
         "max_error": max_error,
-        **asdict(head.bound),
+        **figures_of_certificate(head.certificate),
         "summary": head.explain(),
     }
 

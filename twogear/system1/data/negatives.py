@@ -1,7 +1,6 @@
-"""Text that most agents have no tool for, so that one with no `tool: null` rows can still say "none".
+"""Model-labelled rows that every agent is trained on besides its own."""
 
-These rows are model-labelled. They train the head, and never count towards the error bound.
-"""
+import re
 
 BACKGROUND = (
     "hello",
@@ -43,3 +42,17 @@ BACKGROUND = (
     "???",
     "#",
 )
+"""Text that most agents have no tool for, so that one with no `tool: null` rows can still say "none"."""
+
+NAMES = re.findall(
+    r"\w+",
+    "Anna Ben Carlos Chen David Elena Fatima George Hans Ingrid James Kenji Laura Mohammed Nina Olga Peter "
+    "Raj Sarah Yusuf Kim Lee Sam Alex Smith Garcia Müller Patel Nguyen Rossi Okafor Kowalski Brown Doe",
+)
+NOT_NAMES = re.findall(
+    r"\w+",
+    "No Never Wait Stop Later Monday Tonight Maybe Sorry Oops Ignore Test Joke Only Half Twice Done Cancel "
+    "Refund Keep Delete Urgent Automatic Robot Message Office Wrong Again Unless Anyway Nicht Morgen Keine "
+    "Everything Dont Nah January Blue But",
+)
+"""What may follow a sign-off, for telling a signature from more of the request."""

@@ -68,7 +68,7 @@ def _tool(entry: Any) -> Tool:
     if fault := schema_fault(schema):
         raise ValueError(f"the input schema of {name!r} is unusable: {fault}. Correct it.")
     for key in sorted(fields.keys() - ToolRules.model_fields.keys()):
-        # Other keys are the list's own, but a misspelt one of these would leave a write counted as a read.
+        # Other keys are the list's own, but a misspelt one of these would be dropped without a word.
         if meant := difflib.get_close_matches(key, ("risk", "effect", "approval"), n=1, cutoff=0.8):
             raise ValueError(f"the key `{key}` is unknown. Did you mean `{meant[0]}`? Correct or remove it.")
     rules = {key: value for key, value in fields.items() if key in ToolRules.model_fields}
@@ -77,13 +77,7 @@ def _tool(entry: Any) -> Tool:
 
 
 def _assumed(fields: dict[str, Any]) -> dict[str, str]:
-    """A bare list says nothing of writes, and here nothing is run. Any sign of a write brings back the defaults."""
+    """The list is the user's own file, so its `readOnlyHint` counts. Otherwise the agent file's defaults apply."""
     hints = fields["annotations"] if isinstance(fields.get("annotations"), Mapping) else {}
-    writes = (
-        fields.get("effect", "read") != "read"
-        or fields.get("risk", "low") != "low"
-        or fields.get("requires_confirmation")
-        or hints.get("destructiveHint")
-        or hints.get("readOnlyHint") is False
-    )
-    return {} if writes else {"risk": "low", "effect": "read"}
+    reads = hints.get("readOnlyHint") is True and fields.get("effect", "read") == "read"
+    return {"risk": "low", "effect": "read"} if reads else {}

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
+from twogear.engine.arguments.validation import normalize
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Tool
-from twogear.system1.data.examples import Example
+from twogear.system1.data.examples import Example, read_examples
+from twogear.system1.data.masking import masked_row
 from twogear.system1.encoder.model import Encoder
-from twogear.system1.heads import training
 
-RECIPE: tuple[int, ...] = (7, training.RECIPE)
-"""Raise the first number whenever the same inputs would give another model, or stored fits outlive the change."""
+RECIPE: tuple[int, ...] = (8, 1)
+"""Raise it whenever the same inputs would give another model, or stored fits outlive the change."""
+_FIRST_MASKED_RECIPE = 8
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 
 
@@ -24,10 +28,10 @@ class TrainingSet:
     max_error: float = 0.05
     out_of_scope: float | None = None
     calibration: Sequence[Example] = ()
-    """Rows that only calibrate and bound. With none, the examples do, by cross-validation."""
+    """A random sample of real requests. Nothing is fitted on it, and only it can certify the model."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.max_error < 1:
+        if not 0 < self.max_error <= 1:
             raise ConfigError(f"The max error {self.max_error} is not between 0 and 1. Write 5% as 0.05.")
         if not 0 <= (self.out_of_scope or 0) < 1:
             raise ConfigError(
@@ -41,10 +45,20 @@ class TrainingSet:
                     "Correct the name, or add the tool."
                 )
 
+    @cached_property
+    def masked(self) -> "TrainingSet":
+        """What is fitted, and what a bundle keeps."""
+        examples, calibration = ([*map(masked_row, rows)] for rows in (self.examples, self.calibration))
+        return replace(self, examples=examples, calibration=calibration)
+
     def version(self, encoder: Encoder, recipe: Sequence[int] = ()) -> str:
         """The same in whichever order the tools and rows came. `recipe` is an earlier release's."""
         tools = [tool.model_dump(mode="json", include=_LEARNED_FROM) for tool in self.tools]  # type: ignore[arg-type]
-        rows = [[example.row() for example in examples] for examples in (self.examples, self.calibration)]
+        if self.calibration and not (recipe and recipe[0] < _FIRST_MASKED_RECIPE):
+            # A certificate is about the calls that it would let through, and approvals change which those are.
+            tools += [{"approved": tool.name} for tool in self.tools if tool.rules.needs_approval]
+        kept = self if recipe and recipe[0] < _FIRST_MASKED_RECIPE else self.masked
+        rows = [[example.row() for example in examples] for examples in (kept.examples, kept.calibration)]
         parts = [sorted(map(_text, part)) for part in (tools, *rows)]
         settings = [*(recipe or RECIPE), encoder.identity, self.max_error, self.out_of_scope]
         return hashlib.sha256(_text([settings, parts]).encode()).hexdigest()[:16]
@@ -58,12 +72,30 @@ class TrainingSet:
 
         # A newer label for the same request wins.
         relabelled = {_request(example) for example in more}
-        examples = [row for row in kept(self.examples) if _request(row) not in relabelled]
+        examples = [row for row in kept(self.examples) if not relabelled or _request(row) not in relabelled]
         return replace(self, tools=tools, examples=[*examples, *more], calibration=kept(self.calibration))
 
 
+def read_calibration(path: Path, tools: Collection[str]) -> list[Example]:
+    if rows := read_examples(path, tools):
+        return rows
+    raise ConfigError(f"{path}: the file has no rows. Add some, or leave the calibration file out.")
+
+
+def same_arguments(tool: Tool, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Leaving a parameter out is the same as giving null, or its default."""
+    properties = tool.descriptor.input_schema.get("properties", {})
+    defaults = {name: own.get("default") for name, own in properties.items() if isinstance(own, dict)}
+    left, right = (
+        {name: value for name, value in args.items() if value is not None and value != defaults.get(name)}
+        for args in (first, second)
+    )
+    return bool(normalize(left) == normalize(right))
+
+
 def _request(example: Example) -> str:
-    return _text([example.text, example.row().get("state")])
+    masked = masked_row(example)
+    return _text([masked.text, masked.row().get("state")])
 
 
 def _text(value: Any) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,23 @@ from twogear.system1.encoder.onnx_cpu import OnnxOnCpu
 from twogear.system1.encoder.tokens import Tokens
 
 
+@dataclass(frozen=True)
+class TokenVectors:
+    """The last layer's vector of each token of a text, punctuation left out."""
+
+    vectors: Floats
+    readable: bool
+    """False if the vocabulary lacks a part of the text, or the graph shows no tokens."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    layers: Floats
+    """For each text a unit vector from the last layer, and then the middle layer's if the graph shows one."""
+    tokens: Callable[[int], TokenVectors]
+    """Those of the text at this index."""
+
+
 class Encoder:
     """Mean-pools a transformer's layers. Safe to share between threads. It starts on the CPU."""
 
@@ -31,7 +49,7 @@ class Encoder:
         """What a calibration is bound to: the files, and the back end if that computes other numbers."""
         self._tokens = Tokens(vocabulary.decode())
         self._use(OnnxOnCpu(weights))
-        self.depth, self.dimensions = self._layers("a").shape
+        self.depth, self.dimensions = self._computed(["a"]).layers[0].shape
 
     def on(self, backend: Backend) -> Self:
         """The same files on another back end."""
@@ -39,6 +57,10 @@ class Encoder:
         moved._use(backend)
         moved.identity = f"{self.digest}:{backend.name}-{backend.device}-{backend.precision}"
         return moved
+
+    @property
+    def batch_size(self) -> int:
+        return self.runner.batch_size
 
     def fits(self, text: str) -> bool:
         """Whether `encode` reads all of this text."""
@@ -52,36 +74,48 @@ class Encoder:
         return np.ascontiguousarray(self.layers(texts)[:, 0])
 
     def layers(self, texts: Sequence[str]) -> Floats:
-        """For each text, that vector and then the middle layer's, if the graph shows one."""
         held = getattr(self._held, "layers", {})
-        if self.batch_size > 1 and not all(text in held for text in texts):
-            return self._computed(texts)
-        layers = [held[text] if text in held else self._layers(text) for text in texts]
-        return np.array(layers, dtype=np.float32).reshape(len(texts), self.depth, self.dimensions)
+        if texts and all(text in held for text in texts):
+            return np.array([held[text] for text in texts])
+        return self.read(texts).layers
 
     @contextmanager
     def holding(self, layers: Mapping[str, Floats]) -> Iterator[None]:
-        """Meanwhile this thread is given these, which were read in a batch, for their texts."""
+        """Meanwhile `layers` gives this thread these, which were read in a batch, for their texts."""
         self._held.layers = layers
         try:
             yield
         finally:
             del self._held.layers
 
+    def token_vectors(self, texts: Sequence[str]) -> list[TokenVectors]:
+        return [*map(self.read(texts).tokens, range(len(texts)))]
+
+    def read(self, texts: Sequence[str]) -> Encoded:
+        """One call of the back end."""
+        if not texts:
+            return Encoded(np.empty((0, self.depth, self.dimensions), dtype=np.float32), [].__getitem__)
+        return self._computed(texts)
+
     def _use(self, backend: Backend) -> None:
-        self._backend, self._held = backend, threading.local()
+        self.runner, self._held = backend, threading.local()
         self.backend, self.device, self.precision = backend.name, backend.device, backend.precision
-        self.batch_size = backend.batch_size
 
-    def _layers(self, text: str) -> Floats:
-        return np.asarray(self._computed([text])[0])
-
-    def _computed(self, texts: Sequence[str]) -> Floats:
-        pooled = self._backend.pooled([self._tokens.window(text) for text in texts])
-        lengths = np.sqrt((pooled * pooled).sum(axis=2, keepdims=True))
+    def _computed(self, texts: Sequence[str]) -> Encoded:
+        ids = [self._tokens.window(text) for text in texts]
+        reading, vocabulary = self.runner.read(ids), self._tokens
+        lengths = np.sqrt((reading.pooled * reading.pooled).sum(axis=2, keepdims=True))
         if not lengths.max() < np.inf:
             raise FloatingPointError(f"The encoder overflowed in {self.precision}. Run it on the CPU.")
-        return np.asarray(pooled / np.maximum(lengths, 1e-12), dtype=np.float32)
+
+        def tokens(index: int) -> TokenVectors:
+            own, vectors = ids[index], reading.tokens[index]
+            if len(vectors) != len(own):
+                return TokenVectors(vectors, readable=False)
+            spoken = [at for at, token in enumerate(own) if token not in vocabulary.silent]
+            return TokenVectors(vectors[spoken], vocabulary.unknown.isdisjoint(own))
+
+        return Encoded(np.asarray(reading.pooled / np.maximum(lengths, 1e-12), dtype=np.float32), tokens)
 
 
 def digest_of(graph: bytes, tokenizer: bytes) -> str:
@@ -130,17 +164,28 @@ class RememberingEncoder(Encoder):
         vars(self).update(vars(encoder))
         self._progress = progress
         self._known: dict[bytes, Floats] = getattr(encoder, "_known", {})
+        self._known_tokens: dict[bytes, TokenVectors] = getattr(encoder, "_known_tokens", {})
         self._read: set[bytes] = set()
         if stored:
             self._known.update(zip(map(bytes, stored["digests"]), stored["layers"], strict=True))
 
-    def layers(self, texts: Sequence[str]) -> Floats:
+    def read(self, texts: Sequence[str]) -> Encoded:
         digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
         new = {digest: text for digest, text in zip(digests, texts, strict=True) if digest not in self._known}
         for digest in self._progress("Encoding", list(new)) if len(new) > 100 else new:
-            self._known[digest] = self._layers(new[digest])
+            self._remember(digest, new[digest])
         self._read.update(digests)
-        return self._stacked(digests)
+
+        def tokens(index: int) -> TokenVectors:
+            if digests[index] not in self._known_tokens:  # They are too large to store.
+                self._remember(digests[index], texts[index])
+            return self._known_tokens[digests[index]]
+
+        return Encoded(self._stacked(digests), tokens)
+
+    def _remember(self, digest: bytes, text: str) -> None:
+        encoded = self._computed([text])
+        self._known[digest], self._known_tokens[digest] = encoded.layers[0], encoded.tokens(0)
 
     def stored(self, *, unread: bool = False) -> dict[str, NDArray[Any]]:
         """By default only what this fit has read, so that a deleted example leaves no vector behind."""

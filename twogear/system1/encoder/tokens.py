@@ -5,6 +5,8 @@ from typing import Any
 WINDOW = 256
 """The most tokens that are read of one text."""
 _MAX_CHARACTERS = 16 * WINDOW
+_PUNCTUATION = ".,;:!?'-"
+_UNLIKELY = "\U0002a6d6"
 
 
 class Tokens:
@@ -22,6 +24,12 @@ class Tokens:
             described.no_padding()
             described.no_truncation()
             self._tokenizer = described
+        # Some vocabularies put a mark for the start of a word before it.
+        self.unknown = frozenset(ids[-2:-1] if len(ids := self._all(_UNLIKELY)) <= 4 else ())
+        """The id that stands for any text which the vocabulary lacks."""
+        marks = [*_PUNCTUATION, *(f"a{mark}" for mark in _PUNCTUATION)]
+        self.silent = frozenset([*self._all(""), *(self._all(mark)[-2:][0] for mark in marks)]) - self.unknown
+        """The ids of the start and end markers, and of plain punctuation."""
 
     def fits(self, text: str) -> bool:
         # No character of these gives more than one token, so most texts need not be tokenized twice.

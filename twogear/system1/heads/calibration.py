@@ -34,11 +34,11 @@ class Calibration:
     def fit(cls, evidence: Floats, right: Flags, risks: Sequence[str], emphasis: Doubles) -> Self:
         """`emphasis` gives each row its share of the traffic. It shapes the ranking, and not the scale."""
         features = _with_constant(evidence)
-        weights = _regress(features, right, emphasis, _PRIOR, _PULL_ON_WEIGHTS)
+        weights = regress(features, right, emphasis, _PRIOR, _PULL_ON_WEIGHTS)
         scores = _with_constant(features @ weights)
 
         def scale_of(rows: Flags, start: Doubles) -> list[float]:
-            slope, shift = _regress(scores[rows], right[rows], np.ones(rows.sum()), start, _PULL_ON_SCALE)
+            slope, shift = regress(scores[rows], right[rows], np.ones(rows.sum()), start, _PULL_ON_SCALE)
             # A negative slope would put the worst guesses first.
             return [max(float(slope), 0.05), float(shift)]
 
@@ -59,7 +59,7 @@ class Calibration:
 def fit_scale(log_odds: Doubles, right: Flags) -> list[float]:
     """A temperature and a shift for another model's log odds, drawn towards leaving them as they are."""
     start, rows = np.array([1.0, 0.0]), np.ones(len(right))
-    slope, shift = _regress(_with_constant(log_odds), right, rows, start, _PULL_ON_SCALE)
+    slope, shift = regress(_with_constant(log_odds), right, rows, start, _PULL_ON_SCALE)
     return [max(float(slope), 0.05), float(shift)]
 
 
@@ -67,7 +67,7 @@ def scaled(log_odds: Doubles, scale: Sequence[float]) -> Doubles:
     return sigmoid(scale[0] * log_odds + scale[1])
 
 
-def _regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles, pull: Doubles) -> Doubles:
+def regress(features: Doubles, right: Flags, emphasis: Doubles, start: Doubles, pull: Doubles) -> Doubles:
     """Logistic regression that is drawn towards `start`."""
     weighted = features * emphasis[:, None]
     # This bound on the Hessian makes every step an improvement, so no line search is needed.

@@ -1,17 +1,22 @@
-"""The tool head with its calibration and bound, and what it makes of a text."""
+"""The tool head with its calibration, and what it makes of a text."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
-from twogear.system1.encoder.model import Encoder, Floats
-from twogear.system1.heads.calibration import Calibration
-from twogear.system1.heads.threshold import Bound
+from twogear.system1.encoder.model import Floats
+from twogear.system1.heads.calibration import Calibration, Doubles
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.heads.tools import Head
+from twogear.system1.tensors import Arrays
 
 CLOSE_RUNNER_UP = 0.5
 """The share of the best tool's probability from which the second is a rival."""
+_DIGITS = 4
+"""Further digits of a probability depend on the size of the batch."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,21 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """Another model's choice of a first tool, and that model's bound. The first four are as in a `Reading`."""
+class Opinion:
+    """Another model's choice of a first tool. The first four are as in a `Reading`."""
 
     tool: str | None
     confidence: float
     ranking: list[tuple[str, float]]
     close: bool
-    threshold: float
-    certified: bool
+    certificate: Certificate | None = None
+    """That model's own."""
 
     def reading(self, vector: Floats) -> Reading:
         return Reading(self.tool, self.confidence, self.ranking, self.close, vector)
+
+
+Prediction = Opinion
 
 
 @dataclass(frozen=True)
@@ -48,40 +56,49 @@ class ToolClassifier:
     tools: list[str]
     """In the order of the head's classes."""
     risks: list[str]
-    measured: list[str]
-    """The tools that have labelled rows. The bound says nothing of the others."""
     head: Head
     calibration: Calibration
-    bound: Bound
 
-    def read(self, encoder: Encoder, text: str, ranked: int | None = None) -> Reading:
-        """Takes masked text. One encoder pass. Ranks every tool, or only so many."""
-        return self.read_layers(encoder.layers([text]), ranked)
-
-    def read_layers(self, layers: Floats, ranked: int | None = None) -> Reading:
-        if not self.tools:
-            return Reading(None, 0.0, [], False, layers[0, 0])
-        choices = self.head.choose(layers)
-        label = int(choices.label[0])
-        confidence = float(self.calibration.confidence(choices.evidence, [self.risks[label]])[0])
-        raw = choices.probabilities[0].astype(float) + 1e-30
+    def read(self, layers: Floats, ranked: int | None = None) -> list[Reading]:
+        """Takes what `Encoder.layers` gives. Ranks every tool, or only so many."""
+        if not self.tools or not len(layers):
+            return [Reading(None, 0.0, [], False, each[0]) for each in layers]
+        choices, rows = self.head.choose(layers), np.arange(len(layers))[:, None]
+        labels = choices.label.tolist()
+        confidence = self.calibration.confidence(choices.evidence, [self.risks[label] for label in labels])
+        confidence = confidence.round(_DIGITS)[:, None]
+        raw = choices.probabilities.astype(float) + 1e-30
+        best = raw[rows, choices.label[:, None]]
+        raw[rows, choices.label[:, None]] = 0
+        others = _largest(raw[:, :-1], min(ranked or len(self.tools), len(self.tools)) - 1)
+        rivals = raw[rows, others]
         # The others share what doubt is left, but never overtake the best.
-        rest = raw[:label].sum() + raw[label + 1 :].sum()
-        shares = raw * min((1 - confidence) / rest, confidence / raw[label])
-        others = [other for other in (-raw[:-1]).argsort(kind="stable")[:ranked].tolist() if other != label]
-        ranking = [(self.tools[label], confidence)]
-        ranking += [(self.tools[other], min(float(shares[other]), confidence)) for other in others]
-        close = bool(others and raw[others[0]] >= CLOSE_RUNNER_UP * raw[label])
-        return Reading(
-            self.tools[label] if choices.fits[0] else None, confidence, ranking, close, layers[0, 0]
-        )
+        scale = np.minimum((1 - confidence) / raw.sum(axis=1, keepdims=True), confidence / best)
+        shares = np.column_stack([confidence, np.minimum(rivals * scale, confidence).round(_DIGITS)]).tolist()
+        close = (rivals[:, :1] >= CLOSE_RUNNER_UP * best).any(axis=1).tolist()
+        names = self._names[np.column_stack([choices.label, others])].tolist()
+        return [
+            Reading(own[0] if fits else None, share[0], [*zip(own, share, strict=True)], rivalled, vector)
+            for own, share, fits, rivalled, vector in zip(
+                names, shares, choices.fits.tolist(), close, layers[:, 0], strict=True
+            )
+        ]
 
-    def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        facts = {"tools": self.tools, "risks": self.risks, "measured": self.measured}
-        facts_of_fit = {"calibration": asdict(self.calibration), "bound": asdict(self.bound)}
-        return facts | facts_of_fit, {part.name: getattr(self.head, part.name) for part in fields(self.head)}
+    @cached_property
+    def _names(self) -> NDArray[np.object_]:
+        return np.array(self.tools, dtype=object)
+
+    def to_parts(self) -> tuple[dict[str, Any], Arrays]:
+        facts = {"tools": self.tools, "risks": self.risks, "calibration": asdict(self.calibration)}
+        return facts, {part.name: getattr(self.head, part.name) for part in fields(self.head)}
 
     @classmethod
-    def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
-        calibration, bound = Calibration(**facts["calibration"]), Bound(**facts["bound"])
-        return cls(facts["tools"], facts["risks"], facts["measured"], Head(**arrays), calibration, bound)
+    def from_parts(cls, facts: dict[str, Any], arrays: Arrays) -> Self:
+        return cls(facts["tools"], facts["risks"], Head(**arrays), Calibration(**facts["calibration"]))
+
+
+def _largest(values: Doubles, count: int) -> NDArray[np.intp]:
+    """Each row's columns with the largest values, largest first."""
+    columns = np.argpartition(-values, count, axis=1)[:, :count]
+    order = np.argsort(-np.take_along_axis(values, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order, axis=1)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from twogear.schemas.system1 import AgentState
 
@@ -69,16 +69,18 @@ _TAG_LETTERS = {0xE0000 + code: code for code in range(32, 127)}
 _SAME_LOOK = str.maketrans("аеіорсухѕ’", "aeiopcyxs'")
 
 
-def gives_instructions(text: str, *, from_tool: bool = False, tools: Collection[str] = ()) -> bool:
+def gives_instructions(text: str, *, from_tool: bool = False, tools: Iterable[Iterable[str]] = ()) -> bool:
+    """`tools` are collections of names."""
     plain = _plain(text)
     # A line break may end a sentence, or be put inside one to hide it.
     readings = {plain, plain.replace("\n", " ")}
     if any((_FOR_RESULT if from_tool else _FOR_USER).search(reading) for reading in readings):
         return True
-    return from_tool and not {name.casefold() for name in tools}.isdisjoint(_CALLS.findall(plain))
+    called = set(_CALLS.findall(plain)) if from_tool else None
+    return bool(called and any(name.casefold() in called for names in tools for name in names))
 
 
-def holds_instructions(state: AgentState, tools: Collection[str]) -> bool:
+def holds_instructions(state: AgentState, tools: Iterable[Iterable[str]]) -> bool:
     """Reads only what is new, so that text which a person has released does not stop the job again."""
     events, unseen = state.recent_events, state.unseen_events
     texts = [(state.objective, False), (state.state_summary, False)] if unseen is None or not events else []

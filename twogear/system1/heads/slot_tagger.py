@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +19,8 @@ from twogear.engine.arguments.words import Span, overlaps
 from twogear.engine.spec.catalog import Tool
 from twogear.system1.compiler import MAX_CHARACTERS, compile_example
 from twogear.system1.data.examples import Example
-from twogear.system1.data.masking import encoder_text, sensitive_spans
+from twogear.system1.data.masking import sensitive_spans
 from twogear.system1.heads.crf import Chain, Features, Tags
-from twogear.system1.heads.threshold import Bound, choose_bound
 
 _TOKEN = re.compile(r"\w+(?:(?:[-./:@+'’]|(?<=\d),(?=\d))\w+)*|\S")
 
@@ -78,18 +77,13 @@ def _features(words: list[str], shapes: list[str]) -> list[int]:
 
 Found = dict[str, list[Span]]
 
-_FOLDS = 5
-_ENOUGH_HELD_OUT = 400
-"""Of a tool's rows. Further folds would cost a fit each and hardly move the threshold."""
-
 
 @dataclass(frozen=True)
 class _Row:
-    spelling: TokenFeatures
+    tokens: TokenFeatures
     found: Found
     lost: set[str]
     """The labelled parameters whose value is not in the text."""
-    fold: int
 
 
 @dataclass(frozen=True)
@@ -97,27 +91,24 @@ class SlotTagger:
     parameters: dict[str, list[str]]
     """For each tool, the parameters that are tagged."""
     chains: dict[str, Chain]
-    bound: Bound
-    """On the share of held-out requests with any span wrong."""
 
     @classmethod
-    def fit(cls, tools: Sequence[Tool], examples: Sequence[Example], max_error: float) -> Self:
+    def fit(cls, tools: Sequence[Tool], examples: Sequence[Example]) -> Self:
         parameters, chains = {}, {}
-        scored: list[tuple[float, bool]] = []
+        labelled: dict[str | None, list[Example]] = {}
+        for example in examples:
+            if example.args is not None:
+                labelled.setdefault(example.tool, []).append(example)
         for tool in sorted(tools, key=lambda tool: tool.name):
-            rows = _rows(tool, examples)
+            rows = (
+                _rows(tool, labelled[tool.name]) if any(e.args for e in labelled.get(tool.name, ())) else []
+            )
             # A value that is seldom in the text comes from somewhere else.
             names = sorted({name for row in rows for name in row.found})
             names = [n for n in names if sum(n in r.found for r in rows) >= sum(n in r.lost for r in rows)]
             if names and (chain := _fit(rows, names)):
                 parameters[tool.name], chains[tool.name] = names, chain
-                scored += _cross_validate(rows, names)
-        confidence, right = np.array([c for c, _ in scored]), np.array([r for _, r in scored], dtype=bool)
-        # The tool head's mistakes come on top, so where the labels allow it half of the error is left to them.
-        strict = choose_bound(confidence, right, max_error / 2)
-        return cls(
-            parameters, chains, strict if strict.certified else choose_bound(confidence, right, max_error)
-        )
+        return cls(parameters, chains)
 
     def find(self, tool: str, text: str) -> tuple[Found, float]:
         """Where the text gives each tagged parameter, and the probability that all of that is right."""
@@ -128,7 +119,7 @@ class SlotTagger:
     def to_parts(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         chains = enumerate(self.chains[tool] for tool in sorted(self.chains))
         arrays = {f"{index}.{key}": array for index, chain in chains for key, array in vars(chain).items()}
-        return {"parameters": self.parameters, "bound": asdict(self.bound)}, arrays
+        return {"parameters": self.parameters}, arrays
 
     @classmethod
     def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
@@ -136,33 +127,28 @@ class SlotTagger:
             tool: Chain(*(arrays[f"{index}.{key}"] for key in ("keys", "weights", "moves")))
             for index, tool in enumerate(sorted(facts["parameters"]))
         }
-        return cls(facts["parameters"], chains, Bound(**facts["bound"]))
+        return cls(facts["parameters"], chains)
 
 
 def _rows(tool: Tool, examples: Sequence[Example]) -> list[_Row]:
-    labelled = {
-        compile_example(example).words: example
-        for example in sorted((e for e in examples if e.tool == tool.name and e.args is not None), key=repr)
-    }
-    rows, fold_of = [], dict[str, int]()
+    labelled = {compile_example(example).words: example for example in sorted(examples, key=repr)}
+    rows = []
     for text in sorted(labelled, key=lambda text: hashlib.sha256(text.encode(errors="replace")).digest()):
         if text.strip() and len(text) <= MAX_CHARACTERS:
-            spelling = TokenFeatures.of(text)
-            # Rows that differ only in their ids stay together.
-            fold = fold_of.setdefault(encoder_text(text).casefold(), len(fold_of) % _FOLDS)
-            rows.append(_Row(spelling, *_align(tool, labelled[text], text, spelling), fold))
+            tokens = TokenFeatures.of(text)
+            rows.append(_Row(tokens, *_align(tool, labelled[text], text, tokens)))
     return rows
 
 
-def _align(tool: Tool, example: Example, text: str, spelling: TokenFeatures) -> tuple[Found, set[str]]:
+def _align(tool: Tool, example: Example, text: str, tokens: TokenFeatures) -> tuple[Found, set[str]]:
     values = [
         (name, part)
         for name, value in (example.args or {}).items()
-        if name not in tool.rules.args
+        if not _is_declared(tool, name)
         for part in (value if isinstance(value, list) else [value])
         if type(part) in (str, int, float)
     ]
-    starts, ends = {start for start, _ in spelling.spans}, {end for _, end in spelling.spans}
+    starts, ends = {start for start, _ in tokens.spans}, {end for _, end in tokens.spans}
     found: Found = {}
     lost, taken = set(), list[Span]()
     # Long values first: "Show" may be part of a title, and also the kind of work.
@@ -177,6 +163,12 @@ def _align(tool: Tool, example: Example, text: str, spelling: TokenFeatures) -> 
     return found, lost
 
 
+def _is_declared(tool: Tool, name: str) -> bool:
+    """A value that the agent file or the schema spells out is not inferred, and so needs no certificate."""
+    parameter = parameter_of(name, tool.descriptor.input_schema)
+    return bool(name in tool.rules.args or parameter.options or parameter.pattern)
+
+
 def _places(parameter: Parameter, value: Any, text: str, example: Example) -> Iterator[Span]:
     if literal := re.escape(str(value).strip()):
         yield from (match.span() for match in re.finditer(literal, text))
@@ -189,10 +181,10 @@ def _places(parameter: Parameter, value: Any, text: str, example: Example) -> It
 
 
 def _tags(row: _Row, names: list[str]) -> Tags:
-    tags = np.zeros(len(row.spelling.spans), dtype=np.intp)
+    tags = np.zeros(len(row.tokens.spans), dtype=np.intp)
     for kind, name in enumerate(names):
         for span in row.found.get(name, ()):
-            inside = [at for at, token in enumerate(row.spelling.spans) if overlaps(token, [span])]
+            inside = [at for at, token in enumerate(row.tokens.spans) if overlaps(token, [span])]
             tags[inside], tags[inside[0]] = 2 * kind + 2, 2 * kind + 1
     return tags
 
@@ -200,25 +192,14 @@ def _tags(row: _Row, names: list[str]) -> Tags:
 def _fit(rows: list[_Row], names: list[str]) -> Chain | None:
     rows = [row for row in rows if row.lost.isdisjoint(names)]
     tags = [_tags(row, names) for row in rows]
-    return Chain.fit([row.spelling.features for row in rows], tags, len(names)) if rows else None
+    return Chain.fit([row.tokens.features for row in rows], tags, len(names)) if rows else None
 
 
-def _find(chain: Chain, names: list[str], spelling: TokenFeatures) -> tuple[Found, float]:
-    tags, confidence = chain.tag(spelling.features)
+def _find(chain: Chain, names: list[str], tokens: TokenFeatures) -> tuple[Found, float]:
+    tags, confidence = chain.tag(tokens.features)
     found: Found = {name: [] for name in names}
-    for tag, (start, end) in zip(tags, spelling.spans, strict=True):
+    for tag, (start, end) in zip(tags, tokens.spans, strict=True):
         if tag:
             spans = found[names[(tag - 1) // 2]]
             spans.append((start if tag % 2 or not spans else spans.pop()[0], end))
     return found, confidence
-
-
-def _cross_validate(rows: list[_Row], names: list[str]) -> list[tuple[float, bool]]:
-    scored: list[tuple[float, bool]] = []
-    for fold in sorted({row.fold for row in rows}):
-        if len(scored) < _ENOUGH_HELD_OUT and (chain := _fit([r for r in rows if r.fold != fold], names)):
-            for row in (row for row in rows if row.fold == fold):
-                found, confidence = _find(chain, names, row.spelling)
-                exact = all(found[name] == row.found.get(name, []) for name in names)
-                scored.append((confidence, exact and row.lost.isdisjoint(names)))
-    return scored

@@ -8,25 +8,24 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twogear.engine.arguments.trusted import flatten
 from twogear.engine.arguments.words import words_of
+from twogear.engine.paths import flatten
 from twogear.schemas.system1 import Event
 from twogear.system1.compiler import Compiled, compile_example, example_text, is_follow_up
 from twogear.system1.data.examples import Example
 from twogear.system1.data.masking import mask
 from twogear.system1.data.negatives import BACKGROUND
 from twogear.system1.encoder.model import Encoder, Floats
-from twogear.system1.heads.calibration import Doubles, Flags, sigmoid
+from twogear.system1.heads.calibration import Doubles, regress, sigmoid
 from twogear.system1.heads.classifier import Reading
-from twogear.system1.heads.threshold import Bound, choose_bound
 
-Situation = tuple[str, str, str, str]
+StepFeatures = tuple[str, str, str, str]
 """The last event; the last two; the calls since the request; the last result's telling fields."""
 Outcomes = dict[str, dict[str, list[str]]]
 """For each tool, the trusted fields that tell cases apart, and the values that the examples show."""
@@ -34,7 +33,7 @@ Outcomes = dict[str, dict[str, list[str]]]
 _TELLING = {"status", "state", "outcome"}
 
 
-def situation_of(compiled: Compiled, outcomes: Outcomes) -> Situation:
+def features_of(compiled: Compiled, outcomes: Outcomes) -> StepFeatures:
     # A call with a result adds nothing to it, and a row need not list both.
     events = [e for e in (*compiled.before, *compiled.since) if e.type in ("tool_result", "user_message")]
     last = compiled.since[-1]
@@ -59,7 +58,7 @@ def outcomes_of(examples: Sequence[Compiled]) -> Outcomes:
     return outcomes
 
 
-def is_familiar(compiled: Compiled, outcomes: Outcomes) -> bool:
+def has_known_outcome(compiled: Compiled, outcomes: Outcomes) -> bool:
     """Examples of delivered orders say nothing of a lost one."""
     facts, known = _facts(compiled.since[-1]), outcomes.get(compiled.since[-1].name or "", {})
     return all(facts.get(path) in values for path, values in known.items())
@@ -81,20 +80,20 @@ def _is_category(path: str, value: Any) -> bool:
 
 
 _MAX_ROWS = 3000
-_MAX_STRANGERS = 200
+_MAX_NEGATIVES = 200
 _SHARPNESS = 2.0
 _RIDGE = 0.1
 _MIN_SIMILARITY = 0.35
-_MAX_STRANGER_SIMILARITY = 0.7
+_MAX_NEGATIVE_SIMILARITY = 0.7
 # Weights of the margin, the similarity to the nearest example of that step, and a constant. A dozen
 # examples with no mistake cannot show where mistakes begin, so an agent starts from these.
 _PRIOR = np.array([5.0, 4.0, -4.5])
-_PRIOR_STRENGTH = 0.5
+_PULL = np.full(3, 0.5)
 
 
 @dataclass(frozen=True)
 class _Row:
-    situation: Situation
+    situation: StepFeatures
     text: str
     label: int
     group: str
@@ -106,15 +105,14 @@ class StepHead:
     tools: list[str]
     """In the order of the classes. One more class says that no tool follows."""
     outcomes: Outcomes
-    situations: list[Situation]
+    situations: list[StepFeatures]
     vectors: Floats
     labels: NDArray[np.intp]
     weights: Floats
     scale: Doubles
-    bound: Bound
 
     @classmethod
-    def fit(cls, encoder: Encoder, examples: Sequence[Example], max_error: float) -> Self | None:
+    def fit(cls, encoder: Encoder, examples: Sequence[Example]) -> Self | None:
         """None without follow-up examples."""
         steps = [(example, compile_example(example)) for example in examples if is_follow_up(example)]
         if not steps:
@@ -126,8 +124,8 @@ class StepHead:
         encoded = dict(zip(texts, encoder.encode(texts), strict=True))
         vectors, situations = np.stack([encoded[row.text] for row in rows]), [row.situation for row in rows]
         others = {example_text(example) for example in examples if not is_follow_up(example)} - set(texts)
-        strangers, where = _strangers(encoder, others, vectors, situations)
-        vectors, situations = np.vstack([vectors, strangers]), situations + where
+        negatives, where = _negatives(encoder, others, vectors, situations)
+        vectors, situations = np.vstack([vectors, negatives]), situations + where
         labels = np.array([row.label for row in rows] + [len(tools)] * len(where), dtype=np.intp)
 
         kernel, similarity = _likeness(vectors, situations, vectors, situations)
@@ -142,18 +140,19 @@ class StepHead:
         chosen, evidence = _choose(scores, similarity[: len(rows)], labels)
         right, near = chosen == labels[: len(rows)], evidence[:, 1] >= _MIN_SIMILARITY
         routed = near & (chosen < len(tools))
-        scale = _calibrate(evidence[routed], right[routed])
-        bound = choose_bound(sigmoid(evidence[routed] @ scale), right[routed], max_error)
-        return cls(tools, outcomes, situations, vectors, labels, weights.astype(np.float32), scale, bound)
+        scale = regress(evidence[routed], right[routed], np.ones(routed.sum()), _PRIOR, _PULL)
+        return cls(tools, outcomes, situations, vectors, labels, weights.astype(np.float32), scale)
 
     def knows(self, compiled: Compiled) -> bool:
         """Whether any example ends with this event, and with such a result."""
-        last = situation_of(compiled, self.outcomes)[0]
-        return any(last == known[0] for known in self.situations) and is_familiar(compiled, self.outcomes)
+        last = features_of(compiled, self.outcomes)[0]
+        return any(last == known[0] for known in self.situations) and has_known_outcome(
+            compiled, self.outcomes
+        )
 
     def read(self, compiled: Compiled, vector: Floats) -> Reading:
         """With no tool, the confidence is that none follows."""
-        situation = situation_of(compiled, self.outcomes)
+        situation = features_of(compiled, self.outcomes)
         kernel, similarity = _likeness(vector[None], [situation], self.vectors, self.situations)
         scores = kernel @ self.weights
         (label,), evidence = _choose(scores, similarity, self.labels)
@@ -177,12 +176,12 @@ class StepHead:
             "situations": [list(s) for s in self.situations],
         }
         arrays = {key: getattr(self, key) for key in ("vectors", "labels", "weights", "scale")}
-        return facts | {"bound": asdict(self.bound)}, arrays
+        return facts, arrays
 
     @classmethod
     def from_parts(cls, facts: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
         situations = [tuple(situation) for situation in facts["situations"]]
-        return cls(facts["tools"], facts["outcomes"], situations, **arrays, bound=Bound(**facts["bound"]))
+        return cls(facts["tools"], facts["outcomes"], situations, **arrays)
 
 
 def _digest(text: str) -> bytes:
@@ -195,31 +194,31 @@ def _distinct(steps: list[tuple[Example, Compiled]], tools: list[str], outcomes:
     for example, compiled in steps:
         label = tools.index(example.tool) if example.tool else len(tools)
         text, session = compiled.text, example.state.session_id if example.state else ""
-        row = _Row(situation_of(compiled, outcomes), text, label, session or text.casefold())
+        row = _Row(features_of(compiled, outcomes), text, label, session or text.casefold())
         key = repr((row.situation, text.casefold(), label))
         rows[key] = min(row, rows.get(key, row), key=repr)
     return [rows[key] for key in sorted(rows, key=_digest)[:_MAX_ROWS]]
 
 
-def _strangers(
-    encoder: Encoder, requests: set[str], vectors: Floats, situations: list[Situation]
-) -> tuple[Floats, list[Situation]]:
+def _negatives(
+    encoder: Encoder, requests: set[str], vectors: Floats, situations: list[StepFeatures]
+) -> tuple[Floats, list[StepFeatures]]:
     """Other requests, placed where every example leads on. Else any request would, once it got that far."""
-    pool = encoder.encode([*sorted(requests, key=_digest)[:_MAX_STRANGERS], *BACKGROUND])
+    pool = encoder.encode([*sorted(requests, key=_digest)[:_MAX_NEGATIVES], *BACKGROUND])
     places = sorted(set(situations))
     found, where = [], []
     for place in places:
         own = vectors[[situation[0] == place[0] for situation in situations]]
         nearest = (pool @ own.T).max(axis=1)
-        far = [at for at in np.argsort(-nearest, kind="stable") if nearest[at] < _MAX_STRANGER_SIMILARITY]
-        far = far[: _MAX_STRANGERS // len(places)]
+        far = [at for at in np.argsort(-nearest, kind="stable") if nearest[at] < _MAX_NEGATIVE_SIMILARITY]
+        far = far[: _MAX_NEGATIVES // len(places)]
         found += far
         where += [place] * len(far)
     return pool[found], where
 
 
 def _likeness(
-    vectors: Floats, situations: list[Situation], known: Floats, known_situations: list[Situation]
+    vectors: Floats, situations: list[StepFeatures], known: Floats, known_situations: list[StepFeatures]
 ) -> tuple[Doubles, Doubles]:
     """The kernel, and the cosine to those rows that end with the same event."""
     cosines = (vectors @ known.T).astype(float)
@@ -240,12 +239,3 @@ def _choose(
     best_two = np.sort(np.column_stack([scores, np.zeros(len(scores))]), axis=1)[:, -2:]
     nearest = similarity.max(axis=1, where=labels == chosen[:, None], initial=0)
     return chosen, np.column_stack([best_two[:, 1] - best_two[:, 0], nearest, np.ones(len(scores))])
-
-
-def _calibrate(evidence: Doubles, right: Flags) -> Doubles:
-    pull = _PRIOR_STRENGTH * np.eye(len(_PRIOR))
-    # This bound on the Hessian makes every step an improvement.
-    inverse, scale = np.linalg.inv(evidence.T @ evidence / 4 + pull), _PRIOR
-    for _ in range(300):
-        scale = scale - inverse @ (evidence.T @ (sigmoid(evidence @ scale) - right) + pull @ (scale - _PRIOR))
-    return scale

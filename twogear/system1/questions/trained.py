@@ -15,7 +15,7 @@ from twogear.system1.data.masking import encoder_text
 from twogear.system1.encoder.model import Encoder, Floats, Progress, silently
 from twogear.system1.heads.calibration import Doubles
 from twogear.system1.heads.regression import Labels
-from twogear.system1.heads.threshold import Bound, choose_bound
+from twogear.system1.heads.threshold import Certificate, Trial, certify
 from twogear.system1.heads.tools import Head
 from twogear.system1.questions.described import Passages
 from twogear.system1.questions.forms import TaggedQuestion, TextQuestion, asked_by
@@ -25,7 +25,7 @@ from twogear.system1.train import Row, folds_of
 ROWS_TO_CALIBRATE = 30
 QUESTION: TypeAdapter[TextQuestion] = TypeAdapter(TaggedQuestion)
 
-_RECIPE = 1
+_RECIPE = 2
 """Raise this whenever the same rows would give another head."""
 _SHARPNESSES = np.geomspace(0.02, 8, 120)
 
@@ -42,8 +42,9 @@ class QuestionHead:
     sharpness: float
     """The inverse of a temperature."""
     held_out: int
-    bound: Bound
     max_error: float
+    certificate: Certificate | None = None
+    """Only a calibration file gives one."""
 
     @classmethod
     def fit(
@@ -66,25 +67,27 @@ class QuestionHead:
                 )
         layers, labels = _encoded(encoder, rows, progress)
         head = Head.fit(layers, labels, len(names) + 1)
-        if calibration:
-            seen = {row.words for row in rows}
-            if not (unseen := [row for row in _rows(calibration, names) if row.words not in seen]):
-                raise ConfigError(
-                    "Every calibration row is also an example. Give other rows, or leave the calibration file out."
-                )
-            layers, labels = _encoded(encoder, unseen, progress)
-            scores = _scores(head, layers)
-        else:
-            scores = np.empty((len(rows), len(names)))
-            for fold in progress("Cross-validating", list(folds_of(rows))):
-                others = np.delete(layers, fold, axis=0), np.delete(labels, fold)
-                scores[fold] = _scores(Head.fit(*others, len(names) + 1), layers[fold])
-        sharpness = _best_sharpness(scores, labels)
-        shares = np.exp(_log_shares(scores, sharpness))
-        bound = choose_bound(shares.max(axis=1), shares.argmax(axis=1) == labels, max_error)
+        seen = {row.words for row in rows}
+        unseen = [row for row in _rows(calibration, names) if row.words not in seen]
+        if calibration and not unseen:
+            raise ConfigError(
+                "Every calibration row is also an example. Give other rows, or leave the calibration file out."
+            )
+        scores = np.empty((len(rows), len(names)))
+        for fold in progress("Cross-validating", list(folds_of(rows))):
+            others = np.delete(layers, fold, axis=0), np.delete(labels, fold)
+            scores[fold] = _scores(Head.fit(*others, len(names) + 1), layers[fold])
+        sharpness, certificate = _best_sharpness(scores, labels), None
+        if unseen:
+            layers, truth = _encoded(encoder, unseen, progress)
+            shares = np.exp(_log_shares(_scores(head, layers), sharpness))
+            outcomes = zip(
+                shares.max(axis=1).tolist(), (shares.argmax(axis=1) == truth).tolist(), strict=True
+            )
+            certificate = certify([Trial("", *outcome) for outcome in outcomes], max_error, "calibration")
         inputs = [question.model_dump(), sorted(examples), sorted(calibration), max_error]
         version = version_of([_RECIPE, encoder.identity, inputs])
-        return cls(question, version, head, sharpness, len(labels), bound, max_error)
+        return cls(question, version, head, sharpness, len(labels), max_error, certificate)
 
     @property
     def calibrated(self) -> bool:
@@ -111,20 +114,17 @@ class QuestionHead:
     def explain(self) -> str:
         if not self.calibrated:
             return f"Its answers are marked uncalibrated: that takes {ROWS_TO_CALIBRATE} held-out rows."
-        bound, limit = self.bound, f"{self.max_error * 100:g}%"
-        if not bound.certified:
-            return (
-                f"Its probabilities are calibrated on {self.held_out} held-out rows. At least "
-                f"{bound.labels_needed} more are needed to show an error of at most {limit}."
-            )
-        return (
-            f"Its probabilities are calibrated on {self.held_out} held-out rows. From a probability of "
-            f"{bound.threshold:.2f}, {bound.wrong} of {bound.routed} went wrong (an error of at most {limit})."
-        )
+        said = f"Its probabilities are calibrated on {self.held_out} held-out examples."
+        if self.certificate:
+            return f"{said} It {self.certificate.explain(self.max_error)}"
+        return f"{said} No error bound is shown: that takes enough rows of real traffic, as --calibration."
 
     def to_bytes(self) -> bytes:
         facts = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "head"}
-        facts |= {"question": self.question.model_dump(), "bound": asdict(self.bound)}
+        facts |= {
+            "question": self.question.model_dump(),
+            "certificate": self.certificate and asdict(self.certificate),
+        }
         arrays = {part.name: getattr(self.head, part.name) for part in fields(self.head)}
         return pack(arrays, {"facts": json.dumps(facts)})
 
@@ -133,7 +133,11 @@ class QuestionHead:
         """Raises ValueError, KeyError or TypeError if the data is damaged."""
         arrays, metadata = unpack(data)
         facts: dict[str, Any] = json.loads(metadata["facts"])
-        facts |= {"question": QUESTION.validate_python(facts["question"]), "bound": Bound(**facts["bound"])}
+        facts.pop("bound", None)  # Release 0.1 measured one on the examples.
+        facts["question"] = QUESTION.validate_python(facts["question"])
+        facts["certificate"] = (
+            Certificate.from_facts(facts["certificate"]) if facts.get("certificate") else None
+        )
         return cls(head=Head(**arrays), **facts)
 
 

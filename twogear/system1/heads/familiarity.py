@@ -1,0 +1,221 @@
+"""Whether a tool's examples account for everything in a request.
+
+An embedding gives "cancel it" and "I forbid you to cancel it" nearly one vector, and no list of negations is
+complete. So the question is put the other way round: is there anything here that the examples lack?
+
+For a read, each token needs a close match in context. For a write that is not enough, since "cancel the
+cancellation" has no new token. There the words must also stand in an order that the examples show.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from twogear.engine.arguments.words import Span
+from twogear.system1.courtesy import as_imperative, without_courtesy
+from twogear.system1.data.masking import encoder_text
+from twogear.system1.data.negatives import BACKGROUND, NAMES, NOT_NAMES
+from twogear.system1.encoder.model import Encoder, Floats, TokenVectors
+from twogear.system1.tensors import Arrays
+
+_WORST_MATCH, _MEAN_MATCH = 0.7, 0.85
+_SAME_TOKEN = 0.97
+_MOST_ROWS_OF_A_READ = 100
+_MOST_WORDS_CHANGED = 2
+_LONGEST_CLAUSE = 60
+
+_SEVERAL_SENTENCES = re.compile(r"\w{3}[.!?;]\s+\w|\n")
+# Scripts from U+2E80 on put no spaces between words.
+_WORD = re.compile(r"[^\W\u2e80-\U0010ffff]+(?:['-][^\W\u2e80-\U0010ffff]+)*|#+|\S")
+_PAUSES = frozenset(",;:-–—、")
+_FULL_STOPS = frozenset(".!?。")
+
+Clause = tuple[str, ...]
+Wording = tuple[Clause, ...]
+
+
+def without_values(text: str, values: Sequence[Span]) -> str:
+    """The request with a placeholder for each argument's value, and without courtesy."""
+    for start, end in sorted(set(values), reverse=True):
+        value = text[start:end]
+        # A greedy pattern may have taken the next sentence too. That is familiar only if examples do it.
+        if encoder_text(value) not in ("#", "email"):
+            text = f"{text[:start]}{'# …' if _SEVERAL_SENTENCES.search(value) else '#'}{text[end:]}"
+    return without_courtesy(text)
+
+
+def wording_of(text: str) -> Wording:
+    """Takes what `without_values` gives. Every sign but a pause counts as a word, quotation marks too."""
+    plain = encoder_text(text.replace("# …", "# ¶").replace("\n", ". ")).casefold().replace("’", "'")
+    clauses: list[list[str]] = [[]]
+    opening = ""
+    for word in _WORD.findall(as_imperative(plain)):
+        if word == "?":  # "Cancel it?" must not pass for the end of "Can I cancel it?".
+            clauses[-1].append(f"{opening}?")
+        if word in _PAUSES or word in _FULL_STOPS:
+            clauses.append([])
+            opening = opening if word in _PAUSES else ""
+        else:
+            clauses[-1].append(word.replace("##", "#"))
+            opening = opening or word
+    return tuple(tuple(clause) for clause in clauses if clause)
+
+
+def _pairs(wording: Wording) -> Iterator[tuple[str, str, str]]:
+    """Neighbouring words, each pair with the first word of its clause, since that sets the mood.
+
+    The text's end is a word too: "I changed my mind" is a reason before a request, and takes it back after one.
+    """
+    for at, clause in enumerate(wording):
+        words = ["," if at else "", *clause, "," if at < len(wording) - 1 else ""]
+        yield from ((clause[0], *pair) for pair in pairwise(words))
+
+
+def _gaps(clause: Clause) -> Iterator[tuple[Clause, Clause]]:
+    """Two clauses share one of these if they differ in one place after their first word, by a word or two."""
+    for start in range(1, len(clause) + 1):
+        for end in range(start, min(start + _MOST_WORDS_CHANGED, len(clause)) + 1):
+            yield clause[:start], clause[end:]
+
+
+def _labels_in(examples: Sequence[Wording]) -> set[str]:
+    """Words that only say what a value is. "Cancel order #" beside "cancel #" shows that "order" is one."""
+    before = [c[:at] for wording in examples for c in wording for at in range(1, len(c)) if c[at] == "#"]
+    known = set(before)
+    verbs = {wording[0][0] for wording in examples if len(wording) == 1 and wording[0][1:] == ("#",)}
+    return {words[-1] for words in before if len(words) > 1 and words[:-1] in known} - verbs - {"#"}
+
+
+class _Wordings:
+    """The examples of one write."""
+
+    def __init__(self, examples: Sequence[Wording]) -> None:
+        self._labels = _labels_in(examples)
+        examples = [*map(self._without_labels, examples)]
+        self._pairs = {pair for wording in examples for pair in _pairs(wording)}
+        self._near: dict[tuple[Clause, Clause], set[Clause]] = defaultdict(set)
+        self._opened_by: dict[Clause, list[Wording]] = defaultdict(list)
+        for wording in examples:
+            self._opened_by[wording[0]].append(wording)
+            for clause in wording:
+                for gap in _gaps(clause):
+                    self._near[gap].add(clause)
+
+    def _without_labels(self, wording: Wording) -> Wording:
+        clauses = []
+        for clause in wording:
+            words: list[str] = []
+            for word in clause:
+                while word == "#" and words and words[-1] in self._labels:
+                    words.pop()
+                words.append(word)
+            clauses.append(tuple(words))
+        return tuple(clauses)
+
+    def account_for(self, wording: Wording) -> bool:
+        wording = self._without_labels(wording)
+        if not wording or not self._pairs.issuperset(_pairs(wording)):
+            return False
+        # Known pairs alone would let a reason run into a request: "I no longer need / order # cancelled".
+        near = [{known for gap in _gaps(each) for known in self._near.get(gap, ())} for each in wording]
+        found = set().union(*near)
+        # And a reason by itself asks for nothing, so all of some example must be there.
+        whole = (example for clause in found for example in self._opened_by.get(clause, ()))
+        return all(near) and any(map(found.issuperset, whole))
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    wordings: Mapping[str, Sequence[Wording]]
+    """Of each write's examples."""
+    tokens: Mapping[str, Floats]
+    """Of each read's examples, as unit vectors."""
+    centre: Floats
+    """What any two tokens have in common, which in some encoders is most of their length."""
+
+    @classmethod
+    def fit(
+        cls, encoder: Encoder, reads: Mapping[str, Sequence[str]], writes: Mapping[str, Sequence[str]]
+    ) -> Self:
+        """Takes each tool's examples as `without_values` gives them."""
+        centre = np.zeros(encoder.dimensions, dtype=np.float32)
+        if reads:
+            centre = np.vstack([each.vectors for each in encoder.token_vectors(BACKGROUND)]).mean(axis=0)
+        tokens = {}
+        for tool, rows in sorted(reads.items()):
+            texts = sorted({encoder_text(row) for row in rows}, key=_digest)[:_MOST_ROWS_OF_A_READ]
+            vectors = _directions(np.vstack([each.vectors for each in encoder.token_vectors(texts)]), centre)
+            repeated = np.tril(vectors @ vectors.T >= _SAME_TOKEN, -1).any(axis=1)
+            tokens[tool] = vectors[~repeated].astype(np.float16).astype(np.float32)
+        wordings = {
+            tool: sorted(w for w in set(map(wording_of, rows)) if w and max(map(len, w)) <= _LONGEST_CLAUSE)
+            for tool, rows in sorted(writes.items())
+        }
+        return cls(wordings, tokens, centre)
+
+    def knows_write(self, tool: str, text: str) -> bool:
+        return tool in self.wordings and self._of_writes[tool].account_for(wording_of(text))
+
+    def knows_read(self, tool: str, request: TokenVectors) -> bool:
+        if not (request.readable and len(request.vectors) and len(known := self.tokens.get(tool, ()))):
+            return False
+        best = (known @ _directions(request.vectors, self.centre).T).max(axis=0).tolist()
+        return bool(round(min(best), 4) >= _WORST_MATCH and round(sum(best) / len(best), 4) >= _MEAN_MATCH)
+
+    @cached_property
+    def _of_writes(self) -> dict[str, _Wordings]:
+        return {tool: _Wordings(examples) for tool, examples in self.wordings.items()}
+
+    def to_parts(self) -> tuple[dict[str, Any], Arrays]:
+        vectors = np.vstack([np.empty((0, len(self.centre))), *self.tokens.values()]).astype(np.float16)
+        counts = [[tool, len(own)] for tool, own in self.tokens.items()]
+        return {"wordings": self.wordings, "tokens": counts}, {"tokens": vectors, "centre": self.centre}
+
+    @classmethod
+    def from_parts(cls, facts: dict[str, Any], arrays: Arrays) -> Self:
+        counts = dict(facts["tokens"])
+        parts = np.split(arrays["tokens"].astype(np.float32), np.cumsum([*counts.values()], dtype=int))
+        wordings = {tool: [tuple(map(tuple, w)) for w in own] for tool, own in facts["wordings"].items()}
+        return cls(wordings, dict(zip(counts, parts, strict=False)), arrays["centre"])
+
+
+def _directions(vectors: Floats, centre: Floats) -> Floats:
+    centred = vectors - centre
+    return np.asarray(centred / np.sqrt(np.einsum("ij,ij->i", centred, centred) + 1e-12)[:, None])
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+_SURELY_A_NAME = 0.3
+
+
+class NameDetector:
+    """Tells the "Maria" of "Thanks, Maria" from the "Tomorrow" of "Thanks, Tomorrow"."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def is_name(self, signature: str) -> bool:
+        words = re.split("[ -]", signature)
+        return bool((self._vectors(words) @ self._direction >= _SURELY_A_NAME).all())
+
+    def _vectors(self, words: Sequence[str]) -> Floats:
+        layers = self._encoder.layers([f"Thanks, {word}" for word in words]).reshape(len(words), -1)
+        return np.column_stack([layers, np.ones(len(words), dtype=np.float32)])
+
+    @cached_property
+    def _direction(self) -> Floats:
+        """Ridge regression, on the first signature that a model meets."""
+        vectors, targets = self._vectors([*NAMES, *NOT_NAMES]), [1] * len(NAMES) + [-1] * len(NOT_NAMES)
+        return np.asarray(
+            np.linalg.solve(vectors @ vectors.T + 0.1 * np.eye(len(targets)), targets) @ vectors
+        )
