@@ -25,6 +25,10 @@ class System1Spec(Spec):
     examples: str | None = None
     calibration: str | None = None
     """Labelled rows drawn at random from real traffic. They can certify a model, and never train one."""
+    columns: dict[str, str] = {}
+    """What the files of examples and of calibration rows call these columns."""
+    encoding: str | None = None
+    """The encoding of those files, if it is not one of Unicode's."""
     max_error: float = Field(default=0.05, gt=0, le=1)
     """1: a best guess, with no assurance."""
     sample: float = Field(default=0.05, ge=0, le=1)
