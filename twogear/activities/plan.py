@@ -1,53 +1,75 @@
-"""One request to System 2, with its cost reserved first."""
+"""One request to System 2, with its cost reserved first. An LLM that is unavailable holds the job."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from twogear.activities.runtime import Runtime, Step, Work, unless_stale
 from twogear.engine.job import decisions, machine
-from twogear.engine.job.budget import llm_cost
 from twogear.engine.job.conversation import with_attachments
 from twogear.engine.job.effects import backoff
 from twogear.engine.job.gate import Terms
 from twogear.engine.job.records import Charge, LlmFailed, LlmReserved
 from twogear.engine.job.state import Ending, JobState
-from twogear.engine.job.transitions import JobChange
-from twogear.engine.spec.providers import System2Spec
+from twogear.engine.spec.providers import Price
 from twogear.engine.templates import as_text
 from twogear.schemas.system1 import Candidate
 from twogear.store.journal import Edit
 from twogear.system2.planner import Brief, Planner, PlannerFailure, Reply, Request
 
-_MOST_ATTEMPTS = 6
+_LONGEST_PAUSE = 55.0
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    request: Request
+    price: Price | None
+    reserved: Charge
+    is_hurried: bool
+    """Whether the job's time budget allows it less than `system2.timeout`."""
 
 
 async def begin(runtime: Runtime, planner: Planner | None, edit: Edit) -> Work | None:
-    job, state, spec = edit.job, edit.job.state, runtime.spec.system2
-    if lost := state.reservation:
-        error = "The worker stopped during the request."
-        _fail(job, LlmFailed(cause="interrupted", tokens=lost.tokens, cost_usd=lost.cost_usd, error=error))
-        return None
-    if planner is None or spec is None:
-        decisions.add_escalation(
-            job, decisions.draft(state, "code", edit.policy_version), "planner_removed", to="human"
-        )
-        return None
-    if edit.switches.everything:
+    job, state = edit.job, edit.job.state
+    if state.reservation:
+        failed = LlmFailed(cause="interrupted", error="The worker stopped during the request.")
+        job.add(replace(failed, retry_in=backoff(state.llm_failures + 1), **vars(state.reservation)))
+    elif planner is None:
+        draft = decisions.draft(state, "code", edit.policy_version)
+        decisions.add_escalation(job, draft, "planner_removed", to="human")
+    elif edit.switches.everything:
+        machine.hold(job, "halted")
+    elif not planner.is_loaded:
+        return planner.load
+    else:
+        return await _reserve(runtime, planner, edit)
+    return None
+
+
+def _pause(failure: PlannerFailure, at_least: float) -> float:
+    return min(max(failure.retry_after or 0.0, at_least), _LONGEST_PAUSE)
+
+
+async def _reserve(runtime: Runtime, planner: Planner, edit: Edit) -> Work | None:
+    job, state, spec = edit.job, edit.job.state, planner.spec
+    if edit.switches.everything:  # Perhaps since the probe was sent.
         machine.hold(job, "halted")
         return None
     request = planner.prepare(_brief(state, await edit.terms()))
+    price = planner.price(request.input_tokens)
     allowance = state.usage.output_allowance(
-        state.budget, spec.price, request.input_tokens, state.limits.output_tokens
+        state.budget, price or Price(), request.input_tokens, state.limits.output_tokens
     )
     if isinstance(allowance, str):
         machine.end(job, Ending("stopped", allowance))
         return None
-    output_tokens = min(allowance, spec.max_output_tokens)
-    cost = llm_cost(spec.price, request.input_tokens, output_tokens)
-    reserved = Charge(tokens=request.input_tokens + output_tokens, cost_usd=cost)
-    job.add(LlmReserved(model=spec.model, reserved=reserved))
-    ticket, timeout = state.ticket, min(spec.timeout, max(1.0, state.budget.time - state.usage.seconds))
+    output_tokens = min(allowance, planner.output_cap(request.brief))
+    timeout = min(spec.timeout, max(1.0, state.budget.time - state.usage.seconds))
+    attempt = _Attempt(
+        request, price, _charge(price, request.input_tokens, output_tokens), timeout < spec.timeout
+    )
+    job.add(LlmReserved(model=spec.model, reserved=attempt.reserved))
+    ticket = state.ticket
 
     async def ask() -> Step | None:
         began = time.perf_counter()
@@ -59,12 +81,11 @@ async def begin(runtime: Runtime, planner: Planner | None, edit: Edit) -> Work |
             answer = failure
         latency_ms = round((time.perf_counter() - began) * 1000, 2)
         if isinstance(answer, PlannerFailure):
-            return unless_stale(ticket, partial(_record_failure, reserved, answer, latency_ms))
-        return (
-            unless_stale(ticket, partial(_record_reply, spec, request, answer, latency_ms))
-            if answer
-            else None
-        )
+            return unless_stale(ticket, partial(_record_failure, attempt, answer, latency_ms))
+        if answer is None:
+            return None
+        input_hash = state.salted((answer.request or request).body)
+        return unless_stale(ticket, partial(_record_reply, attempt, answer, latency_ms, input_hash))
 
     return ask
 
@@ -88,55 +109,55 @@ def _brief(state: JobState, terms: Terms) -> Brief:
         return brief
     task = f"{state.need.prompt}\n\nReply with that text alone. It is for this request:\n{state.goal}"
     return replace(
-        brief, goal=task, tools=[], turns=[], omitted_turns=0, escalation_reason=None, candidates=[]
+        brief, goal=task, tools=None, turns=[], omitted_turns=0, escalation_reason=None, candidates=[]
     )
 
 
-def _fail(
-    job: JobChange, record: LlmFailed, *, retryable: bool = True, retry_after: float | None = None
-) -> None:
-    state = job.state
-    failures = state.llm_failures + 1
-    pause = max(retry_after or 0.0, backoff(failures))
-    if not retryable or failures >= _MOST_ATTEMPTS:
-        job.add(record)
-        machine.end(job, Ending("failed", "planner_error", error=record.error))
-        return
-    job.add(replace(record, retry_in=pause))
-    if state.usage.seconds + pause >= state.budget.time:
-        machine.end(job, Ending("stopped", "budget_time", error=record.error))
+def _charge(price: Price | None, read: int, written: int, cached: int = 0) -> Charge:
+    if price is None:
+        return Charge(tokens=read + written, cost_usd=0.0, unpriced_tokens=read + written)
+    return Charge(tokens=read + written, cost_usd=price.of(read, written, cached))
 
 
-async def _record_failure(reserved: Charge, failure: PlannerFailure, latency_ms: float, edit: Edit) -> None:
+async def _record_failure(attempt: _Attempt, failure: PlannerFailure, latency_ms: float, edit: Edit) -> None:
+    job, state = edit.job, edit.job.state
+    pause = _pause(failure, backoff(state.llm_failures + 1))
     record = LlmFailed(cause="provider", latency_ms=latency_ms, error=str(failure))
     if failure.maybe_billed:
-        record = replace(record, tokens=reserved.tokens, cost_usd=reserved.cost_usd)
-    _fail(edit.job, record, retryable=failure.retryable, retry_after=failure.retry_after)
+        record = replace(record, **vars(attempt.reserved))
+    if not failure.retryable:
+        job.add(record)
+        machine.end(job, Ending("failed", "planner_error", error=record.error))
+    elif failure.timed_out and attempt.is_hurried:
+        job.add(record)
+        machine.end(job, Ending("stopped", "budget_time"))
+    else:
+        job.add(replace(record, cause="unavailable", retry_in=pause))
 
 
 async def _record_reply(
-    spec: System2Spec, request: Request, reply: Reply, latency_ms: float, edit: Edit
+    attempt: _Attempt, reply: Reply, latency_ms: float, input_hash: str, edit: Edit
 ) -> None:
-    job, state = edit.job, edit.job.state
+    job, state, request = edit.job, edit.job.state, reply.request or attempt.request
     # A provider that reports no usage must not make the budget endless.
-    read = request.input_tokens if reply.input_tokens is None else reply.input_tokens
-    written = len(as_text(reply.native)) // 4 if reply.output_tokens is None else reply.output_tokens
+    read = reply.input_tokens or request.input_tokens
+    written = reply.output_tokens or len(as_text(reply.native)) // 4
     record = replace(
         decisions.draft(state, "system2", edit.policy_version),
-        model_version=spec.model,
-        input_hash=state.salted(request.body),
+        model_version=request.body["model"],
+        input_hash=input_hash,
         latency_ms=latency_ms,
-        tokens=read + written,
         input_tokens=read,
+        cached_tokens=reply.cached_tokens,
         output_tokens=written,
-        cost_usd=llm_cost(spec.price, read, written),
         usage_estimated=reply.input_tokens is None or reply.output_tokens is None,
         native=reply.native,
+        **vars(_charge(attempt.price, read, written, reply.cached_tokens)),
     )
     if state.need and reply.answer is None:
         decisions.add_escalation(job, record, "unwritten_value")
     elif state.need:
-        job.add(replace(record, output="value", value=reply.answer))
+        job.add(replace(record, output="value", value=reply.value))
     elif reply.malformed:
         job.add(replace(record, output="malformed", problem=reply.malformed))
     elif reply.exchanges:

@@ -42,14 +42,19 @@ class PlannerFailure(TwogearError):
     code = "planner_failed"
 
     def __init__(
-        self, message: str, retryable: bool, retry_after: float | None = None, maybe_billed: bool = False
+        self,
+        message: str,
+        retryable: bool,
+        retry_after: float | None = None,
+        maybe_billed: bool = False,
+        timed_out: bool = False,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         """Whether the fault lies outside the job, so that the same request can succeed later."""
         self.retry_after = retry_after
         """Seconds, if the provider named a wait."""
-        self.maybe_billed = maybe_billed
+        self.maybe_billed, self.timed_out = maybe_billed, timed_out
 
 
 @dataclass

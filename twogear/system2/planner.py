@@ -37,14 +37,14 @@ class Planner:
         is_openais = re.match(r"https://[^/]*\.(openai|azure)\.com\b", address_of(spec))
         self._cap_keys = CHAT_CAP_KEYS[:: -1 if is_openais else 1]
         self._provider: Provider | None = None
-        self._is_loaded = False
+        self.is_loaded = False
 
     async def load(self) -> None:
         """Import openai and the prices in a thread, since that would hold up every other job for a second."""
-        if not self._is_loaded:
+        if not self.is_loaded:
             await asyncio.to_thread(import_module, "twogear.system2.provider")
             await asyncio.to_thread(price_of, self.spec)
-            self._is_loaded = True
+            self.is_loaded = True
 
     def price(self, input_tokens: int) -> Price | None:
         return price_of(self.spec, input_tokens)

@@ -18,7 +18,7 @@ def price_of(spec: System2Spec, input_tokens: int = 1000) -> Price | None:
 
     With no price in the file, the first call imports the library, which takes a moment.
     """
-    if "price" in spec.model_fields_set:
+    if spec.price:
         return spec.price
     model, size = spec.model.removeprefix("models/"), max(input_tokens, 1)
     with suppress(LookupError):

@@ -101,7 +101,9 @@ class Provider:
             failure = Malformed(f"It was larger than {MAX_REQUEST_BYTES // 2**20} MiB.")
         except TimeoutError:
             cause = f"gave no answer within {timeout:g} s. Raise `system2.timeout`, or use a faster model"
-            failure = PlannerFailure(f"The LLM at {self.host} {cause}", retryable=True, maybe_billed=True)
+            failure = PlannerFailure(
+                f"The LLM at {self.host} {cause}", retryable=True, maybe_billed=True, timed_out=True
+            )
         except (openai.APIError, httpx2.HTTPError) as error:
             failure = self._broken(error.__cause__ if isinstance(error, openai.APIError) else error)
         # Raised out here, so that it carries no chained exception that holds the request.

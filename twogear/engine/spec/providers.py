@@ -29,10 +29,10 @@ class System2Spec(Spec):
     headers: dict[str, str] = Field(default={}, repr=False)
     api: Literal["chat", "responses"] | None = None
     """Unset: Chat Completions, unless the provider says that the model needs Responses."""
-    price: Price = Price()
+    price: Price | None = None
     """Unset: the model's list price, if it is known."""
     timeout: Seconds = 120.0
-    max_output_tokens: int = Field(default=4096, ge=16)
+    max_output_tokens: int | None = Field(default=None, ge=16)
     """Unset: 4,096, and more in a job whose replies were cut off."""
     context_tokens: int = Field(default=64_000, ge=1000)
     """How much of a job the planner is shown; older turns are left out."""

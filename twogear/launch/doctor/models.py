@@ -104,7 +104,7 @@ def examine_llm(spec: System2Spec | None) -> Iterator[Finding]:
         return
     asyncio.run(_ask(spec))
     yield Finding("llm", "ok", f"{spec.model} answers.")
-    if not (spec.price.input or spec.price.output):
+    if not spec.price:
         cause = "`system2.price` is not set, so `budget.cost_usd` does not limit the LLM."
         yield Finding("llm", "warning", f"{cause} Unless the model is free, set its price.")
 
