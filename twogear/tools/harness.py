@@ -6,7 +6,7 @@ import json
 import mimetypes
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 from urllib.parse import quote
 
@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 from twogear import tls
 from twogear.engine.job.effects import excerpt
 from twogear.engine.limits import MAX_RESULT_BYTES
+from twogear.engine.redaction import without_credentials
 from twogear.engine.spec.servers import HarnessSpec
 from twogear.engine.templates import as_text
 from twogear.tools.outcome import Status
@@ -26,15 +27,22 @@ _TIMEOUT = httpx2.Timeout(75, connect=10)
 
 
 class HarnessError(Exception):
-    def __init__(self, status: Status, message: str, code: str = "") -> None:
+    def __init__(self, status: Status, message: str, code: str = "", http_status: int = 0) -> None:
         """`status` says what may have come of the request, as for any call."""
-        super().__init__(message)
-        self.status, self.code = status, code
+        super().__init__(without_credentials(message))
+        self.status, self.code, self.http_status = status, code, http_status
 
 
 class Usage(BaseModel):
     input_tokens: int = Field(default=0, ge=0, le=10**12)
     output_tokens: int = Field(default=0, ge=0, le=10**12)
+    cache_read_tokens: int | None = Field(default=None, ge=0, le=10**12)
+    cache_write_tokens: int | None = Field(default=None, ge=0, le=10**12)
+
+    @property
+    def all_input_tokens(self) -> int:
+        """The protocol's `input_tokens` leaves out what was read from or written to the cache."""
+        return self.input_tokens + (self.cache_read_tokens or 0) + (self.cache_write_tokens or 0)
 
 
 class Response(BaseModel):
@@ -42,6 +50,7 @@ class Response(BaseModel):
 
     id: str
     status: str
+    model: str | None = None
     output: list[dict[str, Any]] = []
     metadata: dict[str, Any] | None = None
     usage: Usage | None = None
@@ -87,6 +96,21 @@ class Harness:
             raise HarnessError("refused" if error.status == "refused" else "unsent", str(error)) from None
         return {name for name, has in offered.items() if has} if isinstance(offered, dict) else set()
 
+    async def require_harness(self) -> None:
+        """A server may run a task for an id that it does not know, on some other back end."""
+        if (name := self._spec.harness) is None:
+            return
+        try:
+            await self._get(f"harnesses/{quote(name, safe='')}")
+        except HarnessError as error:
+            if error.http_status == 404:
+                raise HarnessError("refused", f"The server has no harness {name!r}. Correct `harness`.") from None
+            raise HarnessError("refused" if error.status == "refused" else "unsent", str(error)) from None
+
+    async def require_key(self) -> None:
+        """Discovery needs no key, so it does not show that the server takes this one."""
+        await self._get("harnesses")
+
     def start(self, task: str, files: Mapping[str, bytes], seconds: int, key: str) -> Responses:
         parts = [{"type": "input_text", "text": task}, *(_attachment(*file) for file in files.items())]
         return self._send({"input": [{"role": "user", "content": parts}]}, seconds, key)
@@ -97,17 +121,49 @@ class Harness:
 
     async def attach(self, response: str) -> Responses:
         """Until the task ends. It waits out an outage, so the caller sets the deadline."""
+        heard: dict[int, dict[str, Any]] = {}
+        listening: asyncio.Future[None] | None = None
+        try:
+            while True:
+                try:
+                    found = _response(await self._get(f"responses/{quote(response, safe='')}"))
+                except HarnessError as error:
+                    if error.status == "refused":
+                        raise
+                else:
+                    if not (found.ended or found.output):
+                        harness = (found.metadata or {}).get("harness_id") or self._spec.harness
+                        if harness and not listening:
+                            listening = asyncio.ensure_future(self._listen(str(harness), response, heard))
+                        found.output = [heard[at] for at in takewhile(heard.__contains__, count())]
+                    yield found
+                    if found.ended:
+                        return
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            if listening:
+                listening.cancel()
+                await asyncio.gather(listening, return_exceptions=True)
+
+    async def _listen(self, harness: str, response: str, heard: dict[int, dict[str, Any]]) -> None:
+        """Some servers store a task's output only at its end, but replay it on the harness's feed of events."""
         while True:
             try:
-                found = _response(await self._get(f"responses/{quote(response, safe='')}"))
+                path = f"harnesses/{quote(harness, safe='')}/events"
+                async with self._http.sse(path, max_event_size=MAX_RESULT_BYTES) as events:
+                    await _require_success(events.response)
+                    async for sent in events:
+                        message = _object(sent.data or "{}")
+                        match message.get("response_id") == response and message.get("event"):
+                            case {"type": "response.output_item.done", "output_index": int(at), "item": dict(item)}:
+                                if at < _MOST_REPORTED:
+                                    heard[at] = item
             except HarnessError as error:
                 if error.status == "refused":
-                    raise
-            else:
-                yield found
-                if found.ended:
                     return
-            await asyncio.sleep(_POLL_SECONDS)
+            except httpx2.HTTPError:
+                pass
+            await asyncio.sleep(5 * _POLL_SECONDS)
 
     async def cancel(self, response: str, session: str | None) -> bool:
         """Whether the server took it. Cancelling the session also ends a task that waits for an answer."""
@@ -225,7 +281,7 @@ async def _require_success(reply: httpx2.Response) -> None:
     )
     busy = reply.status_code == 429 or code in ("session_busy", "harness_busy")
     status: Status = "unsent" if busy else "error" if reply.status_code >= 500 else "refused"
-    raise HarnessError(status, f"The harness answered {reply.status_code} {code}: {message}", code)
+    raise HarnessError(status, f"The harness answered {reply.status_code} {code}: {message}", code, reply.status_code)
 
 
 Item = dict[str, Any]
@@ -276,5 +332,15 @@ def prompt(question: Item) -> str:
 def result(response: Response) -> dict[str, Any]:
     messages = [_text(item) for item in response.output if item.get("type") == "message"]
     reason = (response.error or {}).get("message") or (response.incomplete_details or {}).get("reason")
-    outcome = {"status": response.status, "output": messages[-1] if messages else ""}
-    return outcome | {"reason": as_text(reason)} if reason else outcome
+    outcome: dict[str, Any] = {"status": response.status, "output": messages[-1] if messages else ""}
+    outcome |= {"reason": as_text(reason)} if reason else {}
+    if (metadata := response.metadata or {}).get("model_fallback"):
+        outcome["model_fallback"] = {"requested": metadata.get("requested_model"), "used": response.model}
+    return outcome if response.usage else outcome | {"usage": "unknown"}
+
+
+def path_of(file: Item) -> str:
+    """Some servers give only the base name as `filename`, and the whole as `path`."""
+    name, path = str(file.get("filename")), file.get("path")
+    is_relative = isinstance(path, str) and not path.startswith("/") and path.endswith(f"/{name}")
+    return str(path) if is_relative else name

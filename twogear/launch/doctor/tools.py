@@ -74,6 +74,8 @@ async def _examine_harness(agent: Agent, name: str) -> Finding:
     try:
         async with asyncio.timeout(_HARNESS_SECONDS):
             capabilities = await harness.capabilities()
+            await harness.require_key()
+            await harness.require_harness()
     except (HarnessError, TimeoutError) as error:
         cause = str(error).rstrip(":. ") or f"It gave no answer in {_HARNESS_SECONDS} s"
         return Finding("harness", "fault", f"`harnesses.{name}` fails. {cause}.")
@@ -82,8 +84,7 @@ async def _examine_harness(agent: Agent, name: str) -> Finding:
     if agent.spec.tools[name].effect == "idempotent" and "idempotency" not in capabilities:
         cause = f"The harness {name} cannot tell a repeated task, so none would be sent."
         return Finding("harness", "fault", f"{cause} Give it `effect: once` under `tools`.")
-    # The protocol lets a server answer this request without a key.
-    return Finding("harness", "ok", f"The harness {name} answers. That does not show that it takes the key.")
+    return Finding("harness", "ok", f"The harness {name} answers, and takes the key.")
 
 
 def _doubts(tool: Tool, offer: Offer) -> Iterator[str]:
