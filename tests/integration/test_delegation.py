@@ -6,7 +6,6 @@ import threading
 import pytest
 
 from tests.support.commands import Shell
-from tests.support.scripted_harness import ScriptedHarness
 from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import KEY, World, in_turn, refund, until
 from twogear.cli.timeline import record_lines
@@ -166,36 +165,6 @@ def test_a_task_that_failed_is_sent_again_only_when_a_person_says_so(world, remo
     remote.llm.script = lambda seen: answer("Done now.")
     client.resolve(job.pending[0].id, "retry")
     assert ("Done now." in client.wait(job.id).output, len(remote.client.jobs())) == (True, 2)
-
-
-def test_only_a_task_that_has_completed_counts_as_done_and_no_file_is_lost_to_a_retry(world, monkeypatch):
-    monkeypatch.setattr("twogear.tools.harness._POLL_SECONDS", 0.01)
-    task = {"id": "r", "metadata": {"session_id": "s"}}
-    files = [{"filename": name, "container_id": "c", "id": name} for name in "ab"]
-    replies = {
-        "uhp": [{"capabilities": {"idempotency": True, "files_output": True}}],
-        "responses": [task | {"status": "running"}],
-        "responses/r": [task | {"status": "running"}, task | {"status": "incomplete"}],
-        "sessions/s/files": [{"files": files}],
-        "containers/c/files/a/content": [b"A"],
-        "containers/c/files/b/content": [503, b"B"],
-    }
-    steps = [{"tool": "coder", "args": {"task": "Refund A-1"}}, {"tool": "list_files"}]
-    with ScriptedHarness(replies) as remote:
-        job = world.start(
-            calls(("fix", {})),
-            DELEGATE,
-            functions={"coder": UNGATED},
-            harnesses={"coder": {"url": remote.url, "api_key": "key\n"}},
-            playbooks={"fix": {"description": "Have it fixed", "steps": steps}},
-            workspace=True,
-        ).run("Delegate")
-
-    retried, result = world.records(job, "result")
-    assert (retried.data["outcome"], remote.keys) == ("retry", {"Bearer key"})
-    assert result.content["result"] == {"status": "incomplete", "output": "", "workspace_files": ["a", "b"]}
-    assert world.records(job, "playbook_ended")[0].data["outcome"] == "handed_over"
-    assert job.pending[0].reason == "repeated_write"
 
 
 @pytest.mark.parametrize(

@@ -13,17 +13,17 @@ from temporalio import activity
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import InvalidRequest, NotFound, TooLarge, Unavailable
 from twogear.engine.job import effects, inbox
-from twogear.engine.job.budget import llm_cost
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.records import Delegated
 from twogear.engine.job.state import Delegation, JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.limits import MAX_FILE_BYTES, MAX_WORKSPACE_FILES, WRITTEN, confined
 from twogear.engine.spec.catalog import Tool
+from twogear.engine.templates import as_text
 from twogear.store.journal import Edit
 from twogear.store.workspace import Workspaces
 from twogear.tools import harness
-from twogear.tools.harness import Harness, HarnessError, Response
+from twogear.tools.harness import Harness, HarnessError, Response, Usage, path_of
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,23 @@ class Ferry:
         """
         held = await self.workspaces.listing(self.tenant, self.job_id)
         older = {file.path for file in held if file.written_at.timestamp() < since}
-        written, left = [], []
-        for file in (await harness.listing(session))[:MAX_WORKSPACE_FILES]:
-            name = str(file.get("filename"))
+        written, left, seen = [], [], set()
+        listed = await harness.listing(session)
+        for file in listed[:MAX_WORKSPACE_FILES]:
+            name = path_of(file)
             try:
-                written += await self._copy(harness, file, confined(name), older)
+                if (path := confined(name)) in seen:
+                    raise InvalidRequest("The server lists another file under this path.")
+                seen.add(path)
+                written += await self._copy(harness, file, path, older)
             except (InvalidRequest, TooLarge) as error:
                 left.append({"file": name, "why": str(error)})
             except HarnessError as error:
                 if error.status != "refused":
                     raise
                 left.append({"file": name, "why": str(error)})
+        if (more := len(listed) - MAX_WORKSPACE_FILES) > 0:
+            left.append({"file": f"{more} more", "why": f"A workspace holds {MAX_WORKSPACE_FILES} files."})
         return {WRITTEN: written} | ({"files_left_behind": left} if left else {})
 
     async def _copy(self, harness: Harness, file: dict[str, Any], path: str, older: set[str]) -> list[str]:
@@ -72,6 +78,8 @@ class Ferry:
 
 _WATCH_SECONDS = 0.5
 _CANCEL_SECONDS = 30.0
+_RETRY_SECONDS = 2.0
+_CHARACTERS_PER_TOKEN = 4
 
 
 class _Overtaken(Exception):
@@ -93,9 +101,10 @@ class Delegate:
         self._unwanted = bool(state.ending or state.usage.exceeded(state.budget))
         self._seconds = min(tool.timeout, state.budget.time - state.usage.seconds)
         self._began = time.monotonic()
+        self._is_retrying = False
 
     async def run(self) -> None:
-        following = asyncio.ensure_future(self._follow())
+        following = asyncio.ensure_future(self._follow_through_faults())
         try:
             with suppress(_Overtaken):
                 try:
@@ -114,7 +123,7 @@ class Delegate:
             running = self._remote.response if self._remote.request is None else None
             with suppress(Unavailable):
                 job = await self._look()
-                if running and activity.is_worker_shutdown():
+                if (running or self._is_retrying) and activity.is_worker_shutdown():
                     return  # The next worker attaches to it.
                 self._unwanted |= job.state.ending is not None
             if self._unwanted or time.monotonic() > self._began + self._seconds:
@@ -125,12 +134,23 @@ class Delegate:
                 raise HarnessError("timeout", "The harness did not confirm that it had stopped the task.")
         following.result()
 
+    async def _follow_through_faults(self) -> None:
+        """A task that the server has named stays claimed through a fault, so that a cancellation reaches it."""
+        while True:
+            try:
+                return await self._follow()
+            except HarnessError as error:
+                if not self._remote.response or error.status in ("refused", "timeout"):
+                    raise
+            self._is_retrying = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
     async def _follow(self) -> None:
         remote = self._remote
         if remote.response and remote.request and self._unwanted:
             if not await self._harness.cancel(remote.response, remote.session):
                 raise HarnessError("timeout", "The harness did not take the cancellation.")
-            return await self._finish(Response(id=remote.response, status="cancelled"))
+            return await self._finish(Response(id=remote.response, status="cancelled", usage=Usage()))
         try:
             async with aclosing(await self._open()) as responses:
                 async for response in responses:
@@ -163,6 +183,7 @@ class Delegate:
             raise HarnessError(
                 "refused", f"This harness cannot tell a repeated task. Give {self._tool.name} `effect: once`."
             )
+        await self._harness.require_harness()
         files = await self._ferry.load(self._args.get("files", []))
         return self._harness.start(self._args["task"], files, seconds, self._key)
 
@@ -217,12 +238,13 @@ class Delegate:
 
     async def _record_failure(self, error: HarnessError) -> None:
         def add(job: JobChange, remote: Delegation) -> None:
-            if remote.response and error.status in ("refused", "timeout"):
+            if remote.response:
                 # The task was begun and is out of reach. Sending it again is a person's decision.
-                job.add(replace(self._draft("ended"), status="lost"))
+                lost = Response(id=remote.response, status="lost")
+                job.add(replace(self._draft("ended", lost), status=lost.status))
                 effects.leave_unknown(job, self._tool, str(error), self._latency_ms())
             else:
-                cause = "error" if remote.response or error.status == "ok" else error.status
+                cause = "error" if error.status == "ok" else error.status
                 effects.record_failed_attempt(job, self._tool, cause, str(error), self._latency_ms())
 
         await self._write(add)
@@ -248,11 +270,22 @@ class Delegate:
         self, event: Literal["accepted", "progress", "question", "ended"], response: Response | None = None
     ) -> Delegated:
         record = Delegated(step=self._step, tool=self._tool.name, event=event, latency_ms=self._latency_ms())
-        if response is None or (used := response.usage) is None:
+        if response is None:
             return record
-        read, written = used.input_tokens, used.output_tokens
-        cost = llm_cost(self._price, read, written)
-        return replace(record, input_tokens=read, output_tokens=written, tokens=read + written, cost_usd=cost)
+        if (used := response.usage) is None:
+            # All that is known is the text that passed. With no price on it, the job's cost shows as unknown.
+            least = 1 + len(as_text([self._args, response.output])) // _CHARACTERS_PER_TOKEN
+            return replace(record, tokens=least, unpriced_tokens=least, usage_estimated=True)
+        read, written, cached = used.all_input_tokens, used.output_tokens, used.cache_read_tokens or 0
+        return replace(
+            record,
+            input_tokens=read,
+            cached_tokens=cached,
+            output_tokens=written,
+            tokens=read + written,
+            cost_usd=self._price.of(read, written, cached),
+            unpriced_tokens=0 if self._price.model_fields_set else read + written,
+        )
 
     def _latency_ms(self) -> float:
         return round((time.monotonic() - self._began) * 1000, 2)

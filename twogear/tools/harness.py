@@ -104,7 +104,9 @@ class Harness:
             await self._get(f"harnesses/{quote(name, safe='')}")
         except HarnessError as error:
             if error.http_status == 404:
-                raise HarnessError("refused", f"The server has no harness {name!r}. Correct `harness`.") from None
+                raise HarnessError(
+                    "refused", f"The server has no harness {name!r}. Correct `harness`."
+                ) from None
             raise HarnessError("refused" if error.status == "refused" else "unsent", str(error)) from None
 
     async def require_key(self) -> None:
@@ -155,7 +157,11 @@ class Harness:
                     async for sent in events:
                         message = _object(sent.data or "{}")
                         match message.get("response_id") == response and message.get("event"):
-                            case {"type": "response.output_item.done", "output_index": int(at), "item": dict(item)}:
+                            case {
+                                "type": "response.output_item.done",
+                                "output_index": int(at),
+                                "item": dict(item),
+                            }:
                                 if at < _MOST_REPORTED:
                                     heard[at] = item
             except HarnessError as error:
@@ -281,7 +287,9 @@ async def _require_success(reply: httpx2.Response) -> None:
     )
     busy = reply.status_code == 429 or code in ("session_busy", "harness_busy")
     status: Status = "unsent" if busy else "error" if reply.status_code >= 500 else "refused"
-    raise HarnessError(status, f"The harness answered {reply.status_code} {code}: {message}", code, reply.status_code)
+    raise HarnessError(
+        status, f"The harness answered {reply.status_code} {code}: {message}", code, reply.status_code
+    )
 
 
 Item = dict[str, Any]

@@ -58,3 +58,4 @@ class HarnessSpec(Spec):
     """Its id on that server. Unset: the server's default."""
     model: str | None = None
     price: Price = Price()
+    """Unset: the cost of its tasks is unknown."""
