@@ -68,7 +68,7 @@ def examine_system1(agent: Agent, definition: Definition | None, settings: Setti
         yield Finding("system1", "fault", f"{router.explain()} Train it again with `twogear train`.")
     elif shadow and spec.mode:
         yield Finding("system1", "ok", "System 1 only shadows (`system1.mode`).")
-    elif shadow or not router.certified:
+    elif shadow:
         cause = explanation.partition(" Its encoder")[0]
         remedy = "Add rows to `system1.examples`, or label past decisions with `twogear review`."
         yield Finding("labels", "warning", f"{cause} {remedy}")
