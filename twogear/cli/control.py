@@ -1,7 +1,7 @@
 """Commands for the kill switch, policy, the catalog and keys."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -144,12 +144,15 @@ def create(
         list[str] | None, typer.Option(help="Repeatable. `admin` and `operator` are built in.")
     ] = None,
     scope: Annotated[str | None, typer.Option(help="Set the tenant's scope.")] = None,
+    only: Annotated[
+        Literal["read", "calls"] | None, typer.Option(help="The key can only read, or only make calls.")
+    ] = None,
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key, and print it this once. NAME goes on record."""
     with client(agent) as twogear:
-        key = twogear.keys_create(name, tenant=tenant, roles=role or [], scope=scope)
+        key = twogear.keys_create(name, tenant=tenant, roles=role or [], scope=scope, only=only)
     if as_json:
         say_json({"api_key": key})
     else:
@@ -176,6 +179,7 @@ def list_keys(tenant: Tenant = None, agent: AgentPath = None, as_json: AsJson = 
         say_json(found)
     else:
         rows = (
-            (key.name, ", ".join(key.roles) or None, "revoked" if key.revoked_at else "live") for key in found
+            (key.name, ", ".join(key.roles) or None, key.only, "revoked" if key.revoked_at else "live")
+            for key in found
         )
-        say_table(("NAME", "ROLES", "STATE"), rows, empty="No keys.")
+        say_table(("NAME", "ROLES", "ONLY", "STATE"), rows, empty="No keys.")
