@@ -68,7 +68,7 @@ def test_a_task_is_approved_and_comes_back_with_progress_files_and_cost(world, r
     result = world.records(job, "result")[1].content["result"]
     assert result == {"status": "completed", "output": "Shouted.", "workspace_files": ["out/loud.txt"]}
     progress = [line for each in world.records(job, "delegated") for line in record_lines(each)]
-    assert any("coder: calls write_file(" in line for line in progress)
+    assert any("calls write_file(" in line for line in progress)
     own = sum(each.data.get("tokens", 0) for each in world.records(job, "decision"))
     assert job.usage.tokens - own == theirs.usage.tokens > 0
     assert job.usage.cost_usd == pytest.approx(theirs.usage.tokens / 1e6)

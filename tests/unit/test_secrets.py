@@ -88,7 +88,10 @@ async def test_a_credential_is_filled_in_only_where_the_file_puts_it(load):
     assert not [secret for secret in (TOKEN, LOGIN, SESSION, "written-in-the-file") if secret in stored]
 
 
-def test_a_rule_that_would_silently_stop_matching_is_an_error(load):
+def test_a_rule_can_neither_read_nor_hold_a_credential(load):
     load("policy: {rules: [{if: \"has(args.token) && args.region == 'us'\", then: block}]}")
     with pytest.raises(ConfigError, match="rules cannot read"):
         load("policy: {rules: [{if: \"args.token == 'x'\", then: block}]}")
+    with pytest.raises(ConfigError, match="BANK_TOKEN is named like a credential") as refusal:
+        load("""policy: {rules: [{if: "context.key != '${BANK_TOKEN}'", then: block}]}""")
+    assert TOKEN not in str(refusal.value)

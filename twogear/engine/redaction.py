@@ -41,6 +41,14 @@ def names_a_credential(name: str) -> bool:
     return any(map(_CREDENTIAL_WORD.fullmatch, _words(name))) and not _names_a_setting(name)
 
 
+def takes_a_credential(parameter: str) -> bool:
+    """Stricter than for variables: `project_key` and `auth_method` take none, though STRIPE_KEY holds one."""
+    *before, last = _words(parameter) or [""]
+    if last == "key":
+        return bool({"api", "access", "private", "secret"} & set(before))
+    return bool(_CREDENTIAL_WORD.fullmatch(last))
+
+
 def _is_random(run: str) -> bool:
     """As keys are. Words, numbers and UUIDs are not."""
     return any(

@@ -140,7 +140,7 @@ def _is_deferred(error: jsonschema_rs.ValidationError) -> bool:
     """A placeholder need not have its credential's form. The toolbox checks the credential itself."""
     if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.AnyOf):
         return any(all(map(_is_deferred, branch)) for branch in error.kind.context)
-    is_about_form = error.kind.name in ("pattern", "minLength", "maxLength")
+    is_about_form = error.kind.name in ("pattern", "minLength", "maxLength", "enum")
     return is_about_form and isinstance(error.instance, str) and bool(PLACEHOLDER.search(error.instance))
 
 
