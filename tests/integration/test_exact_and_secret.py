@@ -34,7 +34,11 @@ def world(module_world):
         "system2": {"model": "scripted", "base_url": world.llm.url},
         "python": ["tools.py"],
         "mcp": {"desk": {"command": ["python", DESK], "prefix": "desk_"}},
-        "tools": {"pay": {}, "desk_transfer": {}, "look": {"args": {"token": "${BANK_TOKEN}"}}},
+        "tools": {
+            "pay": {"args": {"amount": loads(AMOUNT)}},
+            "desk_transfer": {},
+            "look": {"args": {"token": "${BANK_TOKEN}"}},
+        },
         "playbooks": {
             "peek": {"description": "Look", "steps": [{"tool": "look", "args": {"token": "${BANK_TOKEN}"}}]},
             "fee": {
@@ -68,13 +72,17 @@ def test_every_digit_passes_the_rules_the_approver_and_the_audit_and_reaches_the
     assert repr(job.pending[0].args["amount"]) == AMOUNT
     job = world.approve(job)
     assert AMOUNT in job.output
-    assert repr(world.records(job, "decision")[0].content).count(AMOUNT) >= 1
+    assert AMOUNT in repr([record.content for record in world.records(job, "decision")][:2])
     assert world.client.audit_verify().ok and not world.client.replay().changed
 
 
 def test_an_approvers_edit_and_a_playbooks_constant_keep_their_digits(world):
     job = propose(world, "fee", "{}")
     assert repr(job.pending[0].args["amount"]) == AMOUNT
+    assert (
+        f'"args": {{"amount": {AMOUNT}}}'
+        in world.sql("SELECT body FROM twogear.definitions")[0][0].partition("playbooks")[0]
+    )
     edited = "99.999999999999999999"
     job = world.approve(job, args={"amount": loads(edited)})
     assert world.records(job, "result")[0].content["result"] == {"paid": edited}

@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from twogear.engine import regexes
+from twogear.engine.arguments.amounts import StandIns, as_numbers
 from twogear.engine.arguments.forms import Unfit
 from twogear.engine.arguments.patterns import extract
 from twogear.engine.arguments.validation import argument_fault, normalize, schema_fault
@@ -175,3 +176,23 @@ def test_a_path_reaches_through_any_key_and_into_lists():
     }
     with pytest.raises(MissingValue, match=r"orders\.2"):
         look_up("orders.2", user)
+
+
+def test_stand_ins_keep_the_order_of_exact_numbers_and_turn_back():
+    ordered = loads(
+        "[0.99999999999999999998, 0.99999999999999999999, 1.0, 1.00000000000000000001, 1.00000000000000000002]"
+    )
+    exact = StandIns({"a": ordered[::-1]})
+    floats = exact.put(ordered)
+    assert all(type(each) is float for each in floats) and floats == sorted(set(floats))
+    assert [exact.number_for(repr(each)) for each in floats] == ordered
+
+
+def test_only_text_in_an_amounts_place_is_read_as_a_number():
+    amount = {"anyOf": [{"type": "number"}, {"type": "string"}]}
+    schema = {
+        "properties": {"id": {"type": "string"}, "lines": {"items": {"$ref": "#/$defs/Line"}}},
+        "$defs": {"Line": {"additionalProperties": amount}},
+    }
+    args = {"id": "007", "lines": [{"a": "5.00", "b": "NaN", "c": "five", "d": " 1_000 "}]}
+    assert as_numbers(args, schema) == {"id": "007", "lines": [{"a": 5, "b": "NaN", "c": "five", "d": 1000}]}

@@ -283,8 +283,8 @@ class Delegate:
             cached_tokens=cached,
             output_tokens=written,
             tokens=read + written,
-            cost_usd=self._price.of(read, written, cached),
-            unpriced_tokens=0 if self._price.model_fields_set else read + written,
+            cost_usd=self._price.of(read, written, cached) if self._price else 0.0,
+            unpriced_tokens=0 if self._price else read + written,
         )
 
     def _latency_ms(self) -> float:

@@ -19,7 +19,7 @@ from twogear.tools.secrets import Place, Secrets
 
 _STORED = ("instructions", "tools", "playbooks", "schedules")
 _TEMPLATE = re.compile(r"\{\{[^{}]*\}\}")
-_CONDITIONS = {"if", "condition", "expect", "done_if"}
+_CONDITIONS = {"if", "condition", "expect", "done_if", "verify"}
 _MIN_LITERAL = 8
 """A shorter constant, such as `token: USDC`, is a setting."""
 

@@ -10,6 +10,8 @@ from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOpera
 from typing import Any, Self
 
 import rfc8785
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
@@ -73,6 +75,13 @@ def dumps(value: Any, *, default: Callable[[Any], Any] | None = None, **options:
     marks = Marks()
     hook = None if default is None else lambda part: marks.put(default(part))
     return marks.remove(json.dumps(marks.put(value), default=hook, **options))
+
+
+def json_of(model: BaseModel, **options: Any) -> Any:
+    """`model_dump(mode="json")`, keeping every digit."""
+    if holds_exact_number(dumped := model.model_dump(**options)):
+        return loads(dumps(dumped, default=to_jsonable_python))
+    return model.model_dump(mode="json", **options)
 
 
 class Marks:

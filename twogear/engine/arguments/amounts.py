@@ -95,8 +95,13 @@ class StandIns:
                     last = self._floats[each] = math.nextafter(nearest, direction)
         self._exact = {stand_in: each for each, stand_in in self._floats.items()}
 
-    def float_for(self, value: ExactNumber) -> float:
-        return self._floats[value]
+    def put(self, value: Any) -> Any:
+        """The value, with stand-ins for its exact numbers."""
+        if self._floats and isinstance(value, dict):
+            return {key: self.put(part) for key, part in value.items()}
+        if self._floats and isinstance(value, list):
+            return [self.put(part) for part in value]
+        return self._floats[value] if isinstance(value, ExactNumber) else value
 
     def number_for(self, text: str) -> float:
         """As `parse_float`, this turns the stand-ins in a result back."""

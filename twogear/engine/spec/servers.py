@@ -57,5 +57,5 @@ class HarnessSpec(Spec):
     harness: str | None = None
     """Its id on that server. Unset: the server's default."""
     model: str | None = None
-    price: Price = Price()
+    price: Price | None = None
     """Unset: the cost of its tasks is unknown."""
