@@ -1,12 +1,12 @@
 """A client's side of replay. The server has the recorded versions; another agent file is only here."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from twogear.client.transport import Transport
+from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.schemas.insights import Change, Replay
 from twogear.settings import read_settings
@@ -40,7 +40,7 @@ def _lines(api: Transport, path: str, agent: str | None, job: str | None) -> Ite
     with api.stream("GET", path, patient=True, agent=agent, job=job) as response:
         for line in response.iter_lines():
             try:
-                part = json.loads(line)
+                part = loads(line)
             except ValueError:
                 break
             if part is None:
