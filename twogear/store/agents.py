@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from twogear.engine.audit import chain
-from twogear.engine.canonical import version_of
+from twogear.engine.canonical import dumps, json_of, loads, version_of
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from twogear.engine.policy.roles import Principal
 from twogear.engine.policy.rules import Policy
@@ -19,7 +19,7 @@ from twogear.store.database import Connection, Database
 
 def _is_intact(version: str, body: str | None) -> bool:
     try:
-        return body is not None and version_of(json.loads(body)) == version.rpartition("@")[2]
+        return body is not None and version_of(loads(body)) == version.rpartition("@")[2]
     except ValueError:
         return False
 
@@ -27,7 +27,7 @@ def _is_intact(version: str, body: str | None) -> bool:
 def _intact(version: str, body: str) -> Any:
     if not _is_intact(version, body):
         raise Unavailable(f"The stored agent or policy {version} has been altered. Restore it from a backup.")
-    return json.loads(body)
+    return loads(body)
 
 
 async def intact_versions(connection: Connection) -> dict[str, bool]:
@@ -64,7 +64,7 @@ async def save(connection: Connection, definition: Definition) -> None:
         *(
             definition.version,
             definition.name,
-            json.dumps(definition.model_dump(mode="json", exclude_defaults=True)),
+            dumps(json_of(definition, exclude_defaults=True)),
         ),
     )
 
