@@ -7,7 +7,7 @@ from pathlib import Path
 from twogear.agent import Agent, read_agent_name
 from twogear.agentfile import finding
 from twogear.engine.errors import ConfigError, TwogearError
-from twogear.launch.doctor import models, server, services, tools
+from twogear.launch.doctor import llm, models, server, services, tools
 from twogear.launch.doctor.findings import Finding, Patient, fault, guarded
 from twogear.settings import Settings, read_settings
 from twogear.telemetry import traces
@@ -46,4 +46,4 @@ def _examine_agent(path: Path, settings: Settings | None, patient: Patient) -> I
     if settings:
         yield from guarded("model", models.examine_system1(agent, definition, settings))
     yield from guarded("remote", models.examine_remote(agent, definition))
-    yield from guarded("llm", models.examine_llm(agent.spec.system2))
+    yield from guarded("llm", llm.examine(agent.spec.system2, definition))
