@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from twogear.store import keys, links
+from twogear.store import job_workers, keys, links, switches
 from twogear.store.database import NO_TENANT, Database
 
 _OF_A_TENANT = """
@@ -31,12 +31,17 @@ class Backlog:
     alerts: Tally = field(default_factory=Counter)
     halts: Counter[str] = field(default_factory=Counter)
     """By what they stop: `everything`, a `tool`, or `system1`."""
+    is_restored: bool = False
+    """Whether the halt that follows a restore stands."""
+    workers: dict[str, int] = field(default_factory=dict)
 
 
 async def read(database: Database) -> Backlog:
     found = Backlog()
     async with database.transaction(NO_TENANT, "snapshot") as connection:
-        for tool, system1 in await connection.fetch("SELECT tool, system1 FROM every_halt()"):
+        found.workers = await job_workers.alive(connection)
+        for tool, system1, by in await connection.fetch("SELECT tool, system1, halted_by FROM every_halt()"):
+            found.is_restored |= by == switches.RESTORE
             found.halts["system1" if system1 else "tool" if tool else "everything"] += 1
         for tenant in await keys.tenants(connection):
             await links.act_as(connection, tenant)

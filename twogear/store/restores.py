@@ -72,14 +72,25 @@ async def workflow_is_ahead(database: Database, ref: JobRef) -> None:
             await _notice(connection, f"Temporal has seen more of the job {ref.uid} than it holds")
 
 
-async def job_is_missing(database: Database, ref: JobRef, started_at: datetime) -> None:
-    """Temporal has a workflow whose job is not here, though a job is stored before its workflow starts."""
+async def compare(
+    database: Database, agent: str, ref: JobRef, started_at: datetime, ended_at: datetime | None
+) -> None:
+    """Hold one of Temporal's workflows against its job, which is stored before it starts and before it ends."""
+    # A workflow from before this database knew the agent belongs to some earlier database.
+    since_last_notice = """SELECT $2 > greatest(created_at, restore_noticed_at) FROM agents, installation
+                           WHERE name = $1"""
+    async with database.transaction(ref.tenant) as connection:
+        never_ended = await connection.fetchval(
+            """SELECT ended_at IS NULL AND NOT EXISTS (SELECT FROM audit WHERE chain = uid AND kind = 'ended')
+               FROM jobs WHERE uid = $1""",
+            ref.uid,
+        )
+    if never_ended is None:
+        evidence, at = f"Temporal has a job, {ref.uid}, that it lacks", started_at
+    elif never_ended and ended_at:
+        evidence, at = f"Temporal has seen the end of its open job {ref.uid}", ended_at
+    else:
+        return
     async with database.transaction(DEFAULT_TENANT, "changing_controls") as connection:
-        noticed = await noticed_at(connection)
-        if noticed is None or noticed < started_at:
-            await _notice(connection, f"Temporal has a job, {ref.uid}, that it lacks")
-
-
-async def noticed_at(connection: Connection) -> datetime | None:
-    at: datetime | None = await connection.fetchval("SELECT restore_noticed_at FROM installation")
-    return at
+        if await connection.fetchval(since_last_notice, agent, at):
+            await _notice(connection, evidence)

@@ -18,6 +18,10 @@ class Shares:
         self._held: Counter[str] = Counter()
         self._queues: dict[str, deque[asyncio.Future[None]]] = {}
 
+    def demand(self) -> int:
+        """The slots that are held or waited for."""
+        return self._held.total() + sum(map(len, self._queues.values()))
+
     def waiting(self, tenant: str) -> int:
         return len(self._queues.get(tenant, ()))
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from twogear.activities import plan
@@ -24,7 +25,7 @@ from twogear.engine.spec.catalog import Definition, Descriptor
 from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
 from twogear.settings import Settings
-from twogear.store import agents, rollouts
+from twogear.store import agents, endings, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
 from twogear.store.rollouts import FileModel
@@ -35,8 +36,10 @@ from twogear.temporal import Running, deployment, running
 from twogear.tools import workspace
 from twogear.tools.outcome import PROGRESS_FACTOR
 from twogear.tools.toolbox import Toolbox
+from twogear.worker import chores
+from twogear.worker.fairness import TEMPORAL_SLOTS, FairTurns
 from twogear.worker.learning import LearningActivities
-from twogear.worker.reconciler import Reconciler
+from twogear.worker.upkeep import Upkeep
 from twogear.workflows.job import JobWorkflow
 from twogear.workflows.learning import LearningWorkflow
 
@@ -56,6 +59,7 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
                 if pinned != tool.descriptor:
                     definition = definition.describing(pinned or Descriptor(name=name))
         await agents.announce(connection, definition)
+        await endings.set_wanted(connection, agent.name, wanted=agent.spec.webhook is not None)
     return definition
 
 
@@ -107,20 +111,25 @@ async def job_worker(
         )
         activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
+        upkeep = Upkeep(database, temporal, agent.name)
+        stack.push_async_callback(upkeep.check_out)
+        with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
+            await upkeep.check_in()
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),
-            workflows=[JobWorkflow, LearningWorkflow] if learning else [JobWorkflow],
-            activities=activities.all() + (learning.all() if learning else []),
+            workflows=[JobWorkflow, *([LearningWorkflow] if learning else [])],
+            activities=[*activities.all(), *(learning.all() if learning else [])],
+            interceptors=[FairTurns()],
             deployment_config=deployment(agent.name),
             max_cached_workflows=300,
             # Enough to keep a worker busy, and few enough that none times out while it queues.
             max_concurrent_workflow_tasks=32,
-            max_concurrent_activities=200,
+            max_concurrent_activities=TEMPORAL_SLOTS,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             max_heartbeat_throttle_interval=timedelta(seconds=1),
             # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
             graceful_shutdown_timeout=timedelta(seconds=longest_call * PROGRESS_FACTOR + 5),
         )
-        async with running(worker, Reconciler(runtime, temporal, learning).run(), explanation) as state:
+        async with running(worker, chores.run(runtime, temporal, upkeep, learning), explanation) as state:
             yield state

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 from temporalio.client import Client
 from temporalio.service import RPCError
@@ -14,54 +13,24 @@ from twogear.activities.boundary import abandon
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job.commands import Abandon, JobRef, task_queue
-from twogear.faults import log, log_fault
-from twogear.learning.drift import CHECK_SECONDS
-from twogear.serving.model_sets import REFRESH_SECONDS
+from twogear.faults import log_fault
 from twogear.store import jobs
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import JobEnded
-from twogear.store.reporting import retention
-from twogear.worker.learning import LearningActivities, schedule_retraining
-from twogear.worker.webhook import announce
 
 # Temporal lists a closed workflow some time after it closes.
 _LISTING_LAG = timedelta(minutes=1)
-_SCHEDULE_RETRY_SECONDS = 300
 
 
 class Reconciler:
-    def __init__(self, runtime: Runtime, client: Client, learning: LearningActivities | None = None) -> None:
-        self._runtime, self._client, self._learning = runtime, client, learning
+    def __init__(self, runtime: Runtime, client: Client) -> None:
+        self._runtime, self._client = runtime, client
         self._database, self._agent = runtime.journal.database, runtime.spec.name
         self._searched_until: datetime | None = None
         self._has_roused = False
 
     async def run(self) -> None:
-        chores = [every(0.5, self._resend_signals), every(5, self._close_terminated), self._schedule()]
-        if webhook := self._runtime.spec.webhook:
-            chores.append(every(0.5, partial(announce, self._database, self._agent, webhook)))
-        if seconds := self._runtime.spec.retention:
-            chores.append(
-                every(
-                    retention.CHECK_SECONDS,
-                    partial(retention.erase_old, self._database, self._agent, seconds),
-                )
-            )
-        if learning := self._learning:
-            chores.append(every(REFRESH_SECONDS, learning.lineups.refresh))
-            chores.append(every(CHECK_SECONDS, learning.watch.check_all, wait_first=True))
-        await asyncio.gather(*chores)
-
-    async def _schedule(self) -> None:
-        seconds = self._runtime.spec.system1.retrain if self._learning else None
-        while True:
-            try:
-                await schedule_retraining(self._client, self._agent, seconds)
-                return
-            except RPCError as error:
-                if seconds:
-                    log.warning("Temporal has not taken the schedule of `system1.retrain`: %s", error.message)
-            await asyncio.sleep(_SCHEDULE_RETRY_SECONDS)
+        await asyncio.gather(every(0.5, self._resend_signals), every(5, self._close_terminated))
 
     async def _resend_signals(self) -> None:
         async with self._database.transaction(NO_TENANT) as connection:
@@ -75,7 +44,7 @@ class Reconciler:
                 await self._close(ref)
 
     async def _close_terminated(self) -> None:
-        query = f"TaskQueue = '{task_queue(self._agent)}' AND ExecutionStatus IN ('Terminated', 'Failed', 'TimedOut')"
+        query = f"TaskQueue = '{task_queue(self._agent)}' AND ExecutionStatus IN ('Terminated', 'TimedOut')"
         if self._searched_until:
             query += f" AND CloseTime > '{(self._searched_until - _LISTING_LAG).isoformat()}'"
         began = datetime.now(UTC)
@@ -102,5 +71,5 @@ async def every(seconds: float, chore: Callable[[], Awaitable[None]], *, wait_fi
         except (Unavailable, RPCError):
             pass  # What is due stays due.
         except Exception as error:
-            log_fault("The reconciler", error)
+            log_fault("A worker's chore", error)
         await asyncio.sleep(seconds)

@@ -20,6 +20,7 @@ _DATABASE = "temporal.db"
 _DYNAMIC_CONFIG = {
     "system.enableActivityEagerExecution": "true",
     "history.transferProcessorMaxPollRPS": "1000",  # By default tasks are handed on in 50 ms ticks.
+    "matching.enableFairness": "true",
 }
 
 

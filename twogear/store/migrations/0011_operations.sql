@@ -27,11 +27,10 @@ LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     SELECT count(*) FROM marked
 $$;
 
--- The agent's schedules that Temporal has been given, and the last tick of each that started a job.
+-- The agent's schedules that Temporal has been given.
 CREATE TABLE schedules (
     agent text NOT NULL,
     name text NOT NULL,
-    tick timestamptz,
     PRIMARY KEY (agent, name)
 );
 
@@ -54,13 +53,15 @@ CREATE POLICY own_rows ON unannounced_endings USING (tenant = current_setting('t
 -- A trigger, so that the note shares the ending's commit, whichever release's process makes it.
 CREATE FUNCTION note_ending() RETURNS trigger LANGUAGE plpgsql SET search_path = twogear, pg_temp AS $$
 BEGIN
-    INSERT INTO unannounced_endings (tenant, job, seq, agent)
-    SELECT NEW.tenant, NEW.uid, NEW.records - 1, name FROM agents WHERE name = NEW.agent AND has_webhook
-    ON CONFLICT DO NOTHING;
+    IF (SELECT has_webhook FROM agents WHERE name = NEW.agent) THEN
+        INSERT INTO unannounced_endings (tenant, job, seq, agent)
+        SELECT tenant, chain, seq, NEW.agent FROM audit WHERE chain = NEW.uid AND kind = 'ended'
+        ORDER BY seq DESC LIMIT 1 ON CONFLICT DO NOTHING;
+    END IF;
     RETURN NULL;
 END $$;
 CREATE TRIGGER note_ending AFTER UPDATE OF ended_at ON jobs FOR EACH ROW
-    WHEN (NEW.ended_at IS NOT NULL AND NEW.ended_at IS DISTINCT FROM OLD.ended_at)
+    WHEN (NEW.ended_at IS NOT NULL AND OLD.ended_at IS NULL)
     EXECUTE FUNCTION note_ending();
 
 CREATE FUNCTION take_endings(of_agent text) RETURNS TABLE (tenant text, job uuid, seq integer)

@@ -1,0 +1,24 @@
+"""Which job workers are alive."""
+
+from twogear.store.database import Connection
+
+SIGN_OF_LIFE_SECONDS = 5
+_ALIVE = "seen_at > now() - interval '20 seconds'"
+
+
+async def report(connection: Connection, worker: str, agent: str) -> None:
+    await connection.execute(
+        """WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1)
+           INSERT INTO job_workers VALUES ($1, $2, now()) ON CONFLICT (id) DO UPDATE SET seen_at = now()""",
+        *(worker, agent),
+    )
+
+
+async def withdraw(connection: Connection, worker: str) -> None:
+    await connection.execute("DELETE FROM job_workers WHERE id = $1", worker)
+
+
+async def alive(connection: Connection) -> dict[str, int]:
+    """By agent."""
+    rows = await connection.fetch(f"SELECT agent, count(*) FROM job_workers WHERE {_ALIVE} GROUP BY agent")
+    return {row[0]: row[1] for row in rows}

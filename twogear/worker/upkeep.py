@@ -1,0 +1,56 @@
+"""A job worker's housekeeping: saying that it is alive, watching for a restore, and purging old uploads."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from datetime import datetime
+
+from temporalio.client import Client
+
+from twogear.engine.errors import Unavailable
+from twogear.engine.job.commands import WORKFLOW, JobRef, task_queue
+from twogear.store import job_workers, restores, workspace
+from twogear.store.database import NO_TENANT, Database
+
+PURGE_SECONDS = 600
+# What Temporal has and a backup lacks is the newest, so a few workflows are enough to show it.
+_WORKFLOWS_COMPARED = 10
+
+
+class Upkeep:
+    def __init__(self, database: Database, client: Client, agent: str) -> None:
+        self._database, self._client, self._agent = database, client, agent
+        self._id = str(uuid.uuid4())
+        self._server_started: datetime | None = None
+
+    async def check_in(self) -> None:
+        """A server that has started since the last time may have been restored, or be a standby that lagged."""
+        async with self._database.transaction(NO_TENANT) as connection:
+            await job_workers.report(connection, self._id, self._agent)
+            started = await connection.fetchval("SELECT pg_postmaster_start_time()")
+        if started != self._server_started:
+            await restores.check_identity(self._database)
+            await self._compare_with_temporal()
+            self._server_started = started
+
+    async def check_out(self) -> None:
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(2), self._database.transaction(NO_TENANT) as connection:
+                await job_workers.withdraw(connection, self._id)
+
+    async def purge_uploads(self) -> None:
+        async with self._database.transaction(NO_TENANT) as connection:
+            await connection.execute("SELECT purge_uploads($1)", workspace.KEPT_FOR)
+
+    async def _compare_with_temporal(self) -> None:
+        ours = f"WorkflowType = '{WORKFLOW}' AND TaskQueue = '{task_queue(self._agent)}'"
+        for status in ("'Running'", "'Completed', 'Failed', 'Canceled'"):
+            async for workflow in self._client.list_workflows(
+                f"{ours} AND ExecutionStatus IN ({status})",
+                limit=_WORKFLOWS_COMPARED,
+                page_size=_WORKFLOWS_COMPARED,
+            ):
+                if ref := JobRef.of_workflow(workflow.id):
+                    await restores.compare(
+                        self._database, self._agent, ref, workflow.start_time, workflow.close_time
+                    )
