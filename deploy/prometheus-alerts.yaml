@@ -19,10 +19,27 @@ groups:
       - alert: TwogearInboxStale
         expr: max by (agent, kind) (twogear_inbox_oldest_seconds) > 4 * 3600
         annotations: {summary: "An item of the kind {{ $labels.kind }} has waited for over four hours."}
+      - alert: TwogearWriteRepeated
+        expr: max by (agent) (delta(twogear_alerts{kind="write_repeated"}[1h])) > 0
+        annotations: {summary: "A write of {{ $labels.agent }} succeeded twice. Run `twogear doctor`."}
+      - alert: TwogearRestored
+        expr: max(twogear_restored) > 0
+        annotations: {summary: "The database was restored from a backup, and everything is halted. Run `twogear doctor`."}
+      - alert: TwogearInternalError
+        expr: max by (agent) (twogear_jobs_held{reason="internal_error"}) > 0
+        for: 2m
+        annotations: {summary: "A fault holds jobs of {{ $labels.agent }}. See the workers' log."}
+      - alert: TwogearPlannerUnavailable
+        expr: max by (agent) (twogear_jobs_held{reason="planner_unavailable"}) > 0
+        for: 5m
+        annotations: {summary: "Jobs of {{ $labels.agent }} wait for its LLM. Run `twogear doctor`."}
+      - alert: TwogearTicksSkipped
+        expr: sum by (agent, schedule) (increase(twogear_skipped_ticks_total[1h])) > 0
+        annotations: {summary: "The schedule {{ $labels.schedule }} has skipped a tick. See the workers' log."}
       - alert: TwogearJobsHeld
-        expr: max by (agent, reason) (twogear_jobs_held) > 0
+        expr: max by (agent, reason) (twogear_jobs_held{reason!~"timer|event|children"}) > 0
         for: 30m
         annotations: {summary: "Jobs of {{ $labels.agent }} are held ({{ $labels.reason }}). Run `twogear doctor`."}
       - alert: TwogearSystem1Alert
-        expr: max by (agent, kind) (twogear_alerts) > 0
+        expr: max by (agent, kind) (twogear_alerts{kind!="write_repeated"}) > 0
         annotations: {summary: "An alert about {{ $labels.agent }}'s System 1 stands. See `twogear learning`."}

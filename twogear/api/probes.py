@@ -65,10 +65,13 @@ async def installation_gauges(database: Database, client: Client | None) -> list
             if up["postgres"]:
                 async with database.transaction(NO_TENANT) as connection:
                     names = await agents.names(connection)
-                gauges += _backlog_gauges(await backlog.read(database), names)
+                found = await backlog.read(database)
+                gauges += _backlog_gauges(found, names)
             if up["postgres"] and client and up["temporal"]:
                 counts = await asyncio.gather(*(temporal.count_workers(client, name) for name in names))
-                workers = dict(zip(names, counts, strict=True))
+                # Temporal lists workers that have gone, and Postgres those on another namespace.
+                polling = dict(zip(names, counts, strict=True))
+                workers = {name: min(polling[name], found.workers.get(name, 0)) for name in names}
                 gauges.append(_gauge("workers", "Job workers that are asking for work.", ["agent"], workers))
     return gauges
 
@@ -77,6 +80,8 @@ def _backlog_gauges(found: backlog.Backlog, names: list[str]) -> list[Metric]:
     no_jobs = {(name, status): 0 for name in names for status in ("running", "waiting")}
     no_items = {(name, kind): 0 for name in names for kind in get_args(ItemKind)}
     no_halts = dict.fromkeys(("everything", "tool", "system1"), 0)
+    # Prometheus cannot see the rise of a series that first appears as 1.
+    alerts = {(name, "write_repeated"): 0 for name in names} | found.alerts
     by_kind = ["agent", "kind"]
     return [
         _gauge("jobs_open", "Jobs that have not ended.", ["agent", "status"], {**no_jobs, **found.jobs}),
@@ -84,7 +89,8 @@ def _backlog_gauges(found: backlog.Backlog, names: list[str]) -> list[Metric]:
         _gauge("inbox_items", "Items that wait for a person.", by_kind, {**no_items, **found.inbox}),
         _gauge("inbox_oldest_seconds", "The oldest item's age.", by_kind, {**no_items, **found.oldest}),
         _gauge("halts", "Halts that stand.", ["stops"], {**no_halts, **found.halts}),
-        _gauge("alerts", "Alerts about System 1 that stand.", by_kind, found.alerts),
+        _gauge("alerts", "Alerts that stand.", by_kind, alerts),
+        GaugeMetricFamily("twogear_restored", "Whether a restore has halted everything.", found.is_restored),
     ]
 
 

@@ -67,6 +67,37 @@ def of_catalog(pins: Iterable[Mapping[str, Any]], patient: Patient) -> Iterator[
             yield Finding("catalog", "fault", f"{tool} is held: it has changed, or is not signed. {review}")
 
 
-def of_halts(count: int) -> Iterator[Finding]:
-    if count:
-        yield Finding("halts", "warning", f"Halts that stand: {count}. `twogear resume` lifts one.")
+def of_halts(count: int, *, is_restored: bool) -> Iterator[Finding]:
+    if is_restored:
+        yield Finding(
+            "restore",
+            "fault",
+            "The database seems to have been restored from a backup, so everything is halted. Repeat the halts, "
+            "policies, key revocations and erasures made since the backup, then run `twogear resume`.",
+        )
+    elif count:
+        yield Finding("halts", "warning", f"Halts that stand: {count}. `twogear resume` lifts your own.")
+
+
+# A job that waits for one of these is well, or is reported by the checks of halts and the catalog.
+_REPORTED_ELSEWHERE = ("timer", "event", "children", "halted", "tool_changed")
+_HOLDS = {
+    "planner_unavailable": "The LLM is down, or refuses the key or the bill. They go on when it answers.",
+    "internal_error": "See the workers' log. They go on when a worker can take the step, as after an upgrade.",
+    "same_call_unresolved": "Each waits for the unknown outcome of the same call. See `twogear inbox`.",
+}
+
+
+def of_held(agent: str, reason: str, count: float) -> Iterator[Finding]:
+    if reason not in _REPORTED_ELSEWHERE:
+        remedy = _HOLDS.get(reason, "`twogear jobs --status waiting` lists them.")
+        status: Literal["warning", "fault"] = "warning" if reason == "same_call_unresolved" else "fault"
+        yield Finding("held", status, f"Jobs of {agent} that are held as {reason}: {count:g}. {remedy}")
+
+
+def of_alert(agent: str, kind: str, count: float) -> Finding:
+    if kind == "write_repeated":
+        cause = f"Jobs of {agent} in which a write succeeded twice: {count:g}."
+        return Finding("writes", "warning", f"{cause} `twogear audit show` names them. Correct each by hand.")
+    alert = f"An alert about {agent}'s System 1 stands ({kind}). `twogear learning` shows it."
+    return Finding("system1", "warning", alert)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from twogear.client.endpoint import Endpoint
 from twogear.client.transport import Transport
@@ -14,11 +15,14 @@ from twogear.launch.doctor.findings import (
     Patient,
     fault,
     guarded,
+    of_alert,
     of_catalog,
     of_halts,
+    of_held,
     of_workers,
 )
 from twogear.settings import Settings
+from twogear.store.switches import RESTORE
 
 
 def examine(settings: Settings, patient: Patient) -> Iterator[Finding]:
@@ -26,16 +30,18 @@ def examine(settings: Settings, patient: Patient) -> Iterator[Finding]:
     with closing(Transport(Endpoint(settings, None))) as api:
         halts = api.send("GET", "/halts")
         yield Finding("api", "ok", "The API answers, reaches Postgres, and takes the key.")
-        yield from of_halts(len(halts))
+        yield from of_halts(len(halts), is_restored=any(halt["halted_by"] == RESTORE for halt in halts))
         if api.send("GET", f"{root}/readyz").get("temporal") == "down":
             cause = "The API does not reach Temporal, so jobs would wait."
             yield Finding("temporal", "fault", f"{cause} Check that it is running, and the API's log.")
             return
         workers = None
         try:
-            workers = _workers(api, root)
+            gauges = _gauges(api, root)
+            workers = {sample.labels["agent"]: sample.value for sample in gauges["twogear_workers"]}
+            yield from _examine_backlog(gauges, patient)
         except (Forbidden, Unavailable) as error:
-            yield Finding("worker", "warning", f"Workers were not looked for. {error}")
+            yield Finding("worker", "warning", f"Workers and held jobs were not looked for. {error}")
         for name in [patient.name] if patient.name else workers or ():
             yield from guarded("catalog", _examine_catalog(api, name, patient))
             if workers and name in workers:
@@ -51,10 +57,19 @@ def _examine_catalog(api: Transport, agent: str, patient: Patient) -> Iterator[F
         yield fault("worker", error)
 
 
-def _workers(api: Transport, root: str) -> dict[str, float]:
+def _examine_backlog(gauges: dict[str, list[Sample]], patient: Patient) -> Iterator[Finding]:
+    for _, labels, count, *_ in (*gauges["twogear_jobs_held"], *gauges["twogear_alerts"]):
+        if count and patient.name in (None, agent := labels["agent"]):
+            if "reason" in labels:
+                yield from of_held(agent, labels["reason"], count)
+            else:
+                yield of_alert(agent, labels["kind"], count)
+
+
+def _gauges(api: Transport, root: str) -> dict[str, list[Sample]]:
     with api.stream("GET", f"{root}/metrics") as response:
         families = text_string_to_metric_families(response.read().decode())
-    for family in families:
-        if family.name == "twogear_workers":
-            return {sample.labels["agent"]: sample.value for sample in family.samples}
-    raise Unavailable("The API could not count them in time. Run this again.")
+    gauges = {family.name: family.samples for family in families}
+    if "twogear_workers" not in gauges:
+        raise Unavailable("The API could not count them in time. Run this again.")
+    return gauges

@@ -14,8 +14,10 @@ from twogear.launch.doctor.findings import (
     Patient,
     fault,
     guarded,
+    of_alert,
     of_catalog,
     of_halts,
+    of_held,
     of_workers,
 )
 from twogear.launch.embedded import Services
@@ -42,13 +44,14 @@ def examine(settings: Settings, patient: Patient) -> Iterator[Finding]:
                 except TwogearError as error:
                     yield fault("services", error)
         names = [patient.name] if patient.name else []
+        alive: dict[str, int] = {}
         if url:
-            yield from guarded("postgres", _examine_postgres(url, settings, patient, names))
+            yield from guarded("postgres", _examine_postgres(url, settings, patient, names, alive))
         if address:
             dev = Home(settings.home).running_dev()
             # On the local stack, each command brings its own worker.
             expected = names if settings.temporal_address else [dev.agent] if dev else []
-            yield from guarded("temporal", _examine_temporal(address, settings, expected))
+            yield from guarded("temporal", _examine_temporal(address, settings, expected, alive))
 
 
 def _examine_home(settings: Settings, services: Services) -> Iterator[Finding]:
@@ -75,8 +78,10 @@ def _obstacle(folder: Path) -> Path | None:
     return None if os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir() else nearest
 
 
-def _examine_postgres(url: str, settings: Settings, patient: Patient, names: list[str]) -> Iterator[Finding]:
-    """With no agent file, the registered agents are added to `names`."""
+def _examine_postgres(
+    url: str, settings: Settings, patient: Patient, names: list[str], alive: dict[str, int]
+) -> Iterator[Finding]:
+    """With no agent file, the registered agents are added to `names`. Their live workers go in `alive`."""
 
     async def version() -> int:
         connection = await connect(url)
@@ -88,12 +93,14 @@ def _examine_postgres(url: str, settings: Settings, patient: Patient, names: lis
             async with database.transaction(NO_TENANT, "snapshot") as connection:
                 names[:] = names or await agents.names(connection)
                 pins = [pin for name in names for pin in await agents.pinned_tools(connection, name)]
+                applied = [await agents.applied_policy(connection, name) for name in names]
             found = await backlog.read(database)
-        findings = [*of_catalog(pins, patient), *of_halts(found.halts.total())]
-        for agent, kind in found.alerts:
-            if agent in names:
-                alert = f"An alert about {agent}'s System 1 stands ({kind}). `twogear learning` shows it."
-                findings.append(Finding("system1", "warning", alert))
+        alive.update(dict.fromkeys(names, 0) | found.workers)
+        findings = [*of_catalog(pins, patient), *of_halts(found.halts.total(), is_restored=found.is_restored)]
+        findings += [Finding("policy", "warning", policy.notice) for policy in applied if policy]
+        findings += [of_alert(*key, count) for key, count in found.alerts.items() if key[0] in names]
+        for (agent, reason), count in found.held.items():
+            findings += of_held(agent, reason, count) if agent in names else ()
         if not names:
             findings.append(NO_AGENT)
         return findings
@@ -109,11 +116,14 @@ def _examine_postgres(url: str, settings: Settings, patient: Patient, names: lis
     yield from asyncio.run(stored())
 
 
-def _examine_temporal(address: str, settings: Settings, expected: list[str]) -> Iterator[Finding]:
+def _examine_temporal(
+    address: str, settings: Settings, expected: list[str], alive: dict[str, int]
+) -> Iterator[Finding]:
     async def workers() -> list[int]:
         client = await temporal.connect(settings, address)
         return [await temporal.count_workers(client, name) for name in expected]
 
     counts = asyncio.run(workers())
     yield Finding("temporal", "ok", f"Temporal at {address} has the namespace {settings.temporal_namespace}.")
-    yield from map(of_workers, expected, counts)
+    for name, count in zip(expected, counts, strict=True):
+        yield of_workers(name, min(count, alive.get(name, count)))
