@@ -22,7 +22,7 @@ _FEWEST_TO_JUDGE = 5
 _BOUNDED = {
     "inbox_by_kind_and_tool": ("/?kind=approval&tool=refund", "Approve"),
     "inbox_expiring_first": ("/?order=expiry", "Approve"),
-    "inbox_search_for_an_order": ("/?q=A-1", "Approve"),
+    "inbox_search_for_an_order": ("/?q=A-77", "Approve"),
     "inbox_search_that_finds_nothing": ("/?q=walrus", "No item matches"),
     "calls_by_tool_and_approver": ("/calls?tool=refund&approved_by=ann", "Succeeded"),
     "calls_by_an_approver_with_none": ("/calls?approved_by=nobody", "No call matches"),
@@ -55,6 +55,7 @@ def _stack(held: ExitStack, rows: int, waiting: int) -> tuple[httpx2.Client, dic
     for item in client.inbox()[2:]:
         client.wait(ann.approve(item.id).id)
     client.wait(bob.approve(client.run("Refund order A-99", id="rare").pending[0].id).id)
+    client.run("Refund order A-77", id="rare-and-waiting")
     worker.kill()  # The copies have no workflows, so no worker may look for them.
     sizes = asyncio.run(grow(cluster.services.database_url, rows, waiting, spare="rare"))
     headers = {"authorization": f"Bearer {cluster.key}"}

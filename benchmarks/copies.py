@@ -18,9 +18,9 @@ _TABLES = {
 
 
 async def grow(
-    database_url: str, audit_rows: int, waiting: int | None = None, *, spare: str = ""
+    database_url: str, audit_rows: int, waiting: int | None = None, *, spare: str = "^$"
 ) -> dict[str, int]:
-    """Copies every job but `spare` until there are so many audit rows and, if given, so many waiting jobs.
+    """Copies every job whose id does not match `spare`, until there are so many rows and waiting jobs.
 
     Returns the size of each table.
     """
@@ -29,7 +29,7 @@ async def grow(
     connection = await asyncpg.connect(database_url, server_settings=settings)
     try:
         jobs = await connection.fetch(
-            "SELECT uid, number, records, ended_at IS NULL AS open FROM jobs WHERE id <> $1", spare
+            "SELECT uid, number, records, ended_at IS NULL AS open FROM jobs WHERE id !~ $1", spare
         )
         missing = audit_rows - await connection.fetchval("SELECT count(*) FROM audit")
         rounds = {

@@ -13,7 +13,7 @@ import typer
 
 from twogear.cli.options import AgentPath, AsJson, client
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
-from twogear.engine.audit.words import call_text
+from twogear.engine.audit import words
 from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ _WHO = {
     "system1": "System 1",
     "system2": "System 2",
     "human": "person",
+    "external": "outside agent",
     "tool": "tool call",
     "job": "whole job",
 }
@@ -53,14 +54,14 @@ def _progress() -> Callable[[int, int, int], None]:
 
 
 def _outcome(summary: dict[str, Any], *, with_call: bool) -> str:
-    words = [summary["outcome"]]
+    said = [summary["outcome"]]
     if with_call and summary.get("tool"):
-        words.append(call_text(summary["tool"], summary.get("args")))
+        said.append(words.call_text(summary["tool"], summary.get("args")))
     if summary.get("value") is not None:
-        words.append(json.dumps(summary["value"], ensure_ascii=False))
+        said.append(json.dumps(summary["value"], ensure_ascii=False))
     if summary.get("reason") not in (None, "within_policy", "high_confidence_route"):
-        words.append(f"[{summary['reason']}]")
-    return one_line(" ".join(words), 90)
+        said.append(f"[{summary['reason']}]")
+    return one_line(" ".join(said), 90)
 
 
 def _say_replay(result: "Replay") -> None:
@@ -122,7 +123,7 @@ def moment(option: str, text: str | None, *, end_of_day: bool = False) -> dateti
 
 
 def _usd(amount: float | None) -> str:
-    return "-" if amount is None else f"${amount:,.4f}" if amount >= 0.01 or not amount else f"${amount:.6f}"
+    return "unknown" if amount is None else words.usd(amount)
 
 
 def _say_report(figures: "Report") -> None:
@@ -142,15 +143,25 @@ def _say_report(figures: "Report") -> None:
     say_table(("LATENCY OF", "COUNT", "P50", "P95"), latencies, empty="Nothing has been timed yet.")
     overrides, avoided = figures.overrides, figures.avoided
     rate = "-" if overrides.rate is None else f"{overrides.rate:.1%}"
-    price = "no LLM call is on record to price them" if avoided.cost_usd is None else _usd(avoided.cost_usd)
+    price = "their cost is not known" if avoided.cost_usd is None else _usd(avoided.cost_usd)
     say(f"\nLLM calls: {figures.llm_calls:,} ({figures.tokens:,} tokens)")
-    say(
-        f"Cost: {_usd(figures.cost_usd)}; for each successful job: {_usd(figures.cost_per_successful_job_usd)}"
-    )
+    if unpriced := figures.unpriced_llm_calls:
+        known = f"over {_usd(figures.cost_usd)}" if figures.cost_usd else "unknown"
+        say(
+            f"Cost: {known}, since no price is known for {words.count(unpriced, 'LLM call')}. Set `system2.price`."
+        )
+    else:
+        say(
+            f"Cost: {_usd(figures.cost_usd)}; for each successful job: {_usd(figures.cost_per_successful_job_usd)}"
+        )
     say(
         f"Override rate: {rate} ({overrides.overridden:,} of {overrides.answered:,} approvals edited or rejected)"
     )
     say(f"LLM calls avoided, estimated: {avoided.llm_calls:,} ({price})\n  {avoided.method}")
+    rows = [(f"Held now: {words.say(reason, 'held')}", f"{jobs:,}") for reason, jobs in figures.held.items()]
+    if rows := rows + [(words.say(event, "event"), f"{times:,}") for event, times in figures.events.items()]:
+        say("")
+        say_table(("WAITS AND FAULTS", "COUNT"), rows, empty="")
 
 
 @app.command()
@@ -178,7 +189,7 @@ def _say_draft(draft: "Draft") -> None:
     yaml.dump({"playbooks": {draft.name: draft.playbook}}, text)
     say(
         f"# Drafted from {evidence.jobs:,} completed jobs, such as {', '.join(evidence.job_ids[-3:])}.\n"
-        f"# They took {evidence.llm_calls:,} LLM calls ({_usd(evidence.cost_usd)})."
+        f"# They took {evidence.llm_calls:,} LLM calls (cost: {_usd(evidence.cost_usd or None)})."
     )
     if evidence.unexplained:
         say(f"# Jobs that made the same calls with values that it would not give: {evidence.unexplained:,}.")

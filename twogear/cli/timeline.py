@@ -76,6 +76,8 @@ def item_lines(item: "Item") -> Iterator[str]:
     if item.goal:
         yield f"  request  {one_line(item.goal, 400)}"
     yield f"  {'asks' if item.kind == 'question' else 'why':<7}  {_indented(item.message or item.reason or '')}"
+    if item.kind == "unknown_outcome" and item.reason == "error":
+        yield f"  hint     If this error always means that nothing changed, add it to `harmless_errors` of {item.tool}."
     if item.candidates:
         yield f"  guesses  {', '.join(f'{each.tool} {each.probability:.0%}' for each in item.candidates[:3])}"
     if item.role:

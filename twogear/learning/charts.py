@@ -7,7 +7,7 @@ from html import escape
 Point = tuple[float, float]
 Ticks = Sequence[tuple[float, str]]
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 58, 12, 304, 158
+_LEFT, _TOP, _WIDTH, _HEIGHT = 66, 12, 296, 158
 _MOST_POINTS = 300
 _OWN_STYLE = (
     "svg{background:#fff}text{fill:#5d6675;font:11px sans-serif}line{stroke:#e0e3e8}circle{fill:#1f5bc4}"

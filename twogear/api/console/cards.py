@@ -11,7 +11,7 @@ from twogear.engine.audit.describe import Entry, entries
 from twogear.engine.audit.words import plain, say
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import InvalidRequest
-from twogear.engine.job.records import Answered, Asked, Decided, Expired, Judged, Started
+from twogear.engine.job.records import Answered, Asked, CallResult, Decided, Expired, Judged, Started
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.schemas.api import Item
 from twogear.store import inbox, links
@@ -61,6 +61,8 @@ class Card:
     has_earlier: bool
     has_called: bool
     """Whether a person has just answered this job's last escalation with a call."""
+    guesses: list[tuple[str, float]]
+    """System 1's, unless a call has been tried since."""
     excluded: str | None
     """Why the viewer may not release it, though they have its role."""
     edit: Draft | None
@@ -70,11 +72,6 @@ class Card:
     summary: str | None = None
     quorum: str | None = None
     duplicates: tuple[Any, ...] = ()
-
-    @property
-    def guesses(self) -> list[tuple[str, float]]:
-        guessed = () if self.has_called else self.item.candidates or ()
-        return [(each.tool, each.probability) for each in guessed][:3]
 
     @property
     def why(self) -> str:
@@ -131,9 +128,15 @@ async def card(
     start, asked = (read if first == 0 else await _read(connection, uid, 0, 1))[0].record, read[-1].record
     steps = list(filter(_is_news, read))
     proposals = [it for each in read if isinstance(it := each.record, Decided) and it.output == "calls"]
-    called = proposals[-1].tool if item.kind == "escalation" and proposals and proposals[-1].by else None
+    called = proposals[-1] if item.kind == "escalation" and proposals else None
+    tried = [call.tool for call in called.calls] if called else []
+    succeeded = any(
+        isinstance(each.record, CallResult) and each.record.outcome == "ok" for each in steps[-3:]
+    )
     offered = [*(each.tool for each in item.candidates or ()), *definition.tools]
-    tool = definition.tools.get(item.tool or chosen or next((name for name in offered if name != called), ""))
+    tool = definition.tools.get(
+        item.tool or chosen or next((name for name in offered if name not in tried), "")
+    )
     own = isinstance(asked, Asked) and visit.who.name in asked.not_by and not visit.who.local
     later = await inbox.pending(connection, jobs=[uid]) if entry.outcome else []
     return Card(
@@ -144,7 +147,8 @@ async def card(
         start if isinstance(start, Started) else None,
         steps[-_STEPS_SHOWN:],
         has_earlier=first > 0 or len(steps) > _STEPS_SHOWN,
-        has_called=called is not None,
+        has_called=bool(called and called.by and succeeded),
+        guesses=[] if called else [(each.tool, each.probability) for each in item.candidates or ()][:3],
         excluded="You asked for this call, so someone else has to approve it." if own else None,
         edit=edit,
         decision=await _decision(connection, entry, item) if entry.outcome else None,

@@ -40,7 +40,7 @@ async def _page(visit: Visit, wanted: waiting.Filter, item_id: str | None, **cho
         items = await waiting.page(connection, wanted, order, query["after"] or None, _PAGE + 1)
         is_whole = len(items) <= _PAGE and not query["after"]
         matching = len(items) if is_whole else await waiting.count(connection, wanted)
-        others = await waiting.count(connection, waiting.Filter()) if not items else 0
+        others = 0 if items or any(query.values()) else await waiting.count(connection, waiting.Filter())
         opened = item_id or (items[0].id if items else None)
         card = await cards.card(visit, connection, opened, **choices) if opened else None
         sequel = await cards.card(visit, connection, card.sequel) if card and card.sequel else None

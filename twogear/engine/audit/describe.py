@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from twogear.engine.audit.chain import Link
-from twogear.engine.audit.words import call_text, cost, count, duration, pairs, percent, plain, say
+from twogear.engine.audit.words import call_text, cost, count, duration, gist, pairs, percent, plain, say
 from twogear.engine.invisible import exact_json
 from twogear.engine.job import records as r
 from twogear.engine.job.encoding import Record, Unreadable
@@ -101,7 +101,7 @@ def _result(it: r.CallResult) -> Description:
     if it.unfinished:
         outcome, tone = "stopped before it had finished", "warn"
     how = {"check": ", as its check found", "human": ", as a person found", None: ""}[it.settled_by]
-    quote = pairs(it.result) if isinstance(it.result, dict) else it.error or it.excerpt
+    quote = gist(it.result) if isinstance(it.result, dict | list) else it.error or it.excerpt
     title = f"{it.tool} {outcome}{how}{' (its answer came late)' if it.late else ''}"
     return Description("Tool", title, tone, note=it.note, quote=quote)
 

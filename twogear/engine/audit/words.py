@@ -1,6 +1,7 @@
 """Plain words for the codes, calls and figures that the audit keeps."""
 
 import re
+from itertools import islice
 from typing import Any
 
 from twogear.engine.invisible import exact_json
@@ -209,6 +210,19 @@ def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
 
 def pairs(fields: dict[str, Any]) -> str:
     return ", ".join(f"{_name(name)}: {exact_json(value)}" for name, value in fields.items())
+
+
+def gist(value: Any, depth: int = 2) -> str:
+    """A result as a line to skim. Unlike a call's arguments, it need not be exact."""
+    if isinstance(value, dict | list) and not depth:
+        return count(len(value), "item" if isinstance(value, list) else "field")
+    if isinstance(value, dict):
+        given = ((name, part) for name, part in islice(value.items(), 40) if part not in (None, "", [], {}))
+        return ", ".join(f"{name.replace('_', ' ')}: {gist(part, depth - 1)}" for name, part in given)
+    if isinstance(value, list):
+        is_flat = len(value) <= 5 and not any(isinstance(part, dict | list) for part in value)
+        return "; ".join(map(gist, value)) if is_flat else gist(value, 0)
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 
 def count(number: int, noun: str) -> str:

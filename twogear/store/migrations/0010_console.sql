@@ -97,6 +97,19 @@ BEGIN
     END IF;
 END $$;
 
+-- What the register says of one job, so that a page can verify the job without reading all of the register.
+
+CREATE INDEX listings_of_job ON audit ((data ->> 'uid')) WHERE starts_with(kind, 'job_');
+
+-- Under row-level security, a query cannot use an index on `->>`.
+CREATE FUNCTION listings_of(of_job text) RETURNS SETOF audit
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    SELECT audit.* FROM audit JOIN tenants ON register = chain
+    WHERE starts_with(kind, 'job_') AND data ->> 'uid' = of_job AND id = current_setting('twogear.tenant', true)
+$$;
+REVOKE ALL ON FUNCTION listings_of FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION listings_of TO twogear_app;
+
 -- Figures
 
 -- What the report needs of one job's records. An ended job's are stored, an open job's are computed.
@@ -170,7 +183,8 @@ CREATE TABLE waiting_items (
 ) WITH (toast_tuple_target = 8160);
 CREATE INDEX oldest_items ON waiting_items (tenant, number);
 CREATE INDEX items_by_expiry ON waiting_items (tenant, expires_at, number);
-CREATE INDEX items_by_tool ON waiting_items (tenant, tool);
+-- Also counts a person's items without reading their text.
+CREATE INDEX items_by_tool ON waiting_items (tenant, tool) INCLUDE (role, not_by);
 
 -- The values in a record's content, without its keys. jsonb takes no NUL and no half of a surrogate pair.
 CREATE FUNCTION values_in(body bytea, VARIADIC left_out text[]) RETURNS text LANGUAGE sql IMMUTABLE AS $$
