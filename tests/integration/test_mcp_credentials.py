@@ -13,6 +13,7 @@ from mcp.server.mcpserver import Context as Request
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
+from twogear import Agent
 from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.engine.spec.catalog import Descriptor, Tool
@@ -132,3 +133,11 @@ async def test_each_user_calls_with_their_own_token_which_no_outcome_shows(crm, 
     assert len(crm.calls) == made and "token-of" not in repr([outcomes, failures])
     with pytest.raises(ConfigError, match="has no function nobody"):
         await Toolbox([], {"crm": spec.model_copy(update={"auth": "auth.py:nobody"})}, tmp_path).__aenter__()
+
+
+async def test_an_agent_in_python_gives_the_function_itself(crm):
+    crm.users["token-of-ann"] = "ann"
+    server = {"url": f"{crm.url}/mcp", "auth": lambda job: {"Authorization": "Bearer token-of-ann"}}
+    agent = Agent("desk", mcp={"crm": server}, tools={"whoami": {}})
+    async with Toolbox([], agent.spec.mcp, agent.folder) as box:
+        assert (await box.call(WHOAMI, {}, as_user("ann"))).value["user"] == "ann"

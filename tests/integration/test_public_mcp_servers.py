@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import httpx2
 import pytest
 from typer.testing import CliRunner
 
@@ -55,11 +56,7 @@ def desk(module_world, commands):
 
 def run(world, *steps):
     job = world.new_tenant(*(calls(step) for step in steps)).run("Work")
-    return job, [record.content.get("result", record.content) for record in world.records(job, "result")]
-
-
-def stored_files(world):
-    return {row["path"]: row["body"] for row in world.sql("SELECT path, body FROM twogear.workspace_files")}
+    return job, [record.content.get("result") or record.content for record in world.records(job, "result")]
 
 
 def test_files_are_written_edited_and_read_and_only_a_listed_error_is_harmless(desk):
@@ -82,9 +79,14 @@ def test_an_image_is_stored_and_named_and_the_planner_reads_no_base64(desk):
     (path := desk.folder / "files" / "chart.png").write_bytes(picture)
     job, (tiny, media) = run(desk, ("get-tiny-image", {}), ("fs_read_media_file", {"path": str(path)}))
     before, image, after = tiny
+    key = {"Authorization": f"Bearer {desk.client.keys_create('reader', only='read')}"}
+
+    def stored(file):
+        return httpx2.get(f"{desk.stack.url}/api/jobs/{job.id}/files/{file['path']}", headers=key).content
+
     assert isinstance(before, str) and isinstance(after, str)
-    assert stored_files(desk)[image["path"]].startswith(b"\x89PNG")
-    assert list(media) == ["content"] and stored_files(desk)[media["content"][0]["path"]] == picture
+    assert stored(image).startswith(b"\x89PNG")
+    assert list(media) == ["content"] and stored(media["content"][0]) == picture
     assert media["content"][0]["path"] in job.output and "iVBOR" not in job.output
 
 

@@ -14,11 +14,10 @@ import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
 from twogear import tls
-from twogear.engine.job.effects import excerpt
 from twogear.engine.limits import MAX_RESULT_BYTES
 from twogear.engine.redaction import without_credentials
 from twogear.engine.spec.servers import HarnessSpec
-from twogear.engine.templates import as_text
+from twogear.engine.templates import as_text, excerpt
 from twogear.tools.outcome import Status
 
 _POLL_SECONDS = 1.0

@@ -1,9 +1,11 @@
 """The agent file's MCP servers and remote harnesses."""
 
 import re
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from twogear.engine.spec.fields import Seconds, Spec
 from twogear.engine.spec.providers import Price
@@ -27,8 +29,8 @@ class McpSpec(Spec):
     url: str | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
     oauth: OAuthSpec | None = None
-    auth: str | None = None
-    """`FILE.py:FUNCTION`. It takes a call's Context, and gives the HTTP headers to send with that call."""
+    auth: str | SkipJsonSchema[Callable[[Any], Any]] | None = None
+    """`FILE.py:FUNCTION`, or in Python the function itself: from a call's Context to its HTTP headers."""
     prefix: str = Field(default="", pattern=r"^[A-Za-z0-9_.-]{0,32}$")
     """Goes before the name of each of this server's tools."""
     timeout: Seconds = 30.0
@@ -43,7 +45,7 @@ class McpSpec(Spec):
             raise ValueError("an MCP server needs exactly one of `command` and `url`")
         if self.command and (self.auth or self.oauth):
             raise ValueError("`auth` and `oauth` need a `url`. Give a `command` its credentials in `env`")
-        if self.auth is not None and not re.fullmatch(r".+\.py:\w+", self.auth):
+        if isinstance(self.auth, str) and not re.fullmatch(r".+\.py:\w+", self.auth):
             raise ValueError("`auth` names no function. Write it like auth.py:headers_for")
         return self
 

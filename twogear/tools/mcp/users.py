@@ -40,7 +40,7 @@ class PerUserServer:
 
     def __init__(self, name: str, spec: McpSpec, folder: Path, files: Files | None) -> None:
         self._name, self._spec, self._folder, self._files = name, spec, folder, files
-        self._function = _load(name, spec.auth or "", folder)
+        self._function = spec.auth if callable(spec.auth) else _load(name, spec.auth or "", folder)
         self._oauth = oauth_of(name, spec)
         self._offered: list[tuple[Descriptor, dict[str, Any]]] = []
         self._servers: dict[Headers, McpServer] = {}
@@ -66,10 +66,12 @@ class PerUserServer:
         try:
             headers = await self._headers_for(context)
         except ToolError as error:
-            return failed("refused", str(error) or f"{self._spec.auth} refused the call")
+            return failed("refused", str(error) or f"`auth` of {self._name} refused the call")
         except (Exception, SystemExit) as error:
             # Only its type, since its message may quote the credential.
-            return failed("unsent", f"{self._spec.auth} gave no headers ({type(error).__name__}). Correct it")
+            return failed(
+                "unsent", f"`auth` of {self._name} gave no headers ({type(error).__name__}). Correct it"
+            )
         with self._using(headers) as server:
             outcome = await server.call(tool, args, context, deadline)
         secrets = credentials_among(headers)
