@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from twogear.api.downloads import download
 from twogear.api.guards import ExactJson
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
@@ -20,7 +21,7 @@ from twogear.engine.job.records import Action, Status
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.fields import Name
 from twogear.schemas.api import Item, Job
-from twogear.store import inbox, jobs, links
+from twogear.store import inbox, jobs, links, workspace
 from twogear.store.journal import Edit, JobEnded
 
 router = APIRouter(route_class=ExactJson)
@@ -136,6 +137,15 @@ async def show_job(
 ) -> Response:
     """Waits up to `wait` seconds until the job no longer runs, or with `until=ended` until it has ended."""
     return reply(await awaited(service, await service.job(who, job_id), WANTED[until], wait))
+
+
+@router.get("/jobs/{job_id}/files/{path:path}")
+async def download_file(job_id: str, path: str, who: Caller, service: Shared) -> Response:
+    """A file of the job's workspace, such as an image that an MCP tool returned."""
+    await service.job(who, job_id)
+    async with service.transaction(who) as connection:
+        conversation, _ = await workspace.conversation_of(connection, job_id)
+        return download(path, await workspace.get(connection, conversation, path))
 
 
 @router.post("/jobs/{job_id}/cancel", response_model=Job)

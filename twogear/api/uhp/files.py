@@ -2,13 +2,12 @@
 
 import asyncio
 import io
-import mimetypes
 import zipfile
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Form, Response, UploadFile
 
+from twogear.api.downloads import download
 from twogear.api.refusals import Refused
 from twogear.api.service import Caller, Service, Shared, reply
 from twogear.api.uhp import ids
@@ -36,18 +35,6 @@ def _view(conversation: str, file: File) -> dict[str, Any]:
         "bytes": file.size,
         "created_at": int(file.written_at.timestamp()),
     }
-
-
-def _download(name: str, body: bytes) -> Response:
-    # An agent can be talked into writing anything, and the console is on this origin.
-    kind, encoding = mimetypes.guess_type(f"/{name}")
-    headers = {
-        "Content-Type": kind if kind and not encoding else "application/octet-stream",
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2], safe='')}",
-        "X-Content-Type-Options": "nosniff",
-        "Content-Security-Policy": "sandbox; default-src 'none'",
-    }
-    return Response(body, headers=headers)
 
 
 async def _read(service: Service, who: Principal, container_id: str, file_id: str) -> tuple[str, bytes]:
@@ -103,12 +90,12 @@ async def download_archive(session_id: str, who: Caller, service: Shared) -> Res
             for file in await workspace.listing(connection, conversation):
                 body = await workspace.get(connection, conversation, file.path)
                 await asyncio.to_thread(archive.writestr, file.path, body)
-    return _download(f"{session_id}.zip", packed.getvalue())
+    return download(f"{session_id}.zip", packed.getvalue())
 
 
 @router.get("/containers/{container_id}/files/{file_id}/content")
 async def download_file(container_id: str, file_id: str, who: Caller, service: Shared) -> Response:
-    return _download(*await _read(service, who, container_id, file_id))
+    return download(*await _read(service, who, container_id, file_id))
 
 
 @router.get("/containers/{container_id}/files/{file_id}/pdf")
