@@ -20,7 +20,7 @@ def blocks(page, language):
 
 
 def without_what_varies(line):
-    line = re.sub(r"[\d,]+ ms|[\d.]+% sure|job_[0-9a-f]{16}", "_", line)
+    line = re.sub(r"[\d,.]+ m?s\b|>?[\d.]+% sure|job_[0-9a-f]{16}", "_", line)
     return re.sub(ITEM, "ITEM", line).strip()
 
 

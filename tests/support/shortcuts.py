@@ -52,9 +52,9 @@ def set_constants(patch, module, **values):
 def quick_recovery(patch):
     """Temporal notices a dead worker within 2 s, and not 5 s or 8 s."""
     from twogear import temporal
-    from twogear.workflows import job
+    from twogear.activities import boundary
 
-    set_constants(patch, job, _HEARTBEAT_TIMEOUT=timedelta(seconds=2))
+    patch.setattr(boundary, "HEARTBEAT_TIMEOUTS", {"execute": 2.0, "plan": 2.0})
     set_constants(patch, temporal, _WORKFLOW_TASK_TIMEOUT=timedelta(seconds=2))
 
 

@@ -140,6 +140,7 @@ class World:
         if moves:
             self.llm.script = in_turn(*moves)
         self.stack, self.tenant = LocalStack(self.settings, KEY), "default"
+        self._approver = None
         self._running.callback(self.stack.close)
         self.stack.serve(agent=self.agent(**options) if worker else None)
         self.client = self.client_with(KEY)
@@ -155,6 +156,8 @@ class World:
         self.llm.requests.clear()
         self.llm.script = in_turn(*moves or [answer("Done.")])
         self.client = self.client_with(KEY)
+        # Only the local key may approve what it has asked for.
+        self._approver = self.person("approver", "*", tenant=self.tenant)
         self.client = self.person("owner", "*", tenant=self.tenant)
         return self.client
 
@@ -177,7 +180,7 @@ class World:
         return [record for record in self.client.audit_show(job.id) if record.kind == kind]
 
     def approve(self, job, **options):
-        self.client.approve(job.pending[0].id, **options)
+        (self._approver or self.client).approve(job.pending[0].id, **options)
         return self.client.wait(job.id)
 
     def workflow(self, job, use):

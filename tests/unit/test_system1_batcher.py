@@ -1,11 +1,12 @@
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 
 from tests.support.desk import ROWS, TOOLS
 from twogear.schemas.system1 import AgentState
-from twogear.serving.batcher import Batcher, InferenceRequest, QueueFull, next_call, one_of
+from twogear.serving.batcher import Batcher, InferenceRequest, QueueFull, next_call, one_of, together
 from twogear.settings import read_settings
 from twogear.system1.data.examples import Example
 from twogear.system1.data.toolsfile import tools_from
@@ -24,9 +25,9 @@ class Batching:
     def __init__(self, real):
         self.real, self.sizes = real, []
 
-    def pooled(self, texts):
+    def read(self, texts):
         self.sizes.append(len(texts))
-        return self.real.pooled(texts)
+        return self.real.read(texts)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def plain():
 
 @pytest.fixture(scope="module")
 def batching(plain):
-    return plain.on(Batching(plain._backend))
+    return plain.on(Batching(plain.runner))
 
 
 @pytest.fixture(scope="module")
@@ -67,28 +68,28 @@ async def waiting(batcher, questions):
 
 
 async def test_a_lone_question_is_read_alone(routers, batching):
-    batching._backend.sizes.clear()
+    batching.runner.sizes.clear()
     decision = await Batcher().ask(next_call(routers[0], STATES[0], **STAMP))
-    assert batching._backend.sizes == [1]
+    assert batching.runner.sizes == [1]
     assert decision == routers[0].decide(STATES[0], **STAMP)
 
 
-async def test_questions_that_gather_share_a_pass_across_routers_and_get_their_own_answers(routers, batching):
+async def test_requests_that_gather_share_a_pass_for_each_router_and_get_their_own_answers(routers, batching):
     pairs = [(routers[index % 2], state) for index, state in enumerate(STATES)]
     alone, batcher = [router.decide(state, **STAMP) for router, state in pairs], Batcher()
     release = await occupy(batcher, batching)
     tasks = await waiting(batcher, [next_call(router, state, **STAMP) for router, state in pairs])
-    batching._backend.sizes.clear()
+    batching.runner.sizes.clear()
     release.set()
 
     assert await asyncio.gather(*tasks) == alone
-    assert sorted(batching._backend.sizes) == [4, 8]
+    assert sorted(batching.runner.sizes) == [2, 2, 4, 4]
 
 
-async def test_on_the_cpu_concurrent_decisions_are_exactly_those_made_alone(plain):
+async def test_on_the_cpu_concurrent_decisions_are_exactly_those_made_alone(plain, forgetful_encoder):
     router, batcher = fit_router(plain, tools_from(TOOLS, "tools"), [Example(**r) for r in ROWS]), Batcher()
-    together = await asyncio.gather(*(batcher.ask(next_call(router, state, **STAMP)) for state in STATES))
-    assert together == [router.decide(state, **STAMP) for state in STATES]
+    at_once = await asyncio.gather(*(batcher.ask(next_call(router, state, **STAMP)) for state in STATES))
+    assert at_once == [router.decide(state, **STAMP) for state in STATES]
 
 
 async def test_a_failing_question_fails_alone(routers, batching):
@@ -102,6 +103,33 @@ async def test_a_failing_question_fails_alone(routers, batching):
     assert (await fine).index == 0
     with pytest.raises(ZeroDivisionError):
         await failing
+
+
+async def test_one_bad_input_does_not_fail_its_batch(batching):
+    def invert(numbers):
+        return [1 / number for number in numbers]
+
+    batcher = Batcher()
+    release = await occupy(batcher, batching)
+    tasks = await waiting(batcher, [together(batching, invert, number) for number in (2, 0, 4)])
+    release.set()
+
+    half, failure, quarter = await asyncio.gather(*tasks, return_exceptions=True)
+    assert (half, type(failure), quarter) == (0.5, ZeroDivisionError, 0.25)
+
+
+async def test_plain_requests_share_the_pass_for_the_texts_that_they_announce(batching):
+    batcher = Batcher()
+    release = await occupy(batcher, batching)
+    asked = [
+        InferenceRequest(batching, partial(batching.encode, [text]), partial(list, [text])) for text in "abc"
+    ]
+    tasks = await waiting(batcher, asked)
+    batching.runner.sizes.clear()
+    release.set()
+
+    await asyncio.gather(*tasks)
+    assert batching.runner.sizes == [3]
 
 
 async def test_a_full_queue_refuses_at_once_and_a_cancelled_question_frees_its_place(batching):

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,13 +13,12 @@ from weakref import WeakKeyDictionary
 
 from twogear.engine.errors import Unavailable
 from twogear.schemas.system1 import AgentState, Choice, Decision
-from twogear.system1.compiler import compile_state
 from twogear.system1.encoder.interface import cores
 from twogear.system1.encoder.model import Encoder
 from twogear.system1.heads.choosing import choose
-from twogear.system1.heads.classifier import Prediction
-from twogear.system1.router import Router
+from twogear.system1.router import Query, Router
 
+Given = TypeVar("Given")
 Answer = TypeVar("Answer")
 Answer_co = TypeVar("Answer_co", covariant=True)
 
@@ -28,6 +27,7 @@ CAPACITY = 512
 _MAX_CPU_THREADS = 4
 # One thread finishes a batch's decisions while the device reads the next batch.
 _GPU_THREADS = 2
+_CPU_BATCH = 8
 
 
 class QueueFull(Unavailable):
@@ -40,6 +40,16 @@ class InferenceRequest(Generic[Answer_co]):
     answer: Callable[[], Answer_co]
     texts: Callable[[], Sequence[str]] = tuple
     """What `answer` is expected to encode. It may encode others too, at the price of a pass of their own."""
+    batch: tuple[Callable[[Any], Sequence[Any]], Any] | None = None
+    """A function of many inputs, and this one's. Requests that wait with the same function are one call."""
+    ran_on: dict[str, str] = field(default_factory=dict)
+    """Once it is answered, the `device` and `precision` of its encoder's pass."""
+
+
+def together(
+    encoder: Encoder, answer_all: Callable[[Sequence[Given]], Sequence[Answer]], given: Given
+) -> InferenceRequest[Answer]:
+    return InferenceRequest(encoder, lambda: answer_all([given])[0], batch=(answer_all, given))
 
 
 _Waiting = tuple[InferenceRequest[Any], Future[Any]]
@@ -73,6 +83,7 @@ class _Line:
         self._encoder, self._capacity = encoder, capacity
         self._waiting: deque[_Waiting] = deque()
         self._idle = _GPU_THREADS if encoder.batch_size > 1 else min(cores(), _MAX_CPU_THREADS)
+        self._thread_count = self._idle
         self._threads = ThreadPoolExecutor(self._idle, thread_name_prefix="system1")
         self._lock = threading.Lock()
 
@@ -94,22 +105,44 @@ class _Line:
     def _work(self) -> None:
         while batch := self._take():
             batch = [entry for entry in batch if entry[1].set_running_or_notify_cancel()]
-            with self._encoder.holding(self._read_together([question for question, _ in batch])):
-                for question, future in batch:
-                    try:
-                        future.set_result(question.answer())
-                    except BaseException as error:  # A Rust library's panic is no Exception.
-                        future.set_exception(error)
+            groups: defaultdict[object, list[_Waiting]] = defaultdict(list)
+            for entry in batch:
+                groups[entry[0].batch and entry[0].batch[0]].append(entry)
+            with self._encoder.holding(self._read_together([request for request, _ in batch])):
+                for group in groups.values():
+                    self._answer(group)
+
+    def _answer(self, group: list[_Waiting]) -> None:
+        if len(group) > 1 and (calls := [request.batch for request, _ in group if request.batch]):
+            # If this fails, each is asked alone, so that only the one at fault fails.
+            with suppress(BaseException):
+                for entry, answer in list(
+                    zip(group, calls[0][0]([given for _, given in calls]), strict=True)
+                ):
+                    self._settle(entry, answer)
+                return
+        for request, future in group:
+            try:
+                self._settle((request, future), request.answer())
+            except BaseException as error:  # A Rust library's panic is no Exception.
+                future.set_exception(error)
+
+    def _settle(self, entry: _Waiting, answer: object) -> None:
+        runner = self._encoder.runner
+        entry[0].ran_on.update(device=runner.device, precision=runner.precision)
+        entry[1].set_result(answer)
 
     def _take(self) -> list[_Waiting]:
         with self._lock:
-            count = min(len(self._waiting), self._encoder.batch_size)
+            # On a CPU only the heads gain by a batch, and other threads must get their share.
+            share = min(_CPU_BATCH, -(-len(self._waiting) // self._thread_count))
+            count = min(len(self._waiting), max(share, self._encoder.batch_size))
             if not count:
                 self._idle += 1
             return [self._waiting.popleft() for _ in range(count)]
 
     def _read_together(self, questions: list[InferenceRequest[Any]]) -> dict[str, Any]:
-        if len(questions) > 1:
+        if len(questions) > 1 and self._encoder.batch_size > 1:
             # If this fails, each question encodes for itself, so that only the one at fault fails.
             with suppress(BaseException):
                 texts = list(dict.fromkeys(text for question in questions for text in question.texts()))
@@ -117,16 +150,9 @@ class _Line:
         return {}
 
 
-def next_call(
-    router: Router,
-    state: AgentState,
-    *,
-    audit_id: str,
-    policy_version: str,
-    opinion: Prediction | None = None,
-) -> InferenceRequest[Decision]:
-    decide = partial(router.decide, state, audit_id=audit_id, policy_version=policy_version, opinion=opinion)
-    return InferenceRequest(router.encoder, decide, lambda: [compile_state(state).text])
+def next_call(router: Router, state: AgentState, **query: Any) -> InferenceRequest[Decision]:
+    """`query` holds the other fields of a `Query`."""
+    return together(router.encoder, router.decide_many, Query(state, **query))
 
 
 def one_of(

@@ -1,24 +1,40 @@
-"""Which agents have decision workers."""
+"""Where each agent's decision workers can be reached."""
+
+from dataclasses import astuple, dataclass, field
 
 from twogear.store.database import Connection
 
 SIGN_OF_LIFE_SECONDS = 10
-# A killed one counts for this long. Decisions escalate meanwhile; after it, job workers decide again.
-_MOURNED = "interval '5 minutes'"
+_TTL = f"interval '{6 * SIGN_OF_LIFE_SECONDS} seconds'"
+_COLUMNS = "token, host, port, certificate, encoder, device, precision"
 
 
-async def report(connection: Connection, worker: str, agent: str) -> None:
-    await connection.execute(f"DELETE FROM decision_workers WHERE seen_at < now() - {_MOURNED}")
-    upsert = (
-        "INSERT INTO decision_workers VALUES ($1, $2, now()) ON CONFLICT (id) DO UPDATE SET seen_at = now()"
+@dataclass(frozen=True)
+class Endpoint:
+    token: str = field(repr=False)
+    host: str
+    port: int
+    certificate: str = field(repr=False)
+    encoder: str
+    """Its identity: the digest of the files, and the back end unless that runs their own graph."""
+    device: str
+    precision: str
+
+
+async def report(connection: Connection, agent: str, endpoint: Endpoint) -> None:
+    await connection.execute(f"DELETE FROM decision_endpoints WHERE seen_at < now() - {_TTL}")
+    await connection.execute(
+        f"""INSERT INTO decision_endpoints (agent, {_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+            ON CONFLICT (token) DO UPDATE SET seen_at = now()""",
+        agent,
+        *astuple(endpoint),
     )
-    await connection.execute(upsert, worker, agent)
 
 
-async def withdraw(connection: Connection, worker: str) -> None:
-    await connection.execute("DELETE FROM decision_workers WHERE id = $1", worker)
+async def withdraw(connection: Connection, endpoint: Endpoint) -> None:
+    await connection.execute("DELETE FROM decision_endpoints WHERE token = $1", endpoint.token)
 
 
-async def any_for(connection: Connection, agent: str) -> bool:
-    query = f"SELECT EXISTS (SELECT FROM decision_workers WHERE agent = $1 AND seen_at > now() - {_MOURNED})"
-    return bool(await connection.fetchval(query, agent))
+async def endpoints(connection: Connection, agent: str) -> list[Endpoint]:
+    query = f"SELECT {_COLUMNS} FROM decision_endpoints WHERE agent = $1 AND seen_at > now() - {_TTL}"
+    return [Endpoint(*row) for row in await connection.fetch(query, agent)]

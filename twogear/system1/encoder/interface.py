@@ -33,15 +33,18 @@ class Backend(Protocol):
     """Safe to share between threads."""
 
     name: str
-    device: str
-    precision: str
-    batch_size: int
-    """How many waiting requests it pays to read together."""
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def batch_size(self) -> int:
+        """How many waiting requests it pays to read together."""
 
     def read(self, texts: Texts) -> Reading: ...
-
-    def pooled(self, texts: Texts) -> Floats:
-        return self.read(texts).pooled
 
 
 def concatenated(readings: Sequence[Reading]) -> Reading:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from twogear.system1.encoder.interface import Backend, Floats, Reading, Texts, threads_a_pass
+from twogear.system1.encoder.interface import Floats, Reading, Texts, threads_a_pass
 
 
 def onnx_runtime() -> Any:
@@ -30,7 +30,7 @@ MIDDLE_OUTPUT = "middle_hidden_state"
 _BERT_LAYER = re.compile(rb"/encoder/layer\.(\d+)/output/LayerNorm/Add_1_output_0")
 
 
-class OnnxOnCpu(Backend):
+class OnnxOnCpu:
     name, device, batch_size = "onnx", "cpu", 1
 
     def __init__(self, graph: bytes) -> None:

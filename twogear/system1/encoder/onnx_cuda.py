@@ -12,7 +12,6 @@ from twogear.system1.encoder.interface import (
     GPU_BATCH,
     LENGTHS,
     ROWS,
-    Backend,
     Floats,
     Reading,
     Texts,
@@ -32,7 +31,7 @@ _PROVIDERS = {
 }
 
 
-class OnnxOnCuda(Backend):
+class OnnxOnCuda:
     """On a CPU it runs the same graph, which gives a GPU's numbers up to rounding."""
 
     name = "onnx"

@@ -37,6 +37,7 @@ _SAME_COSINE = {"int8": 0.95, "fp32": 0.995}
 
 def place(encoder: Encoder, device: str, backend: str) -> tuple[Encoder, str]:
     """The encoder, warm, and a sentence on where it runs. Only `auto` ever settles for the CPU."""
+    full_precision, backend = backend != "onnx", backend.removesuffix("-fp32")
     if backend == "torch" and not find_spec("torch"):
         raise ConfigError(
             "torch is not installed. In a clone of Twogear, run `pip install '.[train]'`, or use `--backend onnx`."
@@ -54,11 +55,13 @@ def place(encoder: Encoder, device: str, backend: str) -> tuple[Encoder, str]:
                     "or use `--device cpu --backend onnx`."
                 ) from None
             why = f", since {error}"
-    if backend == "torch":
+    if full_precision:
         try:
             encoder = _moved(encoder, backend, "cpu", "fp32")
         except Unusable as error:
-            raise ConfigError(f"System 1 cannot run on torch: {error}. Use `--backend onnx`.") from None
+            raise ConfigError(
+                f"System 1 cannot run in fp32 with {_NAMES[backend]}: {error}. Use `--backend onnx`."
+            ) from None
     return encoder, f"{_whereabouts(encoder)}{why}."
 
 

@@ -12,7 +12,6 @@ from torch.nn import functional
 from twogear.system1.encoder.interface import (
     GPU_BATCH,
     PACK_SIZES,
-    Backend,
     Floats,
     Pack,
     Reading,
@@ -139,7 +138,7 @@ def reading_of(texts: Texts, sums: Tensor, last: Tensor) -> Reading:
     return Reading(sums[: len(texts)].cpu().numpy(), np.split(tokens, ends[:-1]))
 
 
-class TorchOnCpu(Backend):
+class TorchOnCpu:
     name, device, precision, batch_size = "torch", "cpu", "fp32", 1
 
     def __init__(self, network: Network) -> None:
@@ -156,7 +155,7 @@ class TorchOnCpu(Backend):
         return concatenated(readings)
 
 
-class TorchOnCuda(Backend):
+class TorchOnCuda:
     name, device, precision, batch_size = "torch", "cuda", "fp16", GPU_BATCH
 
     def __init__(self, network: Network) -> None:
