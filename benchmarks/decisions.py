@@ -8,6 +8,7 @@ import random
 import statistics
 import subprocess
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,16 +19,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.callers import decisions_a_second, one_at_a_time
-from benchmarks.environments import python_with
+from benchmarks.environments import python_with, source_at
 from benchmarks.routing import sample
+from benchmarks.stages import stages_ms
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Tool
 from twogear.serving.batcher import Batcher
 from twogear.settings import read_settings
 from twogear.system1.data.examples import Example, read_examples
-from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.data.toolsfile import entry_of, read_tools, tools_from
 from twogear.system1.data.training_set import TrainingSet
-from twogear.system1.encoder.interface import cores
+from twogear.system1.encoder.interface import GPU_BATCH, cores
 from twogear.system1.encoder.model import Encoder, RememberingEncoder, load_encoder
 from twogear.system1.router import Router
 from twogear.system1.trained import TrainedModel
@@ -36,11 +38,16 @@ _PEERS = ("torch==2.13.0", "transformers==5.27.1", "semantic-router==1.1.1")
 _CALLERS, _TORCH_BATCH = 64, 32
 _LONE_REQUESTS, _CROWD_REQUESTS = 48, 192
 _CATALOGS = (100, 1000)
+_PARTS = ("peers", "overhead", "growth")
+_FIRST_RELEASE = "02e081c"
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sets")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument(
+        "--only", choices=_PARTS, nargs="+", help="by default all; with --json, all but growth"
+    )
     parser.add_argument("--shots", type=int, default=10, help="the most examples that a tool has")
 
 
@@ -52,13 +59,53 @@ def measure(arguments: Namespace) -> dict[str, Any]:
     lessons = TrainingSet(tools, examples, calibration=val)
     texts = itertools.cycle(row.text for row in random.Random(0).sample(test, len(test)))
     router = _router(encoder, lessons)
-    grown = [] if arguments.json else [_router(encoder, each) for each in _catalogs(lessons, arguments)]
-    with _peer(examples) as peer:
-        figures = asyncio.run(_contest(router, peer, texts, arguments))
-    if arguments.json:
-        return {"ratios": figures["ratios"]}
-    growth = asyncio.run(_growth(grown, texts, arguments.rounds))
-    return figures | {"tools": growth, "cores": cores(), "load_average": round(os.getloadavg()[0], 1)}
+    parts = arguments.only or (["peers", "overhead"] if arguments.json else _PARTS)
+    found = []
+    if "peers" in parts:
+        with _peer(examples) as peer:
+            found.append(asyncio.run(_contest(router, peer, texts, arguments)))
+    if "overhead" in parts:
+        found.append(_overhead(router, lessons, texts, arguments.rounds))
+    if "growth" in parts:
+        grown = [_router(encoder, each) for each in _catalogs(lessons, arguments)]
+        found.append(asyncio.run(_growth(grown, texts, arguments.rounds)))
+    figures = {"ratios": {name: ratio for part in found for name, ratio in part.pop("ratios").items()}}
+    machine = {"cores": cores(), "load_average": round(os.getloadavg()[0], 1)}
+    return figures | {name: value for part in (*found, machine) for name, value in part.items()}
+
+
+def _overhead(router: Router, lessons: TrainingSet, texts: Iterator[str], rounds: int) -> dict[str, Any]:
+    """The CPU time of all but the encoder's pass: in batches today, and for a lone decision in release 0.1."""
+    try:
+        source = source_at(_FIRST_RELEASE)
+    except ConfigError as error:
+        return {"ratios": {}, "overhead_ms": f"not measured: {error}"}
+    given = {
+        "tools": [entry_of(tool) for tool in lessons.tools],
+        "examples": [(row.text, row.tool) for row in lessons.examples],
+        "calibration": [(row.text, row.tool) for row in lessons.calibration],
+    }
+    command = [sys.executable, "-P", str(Path(__file__).parent / "peers" / "first_release.py")]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    turns: defaultdict[str, list[float]] = defaultdict(list)
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=source, env=environment
+    ) as old:
+        assert old.stdin and old.stdout
+        print(json.dumps(given), file=old.stdin, flush=True)
+        for _ in range(rounds + 1):
+            batch = list(itertools.islice(texts, GPU_BATCH))
+            print(json.dumps(batch), file=old.stdin, flush=True)
+            turns["lone_in_0.1"].append(float(old.stdout.readline()))
+            for name, size in (("batched", GPU_BATCH), ("lone", 1)):
+                turns[name].append(stages_ms(router, batch, size, time.thread_time, detail=False)["the_rest"])
+    return {
+        "ratios": {"decision_overhead": _ratio(turns["batched"][1:], turns["lone_in_0.1"][1:])},
+        "overhead_ms": {name: round(statistics.median(own[1:]), 3) for name, own in turns.items()},
+        "stages_ms": stages_ms(
+            router, list(itertools.islice(texts, _CROWD_REQUESTS)), GPU_BATCH, time.thread_time
+        ),
+    }
 
 
 class _Peer:
@@ -125,7 +172,9 @@ async def _growth(routers: list[Router], texts: Iterator[str], rounds: int) -> d
     few, many = zip(*turns[1:], strict=True)
     ratio = _ratio(*([statistics.median(turn) for turn in side] for side in (many, few)))
     times = {str(size): _percentiles(list(side)) for size, side in zip(_CATALOGS, (few, many), strict=True)}
-    return {"latency_ms": times, "growth": round(ratio - 1, 3)}
+    lone = list(itertools.islice(texts, _LONE_REQUESTS))
+    stages = {str(len(router.tools)): stages_ms(router, lone, 1, time.thread_time) for router in routers}
+    return {"ratios": {"tenfold_tools": ratio}, "latency_ms_by_tools": times, "stages_ms_by_tools": stages}
 
 
 def _ratio(ours: list[float], theirs: list[float]) -> float:
@@ -149,7 +198,11 @@ def _names(tools: list[Tool]) -> set[str]:
 
 
 def _taught(folder: Path, shots: int) -> tuple[list[Tool], list[Example]]:
-    tools = read_tools(folder / "tools.json")
+    # As reads, so that a decision goes through every stage.
+    entries = [
+        entry_of(tool) | {"risk": "low", "effect": "read"} for tool in read_tools(folder / "tools.json")
+    ]
+    tools = tools_from(entries, folder.name)
     return tools, sample(read_examples(folder / "train.jsonl", _names(tools)), shots, 0)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.callers import decide, decisions_a_second, one_at_a_time
+from benchmarks.stages import stages_ms
 from twogear.engine.errors import TwogearError
 from twogear.schemas.system1 import DecisionOutput
 from twogear.serving.batcher import Batcher
@@ -33,6 +34,7 @@ from twogear.system1.router import Router
 from twogear.system1.trained import fit_router
 
 _SHOP = Path(__file__).parents[1] / "examples" / "shop" / "examples.jsonl"
+TINY = "--device cpu --backend onnx --seconds 0.01 --rows 16"
 _TOKENS = 128
 _CALLERS = 4 * GPU_BATCH
 _START_SECONDS = 600
@@ -46,6 +48,7 @@ def configure(parser: ArgumentParser) -> None:
         "--set", type=Path, help="a folder of tools.json, train and test.jsonl; else the shop's"
     )
     parser.add_argument("--processes", type=int, default=1, help="decision processes that share the device")
+    parser.add_argument("--rows", type=int, help="the most rows to train on, and to test on")
     parser.add_argument("--seconds", type=float, default=3, help="the length of each timing")
 
 
@@ -73,15 +76,15 @@ def _minilm(
     outputs, batch = _outputs(router, texts), texts[:GPU_BATCH]
     alone = np.concatenate([encoder.layers([text]) for text in batch])
     lone_seconds = asyncio.run(one_at_a_time(Batcher(), router, texts[:200]))
-    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
-    with context.Manager() as manager, ProcessPoolExecutor(arguments.processes, context) as pool:
-        together = manager.Barrier(arguments.processes)
-        runs = [pool.submit(_rate, backend, arguments, together) for _ in range(arguments.processes)]
-        rate = sum(run.result() for run in runs)
+    rate = _rate(router, texts, arguments) if arguments.processes == 1 else _shared_rate(backend, arguments)
     return {
         "precision": encoder.precision,
         "decision_p50_ms": round(1000 * statistics.median(lone_seconds), 2),
         "decisions_a_second": round(rate),
+        "stages_ms_a_decision": {
+            f"batches_of_{size}": stages_ms(router, texts[: 4 * GPU_BATCH], size, time.perf_counter)
+            for size in (1, GPU_BATCH)
+        },
         "texts_encoded_a_second": round(len(batch) / _p50(lambda: encoder.layers(batch), arguments.seconds)),
         "largest_change_from_batch_mates": float(np.abs(encoder.layers(batch) - alone).max()),
         "rows": len(texts),
@@ -90,16 +93,29 @@ def _minilm(
     }
 
 
-def _rate(backend: str, arguments: Namespace, together: Barrier) -> float:
+def _shared_rate(backend: str, arguments: Namespace) -> float:
+    context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+    with context.Manager() as manager, ProcessPoolExecutor(arguments.processes, context) as pool:
+        together = manager.Barrier(arguments.processes)
+        runs = [pool.submit(_own_rate, backend, arguments, together) for _ in range(arguments.processes)]
+        return sum(run.result() for run in runs)
+
+
+def _own_rate(backend: str, arguments: Namespace, together: Barrier) -> float:
     encoder = place(load_encoder(arguments.encoder, read_settings().cache), arguments.device, backend)[0]
-    (router, texts), batcher = _router(encoder, arguments), Batcher()
+    return _rate(*_router(encoder, arguments), arguments, together)
+
+
+def _rate(router: Router, texts: list[str], arguments: Namespace, together: Barrier | None = None) -> float:
+    batcher, least = Batcher(), min(_CALLERS, len(texts))
 
     def rate_over(count: int) -> float:
         requests = list(itertools.islice(itertools.cycle(texts), count))
         return asyncio.run(decisions_a_second(batcher, router, requests, _CALLERS))
 
-    count = max(_CALLERS, round(arguments.seconds * rate_over(_CALLERS)))
-    together.wait(_START_SECONDS)
+    count = max(least, round(arguments.seconds * rate_over(least)))
+    if together:
+        together.wait(_START_SECONDS)
     return rate_over(count)
 
 
@@ -112,8 +128,10 @@ def _router(encoder: Encoder, arguments: Namespace) -> tuple[Router, list[str]]:
     else:
         lines = map(json.loads, _SHOP.read_bytes().splitlines())
         rows = [Example(row["text"], row["tool"]) for row in lines if row.keys() >= {"text", "tool"}]
-        tools = tools_from([{"name": name} for name in sorted({r.tool for r in rows if r.tool})], "tools")
+        listed = sorted({row.tool for row in rows if row.tool})
+        tools = tools_from([{"name": name, "risk": "low", "effect": "read"} for name in listed], "tools")
         train, test = rows[::2], rows[1::2]
+    train, test = (rows[:: -(-len(rows) // (arguments.rows or len(rows)))] for rows in (train, test))
     return fit_router(encoder, tools, train, cache=read_settings().cache), [row.text for row in test]
 
 
