@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-from twogear.system1.heads.familiarity import Familiarity
-
 from twogear.schemas.system1 import AgentState
 from twogear.system1.encoder.tokens import Tokens
 from twogear.system1.heads.classifier import ToolClassifier
+from twogear.system1.heads.familiarity import Familiarity
 from twogear.system1.heads.training import Heads
 from twogear.system1.router import Query, Router
 
