@@ -23,8 +23,11 @@ class Settings(BaseSettings):
     api_key: str | None = Field(default=None, repr=False)
     database_url: str | None = Field(default=None, repr=False)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    backend: Literal["onnx", "tensorrt", "torch"] = "onnx"
+    backend: Literal["onnx", "onnx-fp32", "torch"] = "onnx"
     """Where and how System 1's encoder runs."""
+    decisions_listen: str | None = None
+    decisions_advertise: str | None = None
+    """Where a decision worker listens, and where job workers reach it: HOST, HOST:PORT or :PORT."""
     signing_key: Path | None = None
     """Signs audit exports. Unset: a key that is made in the home on first use."""
     rate_limit: float = Field(default=1000, gt=0)

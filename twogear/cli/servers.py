@@ -101,13 +101,13 @@ def serve(
 @app.command()
 def worker(
     decisions: Annotated[
-        bool, typer.Option("--decisions", help="Serve only System 1, for the agent's job workers.")
+        bool, typer.Option("--decisions", help="Serve only System 1's encoder, for the agent's job workers.")
     ] = False,
     device: Annotated[
         Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Where System 1 runs. [default: auto]")
     ] = None,
     backend: Annotated[
-        Literal["onnx", "tensorrt", "torch"] | None, typer.Option(help="What it runs on. [default: onnx]")
+        Literal["onnx", "onnx-fp32", "torch"] | None, typer.Option(help="What it runs on. [default: onnx]")
     ] = None,
     agent: AgentPath = None,
     as_json: AsJson = False,

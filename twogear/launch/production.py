@@ -1,6 +1,7 @@
 """The API alone, or a worker alone, on services that someone else runs."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -79,18 +80,29 @@ async def serve(host: str, port: int, default_agent: str | None, ready: Callable
 async def work(
     agent: Agent, ready: Callable[[str], None], *, decisions: bool, device: str | None, backend: str | None
 ) -> None:
+    from twogear.worker import offloading
     from twogear.worker.decisions import decision_worker
     from twogear.worker.jobs import job_worker
 
-    start = decision_worker if decisions else job_worker
     chosen = {name: value for name, value in (("device", device), ("backend", backend)) if value}
     async with (
         _connected() as (settings, database, client),
         _monitored(settings, database, client, of_worker=True) as enter,
-        start(agent, settings.model_copy(update=chosen), database, client) as running,
     ):
-        metrics.expect(agent.name)
-        with _working(enter, f"The worker for {agent.name}"):
-            ready(running.system1)
-            await asyncio.wait([running.failed])
-        raise Unavailable("The worker has stopped by itself. See the log above, and start it again.")
+        settings = settings.model_copy(update=chosen)
+        # A job worker starts again if it must change its back end to use a decision worker.
+        for starts in itertools.count():
+            settings = settings if decisions else await offloading.suited(agent, settings, database)
+            worker = decision_worker if decisions else partial(job_worker, temporal=client)
+            async with worker(agent, settings, database) as running:
+                metrics.expect(agent.name)
+                with _working(enter, f"The worker for {agent.name}"):
+                    (log.warning if starts else ready)(running.system1)
+                    while not (await asyncio.wait([running.failed], timeout=offloading.LOOK_SECONDS))[0]:
+                        if not decisions and await offloading.suited(agent, settings, database) != settings:
+                            log.warning("This worker starts again in fp32, to match a decision worker.")
+                            break
+                    else:
+                        raise Unavailable(
+                            "The worker has stopped by itself. See the log above, and start it again."
+                        )

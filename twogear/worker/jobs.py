@@ -39,6 +39,7 @@ from twogear.tools.toolbox import Toolbox
 from twogear.worker import chores
 from twogear.worker.fairness import TEMPORAL_SLOTS, FairTurns
 from twogear.worker.learning import LearningActivities
+from twogear.worker.offloading import offloading
 from twogear.worker.upkeep import Upkeep
 from twogear.workflows.job import JobWorkflow
 from twogear.workflows.learning import LearningWorkflow
@@ -92,6 +93,7 @@ async def job_worker(
         definition = await _register(database, agent, agent.define(toolbox.offered()))
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         stack.push_async_callback(close_system1, router)
+        await stack.enter_async_context(offloading(agent, router, database))
         lineups = await _register_model(database, agent, definition, router, shadow=shadow)
         learning = LearningActivities(agent, database, lineups) if lineups else None
         if shadow and agent.spec.system1.mode is None:
