@@ -179,13 +179,12 @@ async def applied_policy(connection: Connection, agent: str) -> AppliedPolicy | 
 
 def _both(applied: PolicySpec, deployed: PolicySpec) -> PolicySpec:
     """Rules only ever restrict, so the stricter of two policies has the rules of both and the higher floors."""
-    floors = {
-        risk: max(floor, getattr(applied.confidence_floor, risk)) for risk, floor in deployed.confidence_floor
-    }
+    one, other = applied.confidence_floor, deployed.confidence_floor
+    low = one.low if one.low == other.low else max(one.for_risk("low"), other.for_risk("low"))
     names = dict.fromkeys(filter(None, (applied.policy_id, deployed.policy_id)))
     return PolicySpec(
         policy_id="+".join(names) or None,
-        confidence_floor=Floors(**floors),
+        confidence_floor=Floors(low=low, medium=max(one.medium, other.medium)),
         rules=[*applied.rules, *(rule for rule in deployed.rules if rule not in applied.rules)],
     )
 
