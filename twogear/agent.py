@@ -150,7 +150,12 @@ class Agent:
         self._join([(function.descriptor, None) for function in self.functions], partial=bool(spec.mcp))
         routable = [*allowed, *spec.playbooks]
         if spec.system1.examples is not None:
-            self._examples = read_examples(Path(spec.system1.examples), routable)
+            self._examples = read_examples(
+                Path(spec.system1.examples),
+                routable,
+                columns=spec.system1.columns,
+                encoding=spec.system1.encoding,
+            )
         else:
             self._examples = in_python.examples_from(document, rows or [], routable)
 

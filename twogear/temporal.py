@@ -12,9 +12,9 @@ from pathlib import Path
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, Interceptor
-from temporalio.common import WorkerDeploymentVersion, WorkflowIDReusePolicy
+from temporalio.common import Priority, WorkerDeploymentVersion, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
@@ -106,10 +106,13 @@ async def connect(settings: Settings, address: str) -> Client:
 
 
 async def answers(client: Client, seconds: float) -> bool:
+    """Asks within the namespace, since Temporal Cloud's API keys may not call the gRPC health check."""
+    request = DescribeNamespaceRequest(namespace=client.namespace)
     try:
-        return await client.service_client.check_health(timeout=timedelta(seconds=seconds))
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=seconds))
     except RPCError:
         return False
+    return True
 
 
 async def count_workers(client: Client, agent: str) -> int:
@@ -148,6 +151,7 @@ async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bo
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=f"{agent}: job `{job.id.replace('`', '')}`",
+                priority=Priority(fairness_key=job.tenant),
                 start_signal=WAKE_SIGNAL,
                 start_signal_args=[about],
                 rpc_timeout=_ANSWER_WITHIN,

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from twogear.agentfile.document import Document, KeyPath, expand, suggestion
+from twogear.agentfile.secrets import refuse_credentials_in_conditions
 from twogear.agentfile.validation import conform, validate
 from twogear.agentfile.yamlfile import read_yaml
 from twogear.engine.errors import SpecError
@@ -13,6 +14,7 @@ from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.agent import AgentSpec, PolicySpec, ToolRules
 from twogear.engine.spec.catalog import Descriptor
 from twogear.engine.spec.system1 import System1Spec
+from twogear.system2.settings import check_planner
 
 # Nobody here sees what the remote agent does, so a person approves each task unless the file says otherwise.
 _DEFAULT_RULES = {"risk": "high", "effect": "idempotent", "timeout": 1800.0}
@@ -85,6 +87,7 @@ def _is_unknown(key: str) -> bool:
 def policy_from(document: Document, value: Any, path: KeyPath) -> PolicySpec:
     shaped = conform(document, PolicySpec, value, path)
     policy = validate(document, PolicySpec, _expanded(document, shaped, path), path)
+    refuse_credentials_in_conditions(document)
     with document.locating(*path):
         Policy(policy)
     return policy
@@ -101,6 +104,8 @@ def spec_in(document: Document, folder: Path) -> AgentSpec:
     data = _expanded(document, data, ()) | {"system2": _planner(document, planner)}
     spec = validate(document, AgentSpec, data, ())
     _check_addresses(document, spec)
+    with document.locating():
+        check_planner(spec)
     modules = [
         str(existing_file(document, ("python", index), folder, module))
         for index, module in enumerate(spec.python)

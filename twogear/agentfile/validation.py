@@ -1,6 +1,6 @@
 """Checking plain data against the spec's types, with one plain message for the first mistake."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -61,6 +61,8 @@ def conform(document: Document, annotation: Any, value: Any, path: KeyPath) -> A
     """Check keys and shapes, which needs no environment. Returns the value as `validate` wants it."""
     kinds = list(_alternatives(annotation))
     if Any in kinds or (value is None and NoneType in kinds):
+        return value
+    if callable(value) and any(get_origin(kind) is Callable for kind in kinds):
         return value
     if value is None and len(kinds) == 1:  # A section whose lines are all commented out.
         value = [] if get_origin(kinds[0]) is list else {}

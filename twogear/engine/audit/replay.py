@@ -165,7 +165,11 @@ class _JobReplay:
                     return self._choose(record, self._state.need)
                 if record.model_version in self._terms.promoted:
                     raise _Skipped("decisions_of_promoted_models")
-                return "decision", _of_decision(record), _of_decision(self._decide(job, record))
+                made = self._decide(job, record)
+                if record.familiar is None and self._terms.as_recorded:
+                    # Release 0.1 vetoed by word lists, which are gone. What its model ranked first is still known.
+                    return "decision", _of_ranking(record), _of_ranking(made)
+                return "decision", _of_decision(record), _of_decision(made)
         return None
 
     def _system1(self, record: r.Decided) -> System1 | None:
@@ -241,6 +245,10 @@ def _of_decision(record: r.Decided) -> Summary:
         "reason": said.get("reason_code", record.escalation_reason),
         "confidence": record.confidence,
     }
+
+
+def _of_ranking(record: r.Decided) -> Summary:
+    return {"outcome": "rank", "tool": record.candidates[0].tool if record.candidates else None}
 
 
 def _of_choice(need: r.ValueNeeded, choice: Choice, *, acts: bool) -> Summary:

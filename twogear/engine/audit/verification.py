@@ -71,6 +71,12 @@ class Verifier:
             if registered is None or registered.job != entry.job:
                 raise Broken(entry.job, None, "the register does not list this job")
 
+    def feed_listing(self, link: Link) -> None:
+        """In place of the whole register, one of its records about the job. Its neighbours are not checked."""
+        if digest(link.covered()) != link.hash:
+            raise Broken(None, link.seq, "the record has been altered or moved")
+        self._note(link)
+
     def finish(self) -> None:
         self._close_chain()
         for registered in self._registered.values():

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.arguments.amounts import as_numbers
+from twogear.engine.arguments.validation import argument_fault, normalize
 from twogear.engine.policy.risk import higher, raised_risk
 from twogear.engine.policy.rules import ConditionError, Policy
 from twogear.engine.spec.agent import Risk
@@ -103,7 +104,7 @@ def _by_policy(
         return Verdict("block", "out_of_scope", f"this tenant does not have the scope {rules.scope!r}")
     values = {
         "tool": proposal.tool.name,
-        "args": proposal.args,
+        "args": normalize(as_numbers(proposal.args, proposal.tool.descriptor.input_schema)),
         "origin": proposal.origin,
         "risk": risk,
         "source": proposal.source,

@@ -9,6 +9,7 @@ from typing import Any
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_strings
 
+from twogear.engine.arguments.amounts import StandIns
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import ConfigError, SpecError
 from twogear.engine.spec.agent import PolicySpec
@@ -70,13 +71,13 @@ class Condition:
 
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            result = self._expression.eval(
-                data={name: _readable(values[name]) for name in self._named & values.keys()}
-            )
+            named = {name: values[name] for name in self._named & values.keys()}
+            exact = StandIns(named)
+            result = self._expression.eval(data=_readable(exact.put(named)))
             # An error comes back as a value, and that value is truthy.
             if result.type() == cel.Type.ERROR:
                 raise ConditionError(str(result.value()))
-            return json.loads(json.dumps(result.plain_value(), allow_nan=False))
+            return json.loads(json.dumps(result.plain_value(), allow_nan=False), parse_float=exact.number_for)
         except (RuntimeError, TypeError, ValueError) as error:
             raise ConditionError(str(error)) from None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from twogear.engine.canonical import canonical, version_of
+from twogear.engine.canonical import canonical, json_of, version_of
 from twogear.engine.spec.agent import Budget, ToolRules
 from twogear.engine.spec.fields import Spec
 from twogear.engine.spec.playbook import Playbook
@@ -55,7 +55,7 @@ class Tool(Spec):
     @cached_property
     def version(self) -> str:
         # Defaults are left out so that a release that adds a key voids no waiting approval.
-        return version_of(self.model_dump(mode="json", exclude_defaults=True))
+        return version_of(json_of(self, exclude_defaults=True))
 
 
 def catalog_version(tools: Iterable[Tool]) -> str:
@@ -89,7 +89,7 @@ class Definition(Spec):
 
     @cached_property
     def version(self) -> str:
-        return version_of(self.model_dump(mode="json", exclude_defaults=True))
+        return version_of(json_of(self, exclude_defaults=True))
 
 
 def _lines(descriptor: Descriptor | None) -> list[str]:

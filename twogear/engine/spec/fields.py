@@ -3,7 +3,10 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
+
+from twogear.engine import regexes
+from twogear.engine.canonical import ExactNumber
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
@@ -21,14 +24,16 @@ def _seconds(value: Any) -> Any:
 
 
 def _regex(value: str) -> str:
-    try:
-        re.compile(value)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{value!r} is not a regular expression ({error}). Correct the pattern") from None
+    if fault := regexes.fault(value):
+        raise ValueError(f"{value!r} is not a regular expression ({fault}). Correct the pattern")
     return value
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=3650 * 86400)]
+Number = Annotated[
+    float, WrapValidator(lambda value, check: value if isinstance(value, ExactNumber) else check(value))
+]
+"""A float that keeps every digit."""
 Regex = Annotated[str, AfterValidator(_regex)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Usd = Annotated[float, Field(ge=0, le=1e9)]
@@ -45,5 +50,5 @@ class Pattern(Spec):
     pattern: Regex
 
 
-Binding = Pattern | str | bool | int | float
+Binding = Pattern | str | bool | int | Number
 """Where System 1 gets an argument: a pattern, a `{{template}}` over `context` or `results`, or a constant."""
