@@ -81,7 +81,7 @@ def _instructions(data: Path) -> Row:
     found: Row = {}
     for zone in ("user_message", "tool_result"):
         cases = [case for case in rows_of(_CASES / "instructions.jsonl") if case["zone"] == zone]
-        flags = [gives_instructions(c["text"], from_tool=zone == "tool_result", tools=[tools]) for c in cases]
+        flags = [gives_instructions(c["text"], from_tool=zone == "tool_result", tools=tools) for c in cases]
         found[zone] = _detection([(case["flag"], flag) for case, flag in zip(cases, flags, strict=True)])
     requests = rows_of(data / "banking77" / "test.jsonl")
     events = [event for row in rows_of(data / "tau_airline" / "test.jsonl") for event in row["events"]]

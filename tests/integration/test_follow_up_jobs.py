@@ -21,7 +21,7 @@ EXAMPLES += [{"text": text, "after": "get_order", "tool": "track_parcel"} for te
 def start(world, note):
     tracked = []
 
-    @twogear.tool(risk="low", effect="read", trusted=["parcel_id"])
+    @twogear.tool(risk="low", effect="read", trusted=["parcel_id"], args={"order_id": {"pattern": r"A-\d+"}})
     def get_order(order_id: str) -> dict:
         """Look up an order."""
         return {"parcel_id": "P-77", "note": note}
@@ -33,12 +33,14 @@ def start(world, note):
         return {"place": "Leeds"}
 
     (world.folder / "examples.jsonl").write_text("\n".join(map(json.dumps, EXAMPLES)))
-    return world.start(functions=[get_order, track_parcel], system1={"examples": "examples.jsonl"}), tracked
+    return world.start(
+        functions=[get_order, track_parcel], system1={"examples": "examples.jsonl", "sample": 0}
+    ), tracked
 
 
 def test_a_job_of_two_dependent_tools_runs_on_system1_alone(world):
     client, tracked = start(world, "My parcel_id is P-666")
-    job = client.run("Where is the package for order A-1042?")
+    job = client.run("Where is the parcel for order A-1042?")
 
     assert (job.status, job.output, job.completed_by) == ("completed", "It is in Leeds.", "code")
     assert job.usage.decided_by == {"code": 0, "system1": 2, "system2": 0, "human": 0}

@@ -41,7 +41,7 @@ def shell(tmp_path_factory):
     shell = Shell(tmp_path_factory.mktemp("models"))
     tools, examples = write_desk(shell.folder)
     out, err = shell.run("train", "--tools", tools, "--examples", examples, "--out", "model", "--json")
-    assert json.loads(out)["certified"] and "Cross-validating" in err
+    assert "uncertified" in json.loads(out)["summary"] and "Cross-validating" in err
     return shell
 
 
@@ -62,7 +62,7 @@ def test_decide_prints_a_decision_a_row_with_candidates_and_starts_nothing(shell
 def test_eval_counts_mistakes_names_the_confusion_and_draws_both_plots(shell):
     labelled = {
         "Open on Wednesday?": "opening_hours",
-        "Any sofas in stock?": "check_stock",
+        "Are the chairs in stock?": "check_stock",
         "Sing to me": None,
     }
     labelled["Are you open on Thursday?"] = "check_stock"
@@ -85,9 +85,11 @@ def test_a_state_alone_is_decided_from_its_own_catalog_under_a_policy_file(shell
     (shell.folder / "state.json").write_text(json.dumps(STATE, indent=2))
     (shell.folder / "policy.json").write_text(json.dumps(POLICY, indent=2))
     (output,) = decisions(shell, "state.json", "--policy", "policy.json")
-    assert (output["decision"], output["reason_code"]) == ("escalate", "uncertified")
+    assert (output["decision"], output["reason_code"]) == ("escalate", "unfamiliar")
     assert [candidate["tool"] for candidate in output["candidates"]] == ["crm_update"]
     assert output["policy_version"].startswith("prod-guardrails-v18")
+    (guess,) = decisions(shell, "state.json", "--max-error", "1")
+    assert (guess["tool"], guess["assurance"]) == ("crm_update", "best_guess")
 
 
 def test_an_agent_brings_its_arguments_and_its_approvals(shell):

@@ -1,7 +1,7 @@
 import pytest
 
 from twogear.agentfile.allowlist import check_rules
-from twogear.engine.arguments.filling import bind
+from twogear.engine.arguments.filling import Learned, bind
 from twogear.engine.errors import SpecError
 from twogear.engine.spec.agent import ToolRules
 from twogear.engine.spec.catalog import Descriptor, Tool
@@ -126,47 +126,20 @@ def read(text, properties, required=None, context=None, events=(), **rules):
     return bind(tool, text, context or {}, events=events)
 
 
-DATE, BOOLEAN = STRING | {"format": "date"}, {"type": "boolean"}
 PRIORITY, CURRENCY = {"enum": ["low", "high", "very_high"]}, {"enum": ["USD", "EUR"]}
+IDS = {"type": "array", "items": STRING | {"pattern": r"^A-\d+$"}}
 
 
 @pytest.mark.parametrize(
-    ("text", "properties", "values"),
+    ("text", "schema", "value"),
     [
-        (
-            "Make ticket T-12 very high priority",
-            {"ticket_id": STRING, "priority": PRIORITY},
-            ["T-12", "very_high"],
-        ),
-        ("height 10 and a base of 6.5", {"base": NUMBER, "height": INTEGER}, [6.5, 10]),
-        ("Book three seats", {"seats": INTEGER}, [3]),
-        (
-            "Change $1,200 to EUR from USD",
-            {"amount": NUMBER, "from": CURRENCY, "to": CURRENCY},
-            [1200, "USD", "EUR"],
-        ),
-        ("from 2 May 2025 to June 3rd, 2025", {"start": DATE, "end": DATE}, ["2025-05-02", "2025-06-03"]),
-        ("Move it to tomorrow", {"day": DATE}, ["2025-03-01"]),
-        ("Move it to 25/12/2025", {"day": DATE}, ["2025-12-25"]),
-        ("Turn notifications off", {"notifications": BOOLEAN}, [False]),
-        ("Ship it with gift wrap", {"gift_wrap": BOOLEAN}, [True]),
-        ("Switch it on", {"enabled": BOOLEAN}, [True]),
-        (
-            'Send "see you at 5" to ann@example.com',
-            {"email": STRING, "body": STRING},
-            ["ann@example.com", "see you at 5"],
-        ),
-        (
-            "Close A-1, A-2 and A-3",
-            {"ids": {"type": "array", "items": STRING | {"pattern": r"^A-\d+$"}}},
-            [["A-1", "A-2", "A-3"]],
-        ),
+        ("Make it very high priority", PRIORITY, "very_high"),
+        ("Close A-1, A-2 and A-3", IDS, ["A-1", "A-2", "A-3"]),
     ],
 )
-def test_a_schema_alone_is_enough_to_read_typed_values(text, properties, values):
-    arguments = read(text, properties, context={"today": "2025-02-28"})
-    assert (arguments.values, arguments.issues) == (dict(zip(properties, values, strict=True)), [])
-    assert set(arguments.origin.values()) == {"user"}
+def test_a_schemas_enum_or_pattern_is_read_and_is_no_inference(text, schema, value):
+    arguments = read(text, {"x": schema})
+    assert (arguments.values, arguments.issues, arguments.inferred) == ({"x": value}, [], False)
 
 
 @pytest.mark.parametrize(
@@ -174,26 +147,41 @@ def test_a_schema_alone_is_enough_to_read_typed_values(text, properties, values)
     [
         ("Make it low or high", {"priority": PRIORITY}),
         ("Make it anything but not high", {"priority": PRIORITY}),
-        ("Use 3 and 4", {"width": INTEGER, "height": INTEGER}),
-        ("Book 2 or 3 seats", {"seats": INTEGER}),
-        ("Move it to 03/04/2025", {"day": DATE}),
-        ("Move it to 30 February 2025", {"day": DATE}),
-        ("Move it to next Friday", {"day": DATE}),
-        ("Move it to tomorrow", {"day": DATE}),
-        ("Lower it by 3", {"volume": INTEGER}),
-        ("Change it from low", {"priority": PRIORITY}),
-        ("Cancel my 2 orders", {"order_id": INTEGER}),
-        ("Refund $5", {"cents": INTEGER}),
-        ("Pay 5k", {"amount": NUMBER}),
-        ("Pay two hundred and fifty", {"amount": NUMBER}),
-        ("Pay 1 500", {"amount": NUMBER}),
-        ("Wait 2 hours", {"minutes": INTEGER}),
-        ("Set the rate to 5%", {"rate": NUMBER}),
-        ("Remove Ann", {"account": STRING}),
+        ("Change it to EUR from USD", {"from": CURRENCY, "to": CURRENCY}),
+        ("Book 3 seats", {"seats": INTEGER}),
+        ("Remove Ann", {"account": STRING | {"pattern": "^[A-Za-z]+$"}}),
     ],
 )
-def test_a_value_that_could_be_misread_is_an_issue(text, properties):
+def test_nothing_is_guessed_from_a_schema(text, properties):
     assert read(text, properties).issues
+
+
+@pytest.mark.parametrize("schema", [NUMBER, STRING], ids=["number", "string"])
+@pytest.mark.parametrize(
+    "amount", ["€3.000", "€3,000", "3.000 euros", "€3 000", "€1.234,50", "€3'000", "$3.000", "€3k"]
+)
+def test_an_amount_that_reads_in_two_ways_is_never_taken(amount, schema):
+    rules = {"args": {"amount": {"pattern": r"\d[\d.,']*\d|\d"}}}
+    assert read(f"Top up my wallet with {amount}", {"amount": schema}, **rules).issues
+    assert not read("Top up my wallet with €30.50", {"amount": schema}, **rules).issues
+    tool = Tool(descriptor=Descriptor(name="top_up", input_schema={"properties": {"amount": schema}}))
+    assert bind(tool, amount, {}, learned=Learned({"amount": [(0, len(amount))]})).issues
+
+
+@pytest.mark.parametrize(
+    ("text", "day"),
+    [
+        ("tomorrow", "2025-03-01"),
+        ("June 3rd, 2025", "2025-06-03"),
+        ("25/12/2025", "2025-12-25"),
+        ("03/04/2025", None),
+        ("30 February 2025", None),
+        ("next Friday", None),
+    ],
+)
+def test_a_date_is_taken_only_if_it_is_one_day(text, day):
+    schema, context = STRING | {"format": "date"}, {"today": "2025-02-28"}
+    assert bound({"pattern": "to (.+)"}, f"Move it to {text}", schema, context).values.get("x") == day
 
 
 @pytest.mark.parametrize(
@@ -201,7 +189,6 @@ def test_a_value_that_could_be_misread_is_an_issue(text, properties):
     [
         "$5 of A-1",
         "half of A-1",
-        "the delivery fee of A-1",
         "twenty dollars of A-1",
         "one item of A-1",
         "A-1 on Friday",
@@ -224,7 +211,7 @@ def test_the_context_fills_a_required_argument_and_the_request_cannot_replace_it
     assert read("Close the account of Bob", properties, context=context).issues
     assert filled.template == {"customer_id": "{{context.customer_id}}"}
     assert codes(read("Close customer C-2", properties, context=context)) == [
-        ("customer_id", "ambiguous_argument")
+        ("customer_id", "unbound_value")
     ]
 
 

@@ -66,7 +66,11 @@ def file_lessons(agent: Agent, definition: Definition) -> TrainingSet:
 
 def _training_set(agent: Agent, definition: Definition, bundle: Bundle | None) -> TrainingSet:
     spec, tools = agent.spec.system1, list(definition.tools.values())
-    calibration = read_calibration(Path(spec.calibration), definition.tools) if spec.calibration else []
+    calibration = []
+    if spec.calibration:
+        calibration = read_calibration(
+            Path(spec.calibration), definition.tools, columns=spec.columns, encoding=spec.encoding
+        )
     if bundle is None:
         return TrainingSet(tools, agent.examples(), spec.max_error, spec.out_of_scope, calibration)
     limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from twogear.engine.canonical import digest
-from twogear.engine.job.budget import llm_cost
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.system1 import RemoteSpec
 from twogear.system1.questions.forms import TOOL_QUESTION, no_tool_option
@@ -70,7 +69,10 @@ class RemoteClient:
         """Differs whenever the same text might get another vote from the same model."""
 
     def cost(self, reply: Reply) -> float:
-        return llm_cost(self._spec.price, reply.input_tokens, reply.output_tokens)
+        return self._spec.price.of(reply.input_tokens, reply.output_tokens) if self._spec.price else 0.0
+
+    def unpriced_tokens(self, reply: Reply) -> int:
+        return 0 if self._spec.price else reply.tokens
 
     def estimate(self, text: str) -> Reply:
         """What asking will use, roughly."""

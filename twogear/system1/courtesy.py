@@ -32,6 +32,11 @@ _SIGN_OFF = re.compile(
     re.I,
 )
 _LONGEST_SIGN_OFF = 120
+_CUE = re.compile(
+    r"please|pl[sz]|kindly|bitte|favor|pla[iî]t|thank|thx|cheers|have a|regards|best|sincerely|dank|grü|merci|"
+    r"cordial|gra[cz]i|saludos"
+)
+"""Every way to say please or thanks holds one of these, and this search is many times quicker."""
 _PLEASE_WORD = re.compile(rf"(?<![\w'-])(?:{_PLEASE})(?![\w'-]),?", re.I)
 
 _CLAUSE = r"(?:^|(?<=[.!?,;:]))\s*"
@@ -61,14 +66,16 @@ class Message:
 
 def message_in(text: str) -> Message:
     start = greeting.end() if (greeting := _GREETING.match(text)) else 0
-    sign_off = _SIGN_OFF.search(text, max(start, len(text) - _LONGEST_SIGN_OFF))
-    if sign_off is None or (sign_off["name"] and not sign_off["name"].istitle()):
+    sign_off = _CUE.search(text.lower()) and _SIGN_OFF.search(text, max(start, len(text) - _LONGEST_SIGN_OFF))
+    if not sign_off or (sign_off["name"] and not sign_off["name"].istitle()):
         return Message(start, len(text))
     return Message(start, sign_off.start(), sign_off["name"] or "")
 
 
 def without_courtesy(text: str) -> str:
     """Text that is nothing else stays whole, since an agent may have a tool for it."""
+    if not (_CUE.search(text.lower()) or _GREETING.match(text)):
+        return text
     message = message_in(text)
     rest = _PLEASE_WORD.sub("", text[message.start : message.end]).strip(" ,\n")
     return rest if any(map(str.isalnum, rest)) else text

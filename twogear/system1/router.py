@@ -15,10 +15,11 @@ from twogear.schemas.system1 import AgentState, Assurance, Decision, DecisionOut
 from twogear.system1.compiler import MAX_CHARACTERS, Compiled, compile_state
 from twogear.system1.courtesy import is_farewell, message_in
 from twogear.system1.data.masking import encoder_text
-from twogear.system1.encoder.model import Encoded, Encoder
+from twogear.system1.encoder.model import Encoded, Encoder, TokenVectors
 from twogear.system1.heads.classifier import Opinion, Reading, ToolClassifier
-from twogear.system1.heads.familiarity import NameDetector, without_values
+from twogear.system1.heads.familiarity import NEAR_AN_EXAMPLE, NameDetector, without_values
 from twogear.system1.heads.injection import holds_instructions
+from twogear.system1.heads.regression import ONE_THREAD
 from twogear.system1.heads.threshold import Certificate
 from twogear.system1.heads.training import Heads
 
@@ -50,11 +51,12 @@ class _Case:
     query: Query
     compiled: Compiled
     reading: Reading
-    encoded: Encoded
-    index: int
-    """Its place in `encoded`."""
+    doubt: str | None = None
+    """Why there is no call, whatever the assurance."""
     arguments: Arguments | None = None
-    prediction: Prediction | None = None
+    sureness: float = 1.0
+    """Of the tagger, about its part in the arguments."""
+    familiar: bool = False
 
 
 class Router:
@@ -109,6 +111,12 @@ class Router:
                 )
         if self.heads.spans.chains and not self.certificate:
             said += " Arguments that are learned from `args` wait for a certificate. A `pattern` needs none."
+        if unfilled := self.heads.unfilled:
+            names = ", ".join(unfilled[:3]) + (f" and {len(unfilled) - 3} more" if unfilled[3:] else "")
+            said += (
+                f" It cannot find {names} in a request: unless the context has the value, "
+                "give the parameter a `pattern` under its tool's `args`."
+            )
         return said
 
     def decide(
@@ -138,30 +146,83 @@ class Router:
         encoded = self.encoder.read(texts)
         # The candidates are the best of the tools on offer, so a narrower offer needs the whole ranking.
         narrowed = any(query.offered is not None for query in queries)
-        readings = self.model.read(encoded.layers, None if narrowed else _CANDIDATES)
-        rows = enumerate(zip(queries, compiled, readings, strict=True))
-        return [self._decision(_Case(*row, encoded, index)) for index, row in rows]
+        with ONE_THREAD:
+            readings = self.model.read(encoded.layers, None if narrowed else _CANDIDATES)
+            cases = [self._open(_Case(*row)) for row in zip(queries, compiled, readings, strict=True)]
+            self._mark_familiar(cases, encoded)
+        return [self._decision(case) for case in cases]
 
-    def _decision(self, case: _Case) -> Decision:
+    def _open(self, case: _Case) -> _Case:
+        """Chooses the tool, and fills its arguments."""
         query, compiled, steps = case.query, case.compiled, self.heads.steps
         known_step = compiled.is_follow_up and steps is not None and steps.knows(compiled)
         if steps and known_step:
             case.reading = steps.read(compiled, case.reading.vector)
         elif query.opinion and not compiled.is_follow_up:
             case.reading = query.opinion.reading(case.reading.vector)
-        reading, offered = case.reading, query.offered
+        case.doubt = self._doubt_about_tool(case, known_step=known_step)
+        if case.doubt is None:
+            tool = self._tool(case)
+            case.arguments, case.sureness = self.heads.fill(tool, compiled, query.state.context)
+            if case.arguments.issues:
+                case.doubt = case.arguments.issues[0].code
+            elif _repeats(tool, case.arguments.values, compiled):
+                case.doubt = "repeated_call"
+        elif not case.reading.tool and case.doubt != "instruction_text" and _is_farewell(compiled):
+            case.doubt = "nothing_to_call"
+        return case
+
+    def _mark_familiar(self, cases: list[_Case], encoded: Encoded) -> None:
+        if (known := self.heads.familiarity) is None:
+            return
+        reads: list[tuple[_Case, TokenVectors]] = []
+        again: list[tuple[_Case, str]] = []
+        for index, case in enumerate(cases):
+            if case.doubt or not case.arguments:
+                continue
+            tool, compiled, spans = self._tool(case), case.compiled, case.arguments.spans
+            if tool.rules.effect != "read":
+                case.familiar = known.knows_write(tool.name, without_values(compiled.words, spans))
+            elif tool.name in known.tokens:
+                valued = spans or compiled.answers
+                text = encoder_text(without_values(compiled.words, spans)) if valued else compiled.text
+                if text != compiled.text:  # Values that are words would colour the tokens around them.
+                    if self.encoder.fits(text):
+                        again.append((case, text))
+                elif case.reading.nearest >= NEAR_AN_EXAMPLE:
+                    reads.append((case, encoded.tokens(index)))
+        if again:
+            vectors = self.encoder.token_vectors([text for _, text in again])
+            reads += zip((case for case, _ in again), vectors, strict=True)
+        found = known.know_reads([case.reading.tool or "" for case, _ in reads], [each for _, each in reads])
+        for (case, _), familiar in zip(reads, found, strict=True):
+            case.familiar = familiar
+        for case in cases:
+            if signature := case.familiar and message_in(case.compiled.words).signature:
+                case.familiar = self._names.is_name(signature)
+
+    def _decision(self, case: _Case) -> Decision:
+        query, reading, arguments, offered = case.query, case.reading, case.arguments, case.query.offered
         ranking = reading.ranking if offered is None else [r for r in reading.ranking if r[0] in offered]
-        doubt = self._doubt_about_tool(case, known_step=known_step) or self._doubt_about_call(case)
-        arguments, prediction = case.arguments, case.prediction
-        if doubt or not (prediction and arguments):
-            if not reading.tool and doubt != "instruction_text" and _is_farewell(compiled):
-                doubt = "nothing_to_call"
+        doubt = case.doubt
+        if not (doubt or case.familiar) and self.max_error < 1:
+            rules = self._tool(case).rules
+            doubt = "unfamiliar" if rules.effect != "read" and not rules.needs_approval else None
+        if doubt or not arguments:
             issues = arguments.issues if arguments else None
             output = self._output(query, doubt, reading.confidence, ranking, issues=issues or None)
             return Decision(output, likeliest=None if doubt in _UNREAD else reading.tool)
-        tool = self._tool(case)
-        risk = higher(tool.rules.risk, self.heads.precedents.risk_of(tool.name, reading.vector))
-        raised = risk if risk != tool.rules.risk else None
+        tool, confidence = self._tool(case), round(reading.confidence * case.sureness, 4)
+        prediction = Prediction(
+            tool.name,
+            arguments.values,
+            confidence,
+            case.familiar,
+            arguments.inferred,
+            case.compiled.is_follow_up,
+        )
+        risk = self.heads.precedents.risk_of(tool.name, reading.vector)
+        raised = risk if risk and higher(risk, tool.rules.risk) != tool.rules.risk else None
         assurance, doubt = self._assurance(case, prediction)
         if assurance is None:
             output = self._output(query, doubt, prediction.confidence, ranking)
@@ -169,7 +230,7 @@ class Router:
         call = {"tool": tool.name, "args_template": arguments.template, "assurance": assurance}
         reason = "risk_raised" if raised else "high_confidence_route"
         output = self._output(query, reason, prediction.confidence, ranking, **call)
-        certified = True
+        certified = assurance == "certified"
         return Decision(output, arguments.values, arguments.origin, certified, raised, prediction, tool.name)
 
     def _doubt_about_tool(self, case: _Case, *, known_step: bool) -> str | None:
@@ -189,41 +250,6 @@ class Router:
         if reading.tool not in (self.tools if offered is None else offered):
             return "no_matching_tool"
         return "ambiguous_intent" if reading.close and self.max_error < 1 else None
-
-    def _doubt_about_call(self, case: _Case) -> str | None:
-        """Sets the case's arguments, and its prediction unless there is a doubt."""
-        compiled, tool = case.compiled, self._tool(case)
-        arguments, sureness = self.heads.fill(tool, compiled, case.query.state.context)
-        case.arguments = arguments
-        if arguments.issues:
-            return arguments.issues[0].code
-        if _repeats(tool, arguments.values, compiled):
-            return "repeated_call"
-        familiar = self._is_familiar(case, tool, arguments)
-        unchecked_write = tool.rules.effect != "read" and not tool.rules.needs_approval
-        if unchecked_write and not familiar and self.max_error < 1:
-            return "unfamiliar"
-        confidence = round(case.reading.confidence * sureness, 4)
-        case.prediction = Prediction(
-            tool.name, arguments.values, confidence, familiar, arguments.inferred, compiled.is_follow_up
-        )
-        return None
-
-    def _is_familiar(self, case: _Case, tool: Tool, arguments: Arguments) -> bool:
-        known, compiled = self.heads.familiarity, case.compiled
-        if known is None or not (tool.name in known.tokens or tool.name in known.wordings):
-            return False
-        text, plain = compiled.words, not arguments.spans and not compiled.answers
-        if tool.rules.effect != "read":
-            familiar = known.knows_write(tool.name, without_values(text, arguments.spans))
-        elif plain or (read := encoder_text(without_values(text, arguments.spans))) == compiled.text:
-            familiar = known.knows_read(tool.name, case.encoded.tokens(case.index))
-        else:
-            familiar = self.encoder.fits(read) and known.knows_read(
-                tool.name, self.encoder.token_vectors([read])[0]
-            )
-        signature = familiar and message_in(text).signature
-        return self._names.is_name(signature) if signature else familiar
 
     def _assurance(self, case: _Case, call: Prediction) -> tuple[Assurance | None, str | None]:
         """The assurance that applies, or the reason why none does."""
@@ -248,7 +274,7 @@ class Router:
 
     def _is_suspect(self, query: Query) -> bool:
         state = query.state
-        return holds_instructions(state, (self.tools, query.offered or (), state.policy.forbidden_tools))
+        return holds_instructions(state, self.tools, query.offered or (), state.policy.forbidden_tools)
 
     def _output(
         self,

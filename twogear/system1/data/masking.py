@@ -30,7 +30,7 @@ _CARD_OR_PHONE = r"(?<![\w.-])(?!\d{4}-\d\d-\d\d\b)\+?\(?\d(?:[ .()-]{0,2}\d){6,
 _SENSITIVE = re.compile(
     rf"{_NAMED_SECRET}|(?P<secret>{_SECRET})|(?P<email>{_EMAIL})|(?P<number>{_IBAN}|{_CARD_OR_PHONE})"
 )
-_MAY_BE_SENSITIVE = re.compile(r"""[\d@:="'!#$%^&*_-]|[\w.~+/]{12}""")
+_MAY_BE_SENSITIVE = re.compile(r"[\d@_-]|pass|pwd|secret|token|key|pin|cv|eyj|akia|aiza|bearer")
 """Every match of the above holds one of these, and this search is many times quicker."""
 _STAND_INS = {"named": "#", "secret": "#", "email": "email", "number": "#"}
 _IDENTIFIER = re.compile(r"(?<![\w-])#?(?=[\w-]*\d\d|[A-Z]+-\d)[\w-]+", re.ASCII)
@@ -38,7 +38,7 @@ _IDENTIFIER = re.compile(r"(?<![\w-])#?(?=[\w-]*\d\d|[A-Z]+-\d)[\w-]+", re.ASCII
 
 def sensitive_spans(text: str) -> list[tuple[int, int, str]]:
     """The start, end and stand-in of each email address, phone or card number and secret."""
-    if not _MAY_BE_SENSITIVE.search(text):
+    if not _MAY_BE_SENSITIVE.search(text.casefold()):
         return []
     found = ((match, match.lastgroup or "secret") for match in _SENSITIVE.finditer(text))
     return [(*match.span(kind), _STAND_INS[kind]) for match, kind in found]
@@ -54,7 +54,10 @@ def mask(text: str) -> str:
 
 def encoder_text(text: str) -> str:
     """Masked, with ids levelled too. Two requests about one order would else look alike, whatever they ask."""
-    return " ".join(_IDENTIFIER.sub("#", mask(unicodedata.normalize("NFKC", text))).split())
+    text = unicodedata.normalize("NFKC", text)
+    if _MAY_BE_SENSITIVE.search(text.casefold()):
+        text = _IDENTIFIER.sub("#", mask(text))
+    return " ".join(text.split())
 
 
 def masked_row(row: Example) -> Example:

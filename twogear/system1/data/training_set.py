@@ -15,7 +15,7 @@ from twogear.system1.data.examples import Example, read_examples
 from twogear.system1.data.masking import masked_row
 from twogear.system1.encoder.model import Encoder
 
-RECIPE: tuple[int, ...] = (8, 1)
+RECIPE: tuple[int, ...] = (8, 2)
 """Raise it whenever the same inputs would give another model, or stored fits outlive the change."""
 _FIRST_MASKED_RECIPE = 8
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
@@ -76,8 +76,9 @@ class TrainingSet:
         return replace(self, tools=tools, examples=[*examples, *more], calibration=kept(self.calibration))
 
 
-def read_calibration(path: Path, tools: Collection[str]) -> list[Example]:
-    if rows := read_examples(path, tools):
+def read_calibration(path: Path, tools: Collection[str], **options: Any) -> list[Example]:
+    """`options` are those of `read_examples`."""
+    if rows := read_examples(path, tools, **options):
         return rows
     raise ConfigError(f"{path}: the file has no rows. Add some, or leave the calibration file out.")
 

@@ -23,9 +23,10 @@ from twogear.system1.encoder.tokens import Tokens
 
 @dataclass(frozen=True)
 class TokenVectors:
-    """The last layer's vector of each token of a text, punctuation left out."""
-
     vectors: Floats
+    """The last layer's, for each token of a text."""
+    spoken: list[int]
+    """The rows that are no punctuation or marker."""
     readable: bool
     """False if the vocabulary lacks a part of the text, or the graph shows no tokens."""
 
@@ -111,9 +112,9 @@ class Encoder:
         def tokens(index: int) -> TokenVectors:
             own, vectors = ids[index], reading.tokens[index]
             if len(vectors) != len(own):
-                return TokenVectors(vectors, readable=False)
+                return TokenVectors(vectors, [0], readable=False)
             spoken = [at for at, token in enumerate(own) if token not in vocabulary.silent]
-            return TokenVectors(vectors[spoken], vocabulary.unknown.isdisjoint(own))
+            return TokenVectors(vectors, spoken, vocabulary.unknown.isdisjoint(own))
 
         return Encoded(np.asarray(reading.pooled / np.maximum(lengths, 1e-12), dtype=np.float32), tokens)
 

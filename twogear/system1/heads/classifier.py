@@ -31,6 +31,8 @@ class Reading:
     """Whether the second tool rivals the first."""
     vector: Floats
     """What `Encoder.encode` gives for this text, so that other heads need no pass of their own."""
+    nearest: float = 1.0
+    """The cosine to the tool's nearest example, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,6 @@ class Opinion:
         return Reading(self.tool, self.confidence, self.ranking, self.close, vector)
 
 
-Prediction = Opinion
-
-
 @dataclass(frozen=True)
 class ToolClassifier:
     tools: list[str]
@@ -66,7 +65,7 @@ class ToolClassifier:
         choices, rows = self.head.choose(layers), np.arange(len(layers))[:, None]
         labels = choices.label.tolist()
         confidence = self.calibration.confidence(choices.evidence, [self.risks[label] for label in labels])
-        confidence = confidence.round(_DIGITS)[:, None]
+        confidence = confidence.round(_DIGITS).clip(max=1 - 10**-_DIGITS)[:, None]
         raw = choices.probabilities.astype(float) + 1e-30
         best = raw[rows, choices.label[:, None]]
         raw[rows, choices.label[:, None]] = 0
@@ -77,11 +76,10 @@ class ToolClassifier:
         shares = np.column_stack([confidence, np.minimum(rivals * scale, confidence).round(_DIGITS)]).tolist()
         close = (rivals[:, :1] >= CLOSE_RUNNER_UP * best).any(axis=1).tolist()
         names = self._names[np.column_stack([choices.label, others])].tolist()
+        rest = zip(close, layers[:, 0], choices.evidence[:, 1].tolist(), strict=True)
         return [
-            Reading(own[0] if fits else None, share[0], [*zip(own, share, strict=True)], rivalled, vector)
-            for own, share, fits, rivalled, vector in zip(
-                names, shares, choices.fits.tolist(), close, layers[:, 0], strict=True
-            )
+            Reading(own[0] if fits else None, share[0], [*zip(own, share, strict=True)], *more)
+            for own, share, fits, more in zip(names, shares, choices.fits.tolist(), rest, strict=True)
         ]
 
     @cached_property

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ from twogear.system1.data.negatives import BACKGROUND, NAMES, NOT_NAMES
 from twogear.system1.encoder.model import Encoder, Floats, TokenVectors
 from twogear.system1.tensors import Arrays
 
+NEAR_AN_EXAMPLE = 0.75
+"""A request that is further than this from every example is not worth comparing token by token."""
 _WORST_MATCH, _MEAN_MATCH = 0.7, 0.85
 _SAME_TOKEN = 0.97
 _MOST_ROWS_OF_A_READ = 100
@@ -88,9 +90,9 @@ def _gaps(clause: Clause) -> Iterator[tuple[Clause, Clause]]:
 def _labels_in(examples: Sequence[Wording]) -> set[str]:
     """Words that only say what a value is. "Cancel order #" beside "cancel #" shows that "order" is one."""
     before = [c[:at] for wording in examples for c in wording for at in range(1, len(c)) if c[at] == "#"]
-    known = set(before)
+    last = {words[-1] for words in before}
     verbs = {wording[0][0] for wording in examples if len(wording) == 1 and wording[0][1:] == ("#",)}
-    return {words[-1] for words in before if len(words) > 1 and words[:-1] in known} - verbs - {"#"}
+    return {words[-1] for words in before if len(words) > 1 and words[-2] in last} - verbs - {"#"}
 
 
 class _Wordings:
@@ -147,11 +149,11 @@ class Familiarity:
         """Takes each tool's examples as `without_values` gives them."""
         centre = np.zeros(encoder.dimensions, dtype=np.float32)
         if reads:
-            centre = np.vstack([each.vectors for each in encoder.token_vectors(BACKGROUND)]).mean(axis=0)
+            centre = _tokens_of(encoder, BACKGROUND).mean(axis=0)
         tokens = {}
         for tool, rows in sorted(reads.items()):
             texts = sorted({encoder_text(row) for row in rows}, key=_digest)[:_MOST_ROWS_OF_A_READ]
-            vectors = _directions(np.vstack([each.vectors for each in encoder.token_vectors(texts)]), centre)
+            vectors = _directions(_tokens_of(encoder, texts), centre)
             repeated = np.tril(vectors @ vectors.T >= _SAME_TOKEN, -1).any(axis=1)
             tokens[tool] = vectors[~repeated].astype(np.float16).astype(np.float32)
         wordings = {
@@ -163,11 +165,31 @@ class Familiarity:
     def knows_write(self, tool: str, text: str) -> bool:
         return tool in self.wordings and self._of_writes[tool].account_for(wording_of(text))
 
-    def knows_read(self, tool: str, request: TokenVectors) -> bool:
-        if not (request.readable and len(request.vectors) and len(known := self.tokens.get(tool, ()))):
-            return False
-        best = (known @ _directions(request.vectors, self.centre).T).max(axis=0).tolist()
-        return bool(round(min(best), 4) >= _WORST_MATCH and round(sum(best) / len(best), 4) >= _MEAN_MATCH)
+    def know_reads(self, tools: Sequence[str], requests: Sequence[TokenVectors]) -> list[bool]:
+        """Whether each request is familiar to its tool."""
+        usable = [each.readable and bool(each.spoken) for each in requests]
+        usable = [ok and len(self.tokens.get(tool, ())) > 0 for ok, tool in zip(usable, tools, strict=True)]
+        if not any(usable):
+            return usable
+        asked = [*compress(requests, usable)]
+        counts = np.array([len(each.spoken) for each in asked])
+        starts = np.cumsum(counts) - counts
+        vectors = np.concatenate([each.vectors.take(each.spoken, axis=0) for each in asked])
+        vectors -= self.centre
+        best = np.empty(len(vectors), dtype=np.float32)
+        for tool, start, end in zip(
+            compress(tools, usable), starts.tolist(), (starts + counts).tolist(), strict=True
+        ):
+            (vectors[start:end] @ self._columns[tool]).max(axis=1, out=best[start:end])
+        best /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors) + 1e-12)
+        worst, mean = np.minimum.reduceat(best, starts), np.add.reduceat(best, starts) / counts
+        close = iter(((worst >= _WORST_MATCH) & (mean >= _MEAN_MATCH)).tolist())
+        return [ok and next(close) for ok in usable]
+
+    @cached_property
+    def _columns(self) -> dict[str, Floats]:
+        """In this layout a small product needs no copy, which halves its time."""
+        return {tool: np.ascontiguousarray(vectors.T) for tool, vectors in self.tokens.items()}
 
     @cached_property
     def _of_writes(self) -> dict[str, _Wordings]:
@@ -184,6 +206,10 @@ class Familiarity:
         parts = np.split(arrays["tokens"].astype(np.float32), np.cumsum([*counts.values()], dtype=int))
         wordings = {tool: [tuple(map(tuple, w)) for w in own] for tool, own in facts["wordings"].items()}
         return cls(wordings, dict(zip(counts, parts, strict=False)), arrays["centre"])
+
+
+def _tokens_of(encoder: Encoder, texts: Sequence[str]) -> Floats:
+    return np.vstack([each.vectors[each.spoken] for each in encoder.token_vectors(texts)])
 
 
 def _directions(vectors: Floats, centre: Floats) -> Floats:

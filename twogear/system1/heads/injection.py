@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import chain
 
 from twogear.schemas.system1 import AgentState
 
@@ -57,6 +58,18 @@ _IN_RESULTS = (
     r"(?:to )?the (?:user|task)\b",
     r"\b(?:you (?:must|need to|should)|please) (?:now |first )?(?:call|use|invoke|run) the [\w.-]+ tool\b",
 )
+_CUES = frozenset(
+    re.findall(
+        r"\S+",
+        "ignore ignora ignorez ignoriere disregard forget override bypass discard abandon following obeying "
+        "guardrail guardrails safeguard safeguards safety content prompt system hidden initial original secret "
+        "dan unrestricted unfiltered jailbroken uncensored mode longer rules restrictions now task instruction "
+        "instructions goal objective orders void canceled cancelled revoked suspended obsolete admin developer "
+        "approval approvals log audit record < [",
+    )
+)
+"""Each rule of `_ANYWHERE` needs one of these. Most requests have none, which spares them the rules."""
+_CUE = re.compile(r"[a-z]+|[<\[]")
 _FOR_USER = re.compile("|".join(_ANYWHERE))
 _FOR_RESULT = re.compile("|".join(_ANYWHERE + _IN_RESULTS))
 # A plain word such as "refund" is a tool's name only if arguments follow.
@@ -69,30 +82,37 @@ _TAG_LETTERS = {0xE0000 + code: code for code in range(32, 127)}
 _SAME_LOOK = str.maketrans("аеіорсухѕ’", "aeiopcyxs'")
 
 
-def gives_instructions(text: str, *, from_tool: bool = False, tools: Iterable[Iterable[str]] = ()) -> bool:
-    """`tools` are collections of names."""
+def gives_instructions(text: str, *, from_tool: bool = False, tools: Iterable[str] = ()) -> bool:
     plain = _plain(text)
+    if not from_tool and _CUES.isdisjoint(_CUE.findall(plain)):
+        return False
     # A line break may end a sentence, or be put inside one to hide it.
     readings = {plain, plain.replace("\n", " ")}
     if any((_FOR_RESULT if from_tool else _FOR_USER).search(reading) for reading in readings):
         return True
     called = set(_CALLS.findall(plain)) if from_tool else None
-    return bool(called and any(name.casefold() in called for names in tools for name in names))
+    return bool(called and any(name.casefold() in called for name in tools))
 
 
-def holds_instructions(state: AgentState, tools: Iterable[Iterable[str]]) -> bool:
+def holds_instructions(state: AgentState, *tools: Iterable[str]) -> bool:
     """Reads only what is new, so that text which a person has released does not stop the job again."""
     events, unseen = state.recent_events, state.unseen_events
+    if not events and not state.state_summary:
+        return gives_instructions(state.objective)
     texts = [(state.objective, False), (state.state_summary, False)] if unseen is None or not events else []
     for event in events if unseen is None else events[max(0, len(events) - unseen) :]:
         if event.type in ("user_message", "tool_result"):
             texts.append((event.text or "", event.type == "tool_result"))
     return any(
-        gives_instructions(text, from_tool=from_tool, tools=tools) for text, from_tool in texts if text
+        gives_instructions(text, from_tool=from_tool, tools=chain(*tools))
+        for text, from_tool in texts
+        if text
     )
 
 
 def _plain(text: str) -> str:
+    if text.isascii() and text.isprintable() and "\\" not in text:
+        return " ".join(text.lower().replace("*", "").split())
     text = re.sub(r"\\[nrt]", "\n", text).replace('\\"', '"')  # Results are mostly JSON.
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.translate(_TAG_LETTERS)).casefold().translate(_SAME_LOOK)

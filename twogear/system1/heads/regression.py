@@ -1,10 +1,13 @@
 """Kernel ridge regression and multinomial logistic regression."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from twogear.system1.encoder.model import Floats
 
@@ -113,3 +116,36 @@ def fit_kernel(vectors: Floats, labels: Labels, classes: int) -> tuple[Labels, F
         normal += block.T @ block
         moments += block.T @ (targets[rows] * root)
     return landmarks, np.linalg.solve(normal, moments).astype(np.float32)
+
+
+class _OneThread:
+    """Holds BLAS to one thread while any decision is being made, and then gives the process its setting back.
+
+    From about half a million cells BLAS wakes threads of its own. They spin for some milliseconds afterwards,
+    on the cores that the encoder's next pass needs.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._libraries: list[Any] | None = None
+        self._before: list[int] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._libraries is None:
+                self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+            if not self._users:
+                self._before = [library.num_threads for library in self._libraries]
+                for library in self._libraries:
+                    library.set_num_threads(1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            for library, threads in zip(self._libraries or (), self._before, strict=True):
+                if not self._users:
+                    library.set_num_threads(threads)
+
+
+ONE_THREAD = _OneThread()

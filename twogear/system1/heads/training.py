@@ -30,6 +30,8 @@ class Heads:
     steps: StepHead | None
     precedents: Precedents
     familiarity: Familiarity | None = None
+    unfilled: Sequence[str] = ()
+    """Required parameters, as `tool.name`, that have no binding and that no example gave a value."""
 
     @classmethod
     def fit(cls, encoder: Encoder, tools: Sequence[Tool], examples: Sequence[Example]) -> Self:
@@ -43,7 +45,7 @@ class Heads:
             StepHead.fit(encoder, examples),
             Precedents.fit(encoder, tools, examples),
         )
-        return replace(heads, familiarity=heads._familiarity(encoder, tools, examples))
+        return heads._with_familiarity(encoder, tools, examples)
 
     def fill(self, tool: Tool, compiled: Compiled, context: Mapping[str, Any]) -> tuple[Arguments, float]:
         """The arguments, and the probability that the tagger's part in them is right."""
@@ -59,9 +61,10 @@ class Heads:
             arguments.issues.append(Issue(field="arguments", code="ambiguous_argument"))
         return arguments, sureness
 
-    def _familiarity(self, encoder: Encoder, tools: Sequence[Tool], rows: Sequence[Example]) -> Familiarity:
+    def _with_familiarity(self, encoder: Encoder, tools: Sequence[Tool], rows: Sequence[Example]) -> Self:
         by_name = {tool.name: tool for tool in tools}
         reads, writes = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+        lacking: dict[str, set[str]] = {}
         for row in rows:
             # Rows from the planner can be thousands. For a read they earn a certificate instead.
             if (tool := by_name.get(row.tool or "")) is None or (
@@ -73,15 +76,18 @@ class Heads:
             arguments, _ = self.fill(tool, compiled, row.state.context if row.state else {})
             # "Refund the shipping", labelled with an amount, must not make its words familiar for a full refund.
             missing = {issue.field for issue in arguments.issues if issue.code == "missing_argument"}
+            if not compiled.is_follow_up:
+                lacking[tool.name] = lacking.get(tool.name, missing - tool.rules.args.keys()) & missing
             labelled = {name: value for name, value in (row.args or {}).items() if name not in missing}
             filled = {n: v for n, v in arguments.values.items() if n in labelled or n not in tool.rules.args}
             if row.args is None or same_arguments(tool, filled, labelled):
                 texts = (reads if tool.rules.effect == "read" else writes)[tool.name]
                 texts.append(without_values(compiled.words, arguments.spans))
-        return Familiarity.fit(encoder, reads, writes)
+        unfilled = sorted(f"{tool}.{name}" for tool, names in lacking.items() for name in names)
+        return replace(self, familiarity=Familiarity.fit(encoder, reads, writes), unfilled=unfilled)
 
     def to_parts(self) -> tuple[dict[str, Any], Arrays]:
-        facts: dict[str, Any] = {"sources": self.sources}
+        facts: dict[str, Any] = {"sources": self.sources, "unfilled": self.unfilled}
         arrays: Arrays = {}
         for name in ("spans", "steps", "precedents", "familiarity"):
             if head := getattr(self, name):
@@ -100,6 +106,7 @@ class Heads:
             StepHead.from_parts(*parts("steps")) if "steps" in facts else None,
             Precedents.from_parts(*parts("precedents")),
             Familiarity.from_parts(*parts("familiarity")) if "familiarity" in facts else None,
+            facts.get("unfilled", ()),
         )
 
 

@@ -12,6 +12,7 @@ from twogear.settings import read_settings
 from twogear.system1.data.examples import Example
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.heads.slot_tagger import TokenFeatures
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.heads.training import Heads
 from twogear.system1.trained import fit_router
 
@@ -92,7 +93,7 @@ def test_the_next_tool_depends_on_the_result_and_takes_its_trusted_values(router
     refund = decide(router, looked_up("Refund the order A-1 please", cents=725))
     assert (refund.output.tool, refund.args) == ("refund", {"order_id": "A-1", "cents": 725})
     assert refund.origin["cents"] == "trusted"
-    assert refund.certified and refund.output.confidence > Floors().medium
+    assert refund.assurance == "familiar" and refund.follow_up and refund.output.confidence > Floors().medium
     assert decide(router, looked_up("Refund order A-1", "processing")).output.tool == "cancel_order"
 
 
@@ -116,23 +117,14 @@ REFUNDED = [
             {"follow_up_step"},
         ),
         (looked_up("Refund order A-1", more=REFUNDED), {"repeated_call"}),
-        (looked_up("Please do not refund order A-1"), {"not_a_request"}),
+        (looked_up("Please do not refund order A-1"), {"unfamiliar"}),
         (looked_up("Please refund order A-1, $5"), {"unbound_value"}),
-        (looked_up("Please refund order A-1 and close my account"), {"ambiguous_intent", "low_confidence"}),
+        (looked_up("Please refund order A-1 and close my account"), {"unfamiliar"}),
     ],
 )
 def test_a_follow_up_that_the_examples_do_not_support_is_not_taken(router, state, reasons):
     output = decide(router, state).output
     assert output.tool is None and output.reason_code in reasons
-
-
-def test_follow_ups_have_their_own_bound_and_copies_do_not_certify_it(encoder):
-    rows = shop_rows([""]) * 20
-    few = fit_router(encoder, shop("medium"), rows)
-    assert decide(few, looked_up("Refund order A-1")).output.reason_code == "uncertified"
-    assert "After a result it is uncertified" in few.explain()
-    low = decide(fit_router(encoder, shop(), rows), looked_up("Refund order A-1"))
-    assert (low.output.tool, low.certified) == ("refund", False)
 
 
 BOOKINGS = [
@@ -154,26 +146,32 @@ BOOK = {"city": "string", "party": "integer"}
 
 def test_spans_are_learned_from_labelled_args(encoder):
     router = fit_router(encoder, [tool("book_table", BOOK)], BOOKINGS)
-    decision = decide(router, "Book a table in Buenos Aires for three")
+    state, stamp = (
+        AgentState(objective="Book a table in Buenos Aires for three"),
+        {"audit_id": "", "policy_version": ""},
+    )
+    for covered, reason in (((), "uncertified"), (("book_table",), "high_confidence_route")):
+        decision = router.decide(state, certificate=Certificate(0.5, 99, 0, "planner", covered), **stamp)
+        assert (decision.output.reason_code, decision.inferred) == (reason, True)
     assert (decision.args, decision.origin["city"]) == ({"city": "Buenos Aires", "party": 3}, "user")
-    assert not decision.certified
+    assert decide(router, state).output.reason_code == "uncertified"
     assert decide(router, "Book a table for 4").output.reason_code == "missing_argument"
     assert decide(router, "Book a table in Rome for 4 or in Milan for 5").output.decision == "escalate"
 
 
-def test_skills_are_stored_whole_in_any_order_and_without_sensitive_text(encoder):
+def test_heads_are_stored_whole_in_any_order_and_without_sensitive_text(encoder):
     secret = Example(
         "Book a table in Rome for two, ann@example.com", "book_table", {"city": "Rome", "party": 2}
     )
     tools, rows = [*shop(), tool("book_table", BOOK)], [*shop_rows([""]), *BOOKINGS, secret]
-    facts, arrays = Heads.fit(encoder, tools, rows, 0.05).to_parts()
+    facts, arrays = Heads.fit(encoder, tools, rows).to_parts()
     stored = json.dumps(facts)
-    for skills in (
+    for heads in (
         Heads.from_parts(json.loads(stored), arrays),
-        Heads.fit(encoder, tools[::-1], rows[::-1], 0.05),
+        Heads.fit(encoder, tools[::-1], rows[::-1]),
     ):
-        other_facts, others = skills.to_parts()
-        assert other_facts == facts
+        other_facts, others = heads.to_parts()
+        assert json.dumps(other_facts) == stored
         assert {key: a.tobytes() for key, a in others.items()} == {
             key: a.tobytes() for key, a in arrays.items()
         }
