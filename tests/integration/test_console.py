@@ -255,7 +255,7 @@ def test_a_job_in_a_conversation_is_found_by_its_own_request(room):
     assert "apples" in browser.get(f"/jobs/{browser.listed(q='pears')[0][0]}").text
 
 
-def test_a_form_sent_twice_starts_one_job_whose_page_names_a_record_that_was_altered(room, monkeypatch):
+def test_a_form_sent_twice_starts_one_job_whose_page_names_a_record_that_was_altered(room):
     client, browser = join(room, "ann", tenant="tamper")
     paths = {browser.submit("/jobs", goal="Hello", attempt="once").headers["location"] for _ in range(2)}
     ((path,), (job,)) = paths, client.jobs()
@@ -264,10 +264,12 @@ def test_a_form_sent_twice_starts_one_job_whose_page_names_a_record_that_was_alt
     assert browser.submit("/jobs", goal="Another", context="no pair").status_code == 422
     assert ">Verified<" in browser.get(path).text
 
+    room.sql("UPDATE audit SET at = now() WHERE tenant = 'tamper' AND kind = 'job_ended'")
+    assert "the record has been altered" in browser.get(path).text
+    room.sql("DELETE FROM audit WHERE tenant = 'tamper' AND kind = 'job_ended'")
+    assert "the register does not bear out" in browser.get(path).text
     room.sql("UPDATE audit SET data = '{}' WHERE tenant = 'tamper' AND kind = 'decision' AND seq = 2")
     assert "record 2: the record has been altered" in browser.get(path).text
-    monkeypatch.setattr(jobs_page, "_VERIFIED_UNASKED", 0)
-    assert "Not verified yet" in browser.get(path).text
     assert ">Broken<" in browser.get(path, params={"verify": "yes"}).text
 
 

@@ -16,11 +16,13 @@ from twogear.api.console.visit import Days, Visit, Visitor
 from twogear.api.native import audit
 from twogear.api.native.jobs import NewJob, cancel_job, start_job
 from twogear.engine.audit.describe import Entry, entries
+from twogear.engine.audit.verification import Broken
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.invisible import exact_json
+from twogear.engine.job.commands import JobRef
 from twogear.engine.job.records import Decided, Metered, Source, Status
-from twogear.schemas.api import Job, Verification
+from twogear.schemas.api import Break, Job, Verification
 from twogear.store import jobs, links, switches
 from twogear.store.reporting import search, waiting
 from twogear.store.reporting.search import Search
@@ -30,8 +32,6 @@ router = page_router()
 _PAGE = 50
 _BEFORE_CITED = 10
 _EXPORTED_AT_ONCE = 1000
-# Verifying a job reads the tenant's whole register. Beyond this many records it waits for a click.
-_VERIFIED_UNASKED = 5000
 _SOURCES = get_args(Source)
 
 
@@ -122,13 +122,17 @@ async def start(visit: Visitor) -> Response:
     return go_to(visit.request, f"/jobs/{segment(json.loads(bytes(started.body))['id'])}")
 
 
-async def _verification(visit: Visit, job: Job, asked: bool) -> Verification | None:
-    async with visit.service.transaction(visit.who) as connection:
-        quick = await search.register_length(connection) <= _VERIFIED_UNASKED
-    # A running job's page is drawn again at every step.
-    if not asked and (job.status == "running" or not quick or visit.service.long_reads.locked()):
-        return None
-    return Verification(**json.loads(bytes((await audit.verify(visit.who, visit.service, job.id)).body)))
+async def _verification(visit: Visit, job: Job, ref: JobRef, whole_register: bool) -> Verification | None:
+    if whole_register:
+        return Verification(**json.loads(bytes((await audit.verify(visit.who, visit.service, job.id)).body)))
+    if job.status == "running":
+        return None  # Its page is drawn again at every step.
+    try:
+        async with visit.snapshot() as connection:
+            await search.verify_job(connection, ref.uid)
+    except Broken as broken:
+        return Verification(ok=False, jobs=1, records=job.records, broken=Break(**broken.summary()))
+    return Verification(ok=True, jobs=1, records=job.records, broken=None)
 
 
 @router.get("/jobs/{job_id}")
@@ -161,7 +165,8 @@ async def show_job(
         start=start,
         cited=record or None,
         entries=list(entries(read)),
-        verification=await _verification(visit, job, verify),
+        verification=await _verification(visit, job, ref, verify),
+        whole_register=verify,
     )
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from twogear.engine.audit.chain import Link
+from twogear.engine.audit.verification import Heading, Verifier
+from twogear.store import links
 from twogear.store.database import Connection
 from twogear.store.reporting.calls import Parameters
 
@@ -117,8 +120,17 @@ async def search(connection: Connection, wanted: Search, before: int | None, lim
     return Found(jobs, None)
 
 
-async def register_length(connection: Connection) -> int:
-    return int(await connection.fetchval("SELECT records FROM tenants"))
+async def verify_job(connection: Connection, uid: str) -> None:
+    """Check a job's chain against the register's records of it. Raises `Broken`."""
+    verifier = Verifier()
+    columns = "tenant, chain::text, seq, at, kind, data, content_digest, previous, hash"
+    for row in await connection.fetch(f"SELECT {columns} FROM listings_of($1) ORDER BY seq", uid):
+        verifier.feed_listing(Link(*row))
+    query = "SELECT tenant, uid::text, id, status, records, head, agent, usage FROM jobs WHERE uid = $1"
+    verifier.feed(Heading(*(await connection.fetch(query, uid))[0]))
+    async for link in links.read(connection, uid):
+        verifier.feed(link)
+    verifier.finish()
 
 
 async def pinned_version(connection: Connection, uid: str) -> str | None:
