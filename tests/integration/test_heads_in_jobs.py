@@ -49,9 +49,9 @@ def test_a_planners_call_is_repaired_before_it_is_judged_and_never_by_invention(
 
 
 def test_a_raised_risk_class_binds_the_gate(world, monkeypatch):
-    decide = Router.decide
+    decide = Router.decide_many
     monkeypatch.setattr(
-        Router, "decide", lambda *args, **options: replace(decide(*args, **options), risk="high")
+        Router, "decide_many", lambda *args: [replace(each, risk="high") for each in decide(*args)]
     )
     job = world.start(**with_system1()).run("Where is order A-1042?")
     assert (job.pending[0].kind, world.bank.lookups) == ("approval", [])

@@ -7,6 +7,7 @@ import pytest
 
 import twogear
 from tests.support.decision_server import DecisionServer, choice
+from tests.support.desk import write_rows
 from tests.support.world import KEY, World, until, with_system1
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.system1 import RemoteSpec
@@ -30,7 +31,10 @@ ROWS = [
         ("Was the {} in order A-14 reimbursed?", "find_refund"),
     ]
 ]
-LABELS = {encoder_text(row["text"]): row["tool"] for row in ROWS}
+TRAFFIC = [
+    row | {"text": f"{opening} {row['text']}"} for row in ROWS for opening in ("Quick one.", "Me again.")
+]
+LABELS = {encoder_text(row["text"]): row["tool"] for row in ROWS + TRAFFIC}
 
 
 def knowing(state, criteria):
@@ -38,11 +42,14 @@ def knowing(state, criteria):
     return choice(criteria, LABELS.get(state, NONE if "joke" in state else "get_order"), 0.97)
 
 
-def options(url, risk="medium", rows=ROWS, **remote):
+def options(url, risk="medium", rows=ROWS, calibration=None, **remote):
     rules = with_system1()["rules"]
     rules["get_order"]["risk"] = risk
     remote = {"url": url, "api_key": SECRET, "price": {"input": 10}} | remote
-    return {"system1": {"examples": rows, "remote": remote}, "rules": rules}
+    return {
+        "system1": {"examples": rows, "calibration": calibration, "sample": 0, "remote": remote},
+        "rules": rules,
+    }
 
 
 def first_decision(world, goal):
@@ -55,7 +62,7 @@ def test_one_twogear_uses_another_as_its_system1(services, world, tmp_path):
     with World(services, tmp_path / "other") as other:
         other.start(**with_system1())
         world.start(**options(f"{other.stack.url}/v1/", "low", api_key=KEY))
-        job, decision = first_decision(world, "Where is order A-1042?")
+        job, decision = first_decision(world, "Where is the lamp of order A-1042?")
         assert (job.output, job.usage.decided_by["system1"]) == ("It is delivered.", 1)
         assert decision["tier"] == "remote" and decision["remote"]["calibrated"]
         assert decision["remote"]["model"].startswith(f"{other.name}@")
@@ -75,15 +82,17 @@ def test_one_twogear_uses_another_as_its_system1(services, world, tmp_path):
 
 def test_the_remote_is_calibrated_once_and_everything_but_the_tool_stays_local(world, monkeypatch):
     monkeypatch.setattr(calibrating, "_FIRST_PAUSE_SECONDS", 0)
+    traffic, paid = str(write_rows(world.folder / "traffic.jsonl", TRAFFIC)), len(ROWS + TRAFFIC)
     with DecisionServer(knowing) as server:
-        world.start(**options(server.url))
-        assert len(server.requests) == len(ROWS)
-        world.start(**options(server.url))
-        assert len(server.requests) == len(ROWS)
-        more = options(server.url, rows=[*ROWS, {"text": "Tell me a joke", "tool": None}])
+        for _ in range(2):
+            world.start(**options(server.url, calibration=traffic))
+            assert len(server.requests) == paid
+        more = options(
+            server.url, rows=[*ROWS, {"text": "Tell me a joke", "tool": None}], calibration=traffic
+        )
         more |= {"planner": {"outage_cap": 1}}
         world.start(**more)
-        assert len(server.requests) <= len(ROWS) + 2
+        assert len(server.requests) <= paid + 2
 
         job, decision = first_decision(world, "I am ann@example.com. Any sign of order A-1042?")
         assert (job.output, world.bank.lookups, decision["certified"]) == (
@@ -115,11 +124,12 @@ def test_the_remote_is_calibrated_once_and_everything_but_the_tool_stays_local(w
             "scripted-2",
             lambda state, criteria: choice(criteria, "get_order", 0.999),
         )
-        assert first_decision(world, "Where is order A-21?")[1]["escalation_reason"] == "uncertified"
+        assert first_decision(world, "Any sign of order A-21?")[1]["escalation_reason"] == "unfamiliar"
         until(lambda: len(world.sql("SELECT FROM remote_calibrations WHERE served_by = 'scripted-2'")))
         decision = until(
             lambda: (
-                (found := first_decision(world, "Where is order A-22?")[1])["remote"]["calibrated"] and found
+                (found := first_decision(world, "Any sign of order A-22?")[1])["remote"]["calibrated"]
+                and found
             )
         )
         assert not decision["certified"] and decision["confidence"] < 0.8 and world.bank.lookups == ["A-1042"]
@@ -141,19 +151,25 @@ def test_the_remote_is_calibrated_once_and_everything_but_the_tool_stays_local(w
         assert not stored, table
 
 
-def test_a_second_tier_is_asked_and_measured_only_where_the_local_model_is_unsure(world):
-    rows = [*ROWS, {"text": "Tell me a joke", "tool": None}]
+def test_a_second_tier_is_asked_and_certified_only_where_the_local_model_is_unsure(world):
+    foreign = [
+        {"text": f"Wo bleibt {thing} {word}, A-31?", "tool": "get_order"}
+        for thing in THINGS
+        for word in "abcdefghij"
+    ]
+    traffic = str(write_rows(world.folder / "traffic.jsonl", TRAFFIC + foreign))
     with DecisionServer(knowing) as server:
-        world.start(**options(server.url, "low", rows, tier="second"))
+        second = options(server.url, "low", calibration=traffic, tier="second")
+        world.start(**second)
         calibrated_on = [request["state"] for request in server.requests]
-        assert "Tell me a joke" in calibrated_on and len(calibrated_on) < len(ROWS) / 2
+        assert len(calibrated_on) < len(ROWS + foreign) + len(TRAFFIC) / 2
 
-        job, decision = first_decision(world, "Where is the rug of order A-31?")
+        job, decision = first_decision(world, "Where is the lamp of order A-31?")
         assert (decision["tier"], job.usage.tokens, len(server.requests)) == ("local", 0, len(calibrated_on))
         job, decision = first_decision(world, "Wo bleibt denn meine Bestellung A-32?")
-        assert (decision["tier"], decision["certified"], job.output) == ("remote", False, "It is delivered.")
+        assert (decision["tier"], decision["certified"], job.output) == ("remote", True, "It is delivered.")
 
-        world.start(**options(server.url, "low", rows, tier="second"), budget={"cost_usd": 0.0001})
+        world.start(**second, budget={"cost_usd": 0.0001})
         asked = len(server.requests)
         decision = first_decision(world, "Wo bleibt denn meine Bestellung A-33?")[1]
         assert (decision["escalation_reason"], len(server.requests)) == ("remote_over_budget", asked)

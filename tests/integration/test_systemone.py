@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import numpy as np
+import onnx
 import pytest
 import rfc8785
 from typesafe_sdk import Box, Choice, Noul, RetryPolicy, Score, TypeSafeAPIError, TypeSafeClient
@@ -20,7 +21,6 @@ from twogear.learning.train.questions import train_question
 from twogear.settings import read_settings
 from twogear.store import questions
 from twogear.system1.encoder.model import Encoder, load_encoder, silently
-from twogear.system1.encoder.onnx_format import GraphWriter
 from twogear.system1.questions.entailment import EntailmentFiles
 from twogear.system1.questions.files import QuestionFolder
 
@@ -244,13 +244,18 @@ def test_answers_are_in_the_askers_register_alone_with_no_text_and_halting_stops
 
 def tiny_entailment_model(folder, encoder):
     """Its second label is high for a statement that has the word "cooking", whatever the text."""
-    graph, table = GraphWriter(), np.zeros((30522, 3), np.float32)
+    table = np.zeros((30522, 3), np.float32)
     table[json.loads(encoder.tokenizer.read_bytes())["model"]["vocab"]["cooking"], 1] = 200
-    ids, types = (graph.input(name, np.int64, [1, "tokens"]) for name in ("input_ids", "token_type_ids"))
-    scores = graph.node("Gather", graph.constant(table), graph.node("Mul", ids, types))
-    logits = graph.node("ReduceSum", scores, graph.constant(np.array([1], np.int64)), keepdims=0)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (int64[1, N] input_ids, int64[1, N] token_type_ids) => (float[1, 3] logits) <int64[1] axis = {1}> {
+            statement = Mul(input_ids, token_type_ids)
+            scores = Gather(table, statement)
+            logits = ReduceSum<keepdims = 0>(scores, axis)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
     folder.mkdir()
-    (folder / "model.onnx").write_bytes(graph.model(logits, [1, 3]))
+    onnx.save(model, folder / "model.onnx")
     shutil.copy(encoder.tokenizer, folder)
     (folder / "config.json").write_text(json.dumps({"id2label": {0: "neutral", 1: "ENTAILMENT", 2: "other"}}))
 

@@ -27,7 +27,7 @@ from twogear.system1.tensors import Arrays
 
 NEAR_AN_EXAMPLE = 0.75
 """A request that is further than this from every example is not worth comparing token by token."""
-_WORST_MATCH, _MEAN_MATCH = 0.7, 0.85
+_WORST_MATCH, _MEAN_MATCH = 0.65, 0.85
 _SAME_TOKEN = 0.97
 _MOST_ROWS_OF_A_READ = 100
 _MOST_WORDS_CHANGED = 2
