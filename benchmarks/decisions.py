@@ -39,6 +39,8 @@ _CALLERS, _TORCH_BATCH = 64, 32
 _LONE_REQUESTS, _CROWD_REQUESTS = 48, 192
 _CATALOGS = (100, 1000)
 _PARTS = ("peers", "overhead", "growth")
+_READ = {"risk": "low", "effect": "read"}
+"""Every tool is one, so that a decision goes through every stage."""
 _FIRST_RELEASE = "02e081c"
 
 
@@ -198,10 +200,7 @@ def _names(tools: list[Tool]) -> set[str]:
 
 
 def _taught(folder: Path, shots: int) -> tuple[list[Tool], list[Example]]:
-    # As reads, so that a decision goes through every stage.
-    entries = [
-        entry_of(tool) | {"risk": "low", "effect": "read"} for tool in read_tools(folder / "tools.json")
-    ]
+    entries = [entry_of(tool) | _READ for tool in read_tools(folder / "tools.json")]
     tools = tools_from(entries, folder.name)
     return tools, sample(read_examples(folder / "train.jsonl", _names(tools)), shots, 0)
 
@@ -220,7 +219,7 @@ def _catalogs(base: TrainingSet, arguments: Namespace) -> Iterator[TrainingSet]:
         for row in map(json.loads, (arguments.data / name / "test.jsonl").read_bytes().splitlines()):
             for entry in row["tools"]:
                 if len(own) + len(others) < _CATALOGS[-1] and entry["name"] not in own | others.keys():
-                    others[entry["name"]] = tools_from([entry], name)[0]
+                    others[entry["name"]] = tools_from([entry | _READ], name)[0]
                     examples += [Example(row["text"], row["tool"])] if row["tool"] == entry["name"] else []
     if len(own) + len(others) < _CATALOGS[-1]:
         raise ConfigError(f"The sets in {arguments.data} have too few tools. Give the whole sets.")

@@ -17,7 +17,7 @@ _STAGES = {
     "tokenizer": (Tokens, "window"),
     "tool_head_and_calibration": (ToolClassifier, "read"),
     "arguments": (Heads, "fill"),
-    "familiarity": (Familiarity, "knows_read"),
+    "familiarity": (Familiarity, "know_reads"),
 }
 
 
