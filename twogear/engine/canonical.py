@@ -6,6 +6,7 @@ import math
 import operator
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_SORTED = json.JSONEncoder(ensure_ascii=False, check_circular=False, sort_keys=True, separators=(",", ":"))
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["ExactNumber", object], bool]:
@@ -136,6 +138,8 @@ def canonical(value: Any) -> bytes:
 
     A number that RFC 8785 would round is written with all its digits.
     """
+    with suppress(TypeError, UnicodeError, RecursionError):
+        return _SORTED.encode(_plain(value)).encode()
     marks = Marks(lambda exact: str(Decimal(exact.text).normalize(_UNROUNDED)))
     value = marks.put(value)
     try:
@@ -143,6 +147,20 @@ def canonical(value: Any) -> bytes:
     except (rfc8785.CanonicalizationError, UnicodeError):
         text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return marks.remove(text).encode()
+
+
+def _plain(value: Any) -> Any:
+    """The value as `json`, which is many times quicker, will write in RFC 8785 form. TypeError if it cannot."""
+    kind = type(value)
+    if kind is dict and "".join(value).isascii():
+        return {key: part if type(part) is str else _plain(part) for key, part in value.items()}
+    if kind is str or value is None or kind is bool or (kind is int and abs(value) < 2**53):
+        return value
+    if kind is list or kind is tuple:
+        return [*map(_plain, value)]
+    if kind is float and (value == 0 or 1e-4 <= abs(value) < 2**53):  # Neither writes an exponent here.
+        return int(value) if value.is_integer() else value
+    raise TypeError
 
 
 def digest(value: Any) -> str:
