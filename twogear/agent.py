@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from pydantic import BaseModel
+
 from twogear.agentfile import allowlist, in_python, playbooks, sections
 from twogear.agentfile.document import Document
 from twogear.agentfile.finding import find_agent_file
@@ -56,6 +58,8 @@ class Agent:
         workspace: bool = False,
         harnesses: Section | None = None,
         playbooks: Section | None = None,
+        output: Section | type[BaseModel] | None = None,
+        schedules: Section | None = None,
         policy: Section | StrPath | None = None,
         budget: Section | None = None,
         webhook: Section | None = None,
@@ -74,6 +78,8 @@ class Agent:
                 "workspace": workspace,
                 "harnesses": harnesses,
                 "playbooks": playbooks,
+                "output": output.model_json_schema() if isinstance(output, type) else output,
+                "schedules": schedules,
                 "policy": policy,
                 "budget": budget,
                 "webhook": webhook,
@@ -110,7 +116,7 @@ class Agent:
     def define(self, offered: Sequence["Offer"]) -> Definition:
         """What a job pins: the allowlist, joined with what the functions and servers offer."""
         tools = self._join([(offer.descriptor, offer.server) for offer in offered], partial=False)
-        routable = {name: playbooks.as_tool(name, each, tools) for name, each in self.spec.playbooks.items()}
+        routable = {name: playbooks.as_tool(name, self.spec.playbooks, tools) for name in self.spec.playbooks}
         return Definition(
             name=self.name,
             instructions=self.spec.instructions,
@@ -119,6 +125,7 @@ class Agent:
             budget=self.spec.budget,
             has_planner=self.spec.system2 is not None,
             workspace=self.spec.workspace,
+            output=self.spec.output,
         )
 
     def __repr__(self) -> str:
@@ -164,6 +171,7 @@ class Agent:
         with self._document.locating():
             tools = allowlist.join(self.spec, [*offered, *remote], unlisted=self._unlisted, partial=partial)
             playbooks.check(self.spec, tools)
+            allowlist.check_agent(self.spec)
             return tools
 
 

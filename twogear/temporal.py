@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from importlib.metadata import version
@@ -13,9 +13,9 @@ from pathlib import Path
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
-from temporalio.client import Client, Interceptor
+from temporalio.client import Client, Interceptor, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import Priority, WorkerDeploymentVersion, WorkflowIDReusePolicy
-from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from temporalio.worker import Worker, WorkerDeploymentConfig
@@ -26,6 +26,7 @@ from twogear.faults import log
 from twogear.settings import Settings
 from twogear.telemetry import traces
 
+_CLOSED_BY_OTHERS = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
 _ANSWER_WITHIN = timedelta(seconds=5)
 # A killed worker's local activities are noticed only when their workflow task times out.
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=8)
@@ -133,36 +134,57 @@ async def count_workers(client: Client, agent: str) -> int:
 
 
 async def wake(client: Client, agent: str, job: JobRef, about: str, *, ended: bool) -> bool:
-    """Signal the job's workflow, starting it if Temporal does not know it. False if it has closed.
+    """Signal the job's workflow, starting it if none runs. False if the job's last one is closed for good.
 
     The signal carries an id and no authority: the workflow's activities read what happened from Postgres.
     """
+    handle = client.get_workflow_handle(job.workflow_id)
     try:
         if ended:
-            await client.get_workflow_handle(job.workflow_id).signal(
-                WAKE_SIGNAL, about, rpc_timeout=_ANSWER_WITHIN
-            )
-        else:
-            await client.start_workflow(
-                WORKFLOW,
-                job,
-                id=job.workflow_id,
-                task_queue=task_queue(agent),
-                task_timeout=_WORKFLOW_TASK_TIMEOUT,
-                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                static_summary=f"{agent}: job `{job.id.replace('`', '')}`",
-                priority=Priority(fairness_key=job.tenant),
-                start_signal=WAKE_SIGNAL,
-                start_signal_args=[about],
-                rpc_timeout=_ANSWER_WITHIN,
-            )
-    except WorkflowAlreadyStartedError:
-        return False
+            await handle.signal(WAKE_SIGNAL, about, rpc_timeout=_ANSWER_WITHIN)
+            return True
+        with suppress(WorkflowAlreadyStartedError):
+            await _start(client, agent, job, about, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+            return True
+        # The job is open and its workflow is not: it has been retried, terminated, or restored from a backup.
+        last = await handle.describe(rpc_timeout=_ANSWER_WITHIN)
+        if last.status in _CLOSED_BY_OTHERS and about != "retried":
+            return False
+        seen = await _records_seen(client, job, last.run_id) if last.close_time else 0
+        await _start(client, agent, replace(job, records=seen), about, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
     except RPCError as error:
         if ended and error.status == RPCStatusCode.NOT_FOUND:
             return False
         raise Unavailable(f"Temporal did not take a signal: {error.message}") from None
     return True
+
+
+async def _records_seen(client: Client, job: JobRef, run_id: str) -> int:
+    """The length of the chain when a closed workflow ended, if its result says."""
+    handle = client.get_workflow_handle(job.workflow_id, run_id=run_id)
+    try:
+        outcome = await handle.result(follow_runs=False, rpc_timeout=_ANSWER_WITHIN)
+    except WorkflowFailureError as failure:
+        outcome = next(
+            iter(failure.cause.details if isinstance(failure.cause, ApplicationError) else ()), None
+        )
+    return int(outcome["records"]) if isinstance(outcome, dict) else 0
+
+
+async def _start(client: Client, agent: str, job: JobRef, about: str, reuse: WorkflowIDReusePolicy) -> None:
+    await client.start_workflow(
+        WORKFLOW,
+        job,
+        id=job.workflow_id,
+        task_queue=task_queue(agent),
+        task_timeout=_WORKFLOW_TASK_TIMEOUT,
+        id_reuse_policy=reuse,
+        static_summary=f"{agent}: job `{job.id.replace('`', '')}`",
+        priority=Priority(fairness_key=job.tenant),
+        start_signal=WAKE_SIGNAL,
+        start_signal_args=[about],
+        rpc_timeout=_ANSWER_WITHIN,
+    )
 
 
 def deployment(agent: str) -> WorkerDeploymentConfig:

@@ -204,7 +204,7 @@ def test_a_loosened_rule_releases_no_waiting_call(world):
     client = world.start(refund={"approval": "none"})
     assert client.run("Another refund").status == "completed"
 
-    assert (client.show(job.id).pending, len(world.bank.payments)) == (job.pending, 1)
+    assert (client.show(job.id).pending[0].id, len(world.bank.payments)) == (job.pending[0].id, 1)
 
 
 def test_a_changed_schema_voids_the_approval(world):

@@ -24,11 +24,11 @@ def watch_commits(patch, at_point):
     """Call `at_point("before claimed")` and so on. `patch` is like `setattr`."""
     write, commit, names, seen = Journal.write, Database.commit, {}, Counter()
 
-    async def naming(self, connection, job, *args, **options):
-        if name := "+".join(record.KIND for record in job.new_records):
+    async def naming(self, edit, **options):
+        if name := "+".join(record.KIND for record in edit.job.new_records):
             seen[name] += 1
-            names[id(connection)] = name if seen[name] == 1 else f"{name}#{seen[name]}"
-        await write(self, connection, job, *args, **options)
+            names[id(edit.connection)] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        await write(self, edit, **options)
 
     async def committing(self, connection):
         if name := names.pop(id(connection), None):

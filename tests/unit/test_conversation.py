@@ -1,7 +1,7 @@
 """What a job is told of the jobs before it."""
 
 from twogear.engine.job.budget import Usage
-from twogear.engine.job.conversation import REMEMBERED_CHARACTERS, after, remembered
+from twogear.engine.job.conversation import REMEMBERED_CHARACTERS, Notes, remembered
 from twogear.engine.job.records import Answered, Decided, Ended, Started
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transcript import Task
@@ -27,7 +27,10 @@ QUARANTINED, SCREENED = (
 
 
 def said_by_user(*records):
-    return [message["text"] for message in after([STARTED, *records, CANCELLED]) if message["role"] == "user"]
+    notes = Notes(STARTED)
+    for record in records:
+        notes.feed(record)
+    return [message["text"] for message in notes.at(CANCELLED).said if message["role"] == "user"]
 
 
 def test_a_new_job_is_no_way_around_screening():

@@ -14,12 +14,12 @@ from twogear.activities.driver import Driver
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job import machine
-from twogear.engine.job.commands import FAULT, Abandon, Activity, Command, JobRef
+from twogear.engine.job.commands import Abandon, Activity, Command, JobRef
 from twogear.engine.job.state import Ending
 from twogear.engine.job.transitions import JobChange
 from twogear.faults import log, log_fault
-from twogear.store import jobs
-from twogear.store.journal import JobEnded
+from twogear.store import jobs, restores
+from twogear.store.journal import JobEnded, WorkflowAhead
 from twogear.telemetry import facts, logs, metrics
 from twogear.tools.outcome import PROGRESS_FACTOR
 
@@ -28,8 +28,6 @@ T = TypeVar("T")
 HEARTBEAT_TIMEOUTS = {"execute": 6.0, "plan": 15.0}
 """How long a silent worker is waited for. An LLM request gets longer, since sending it again costs money."""
 _BEATS_PER_TIMEOUT = 3
-
-DecisionActivities: Any = None
 
 
 class JobActivities:
@@ -44,10 +42,17 @@ class JobActivities:
 
     def _named(self, name: str, kind: Activity) -> Callable[[JobRef], Awaitable[Command]]:
         async def run(ref: JobRef) -> Command:
-            work = self._driver.drive(ref, kind)
+            work = self._drive(ref, kind)
             return await self._run(ref, with_heartbeats(work) if kind in HEARTBEAT_TIMEOUTS else work)
 
         return activity.defn(name=name)(run)
+
+    async def _drive(self, ref: JobRef, kind: Activity) -> JobChange:
+        try:
+            return await self._driver.drive(ref, kind)
+        except WorkflowAhead:
+            await restores.workflow_is_ahead(self._runtime.journal.database, ref)
+            return await self._driver.drive(replace(ref, records=0), kind)
 
     @activity.defn
     async def abandon(self, request: Abandon) -> Command:
@@ -69,16 +74,29 @@ class JobActivities:
                 failure = ApplicationError("a service is unavailable", type="Unavailable")
             except Exception as error:
                 log_fault(f"Job {ref.uid}: {activity.info().activity_type}", error)
-                failure = ApplicationError(type(error).__name__, type=FAULT)
-        metrics.activity_failures(agent, "fault" if failure.type == FAULT else "unavailable").inc()
+                metrics.activity_failures(agent, "fault").inc()
+                with suppress(Unavailable):
+                    await self._hold(ref)
+                return Command("record", machine.HOLD_SECONDS, waits_for="internal_error")
+        metrics.activity_failures(agent, "unavailable").inc()
         # Raised out here, or Temporal would store the original's text as its cause.
         raise failure
+
+    async def _hold(self, ref: JobRef) -> None:
+        """A fault in Twogear, or a record from a newer release, is not the job's own. Another worker may go on."""
+        journal, ref = self._runtime.journal, replace(ref, records=0)
+        with suppress(Exception):  # The same fault may be in the way.
+            async with journal.edit(ref, by_workflow=True) as edit:
+                if not edit.job.state.waits:
+                    machine.hold(edit.job, "internal_error")
+        async with journal.database.transaction(ref.tenant) as connection:
+            await jobs.show_held(connection, ref, "internal_error")
 
     async def _next(self, ref: JobRef, work: Awaitable[JobChange]) -> Command:
         with suppress(JobEnded):
             job = await work
             if not job.state.ended:
-                planner, command = self._runtime.spec.system2, machine.next_command(job.state, job.now)
+                planner, command = self._runtime.spec.system2, machine.next_command(job)
                 longest = max(job.state.longest_call * PROGRESS_FACTOR, planner.timeout if planner else 0)
                 # Calls have their own time-outs. This one is only a backstop, with room to start a
                 # server before the call and to wait for Postgres after it.
@@ -86,6 +104,8 @@ class JobActivities:
                 return replace(command, heartbeat_timeout=HEARTBEAT_TIMEOUTS.get(command.do, 0.0))
         async with self._runtime.journal.database.transaction(ref.tenant) as connection:
             outcome = await jobs.outcome(connection, ref)
+        if outcome is None:
+            return Command("record")
         if outcome.status == "cancelled" and activity.info().activity_type != "abandon":
             with suppress(
                 RPCError
@@ -100,11 +120,11 @@ class JobActivities:
 
 async def abandon(runtime: Runtime, request: Abandon) -> JobChange:
     """Close the audit of a job whose workflow was ended in Temporal."""
-    async with runtime.edit(request.job) as edit:
+    async with runtime.edit(replace(request.job, records=0)) as edit:
         if request.status == "cancelled":
             machine.request_cancel(edit.job, request.reason, by=None)
-        else:
-            error = "The job could not go on. See the worker's log, and the workflow's history in Temporal."
+        elif request.reason == "workflow_terminated":
+            error = "The job's workflow was terminated in Temporal. `twogear retry` goes on with it."
             machine.end(edit.job, Ending(request.status, request.reason, error=error))
     return edit.job
 

@@ -13,6 +13,7 @@ from functools import partial
 from temporalio import activity
 
 from twogear.activities.runtime import Runtime, Step, Work
+from twogear.engine.errors import Unavailable
 from twogear.engine.job import machine, steps
 from twogear.engine.job.commands import Activity, JobRef
 from twogear.engine.job.transitions import JobChange
@@ -65,20 +66,29 @@ class Driver:
             began = time.monotonic()
             record = await work()
             (self._quick.add if time.monotonic() - began < _QUICK_SECONDS else self._quick.discard)(run.doing)
-            edit, work = await self._runtime.commit_with_retry(ref, partial(self._go_on, run, record))
+            edit, work = await self._commit(ref, run, record)
         return edit.job
+
+    async def _commit(self, ref: JobRef, run: _Run, record: Step | None) -> tuple[Edit, Work | None]:
+        try:
+            return await self._runtime.commit_with_retry(ref, partial(self._go_on, run, record))
+        except Exception as error:
+            # A fault in what follows from an answer must not lose the answer.
+            if record and not isinstance(error, Unavailable):
+                await self._runtime.commit_with_retry(ref, record)
+            raise
 
     async def _go_on(self, run: _Run, record: Step | None, edit: Edit) -> Work | None:
         """In one commit: the last work's answer, the steps that follow from it, and the next work's claim."""
         job, work = edit.job, await record(edit) if record else None
         until = time.monotonic() + _SLICE_SECONDS
-        while work is None:
+        while work is None and not job.state.ended:
             while steps.take(job, await edit.terms()):
                 if time.monotonic() > until:
                     machine.settle(job)
                     return None
             due = machine.due(job.state, job.now)
-            if due is None or job.found_held or not await self._may_begin(run, due, edit):
+            if due is None or job.pause or not await self._may_begin(run, due, edit):
                 break
             work = await self._begin[due](edit)
         return work

@@ -1,8 +1,12 @@
 """Calling a tool: claim the call, make it, record what came of it."""
 
+import asyncio
 import copy
+import itertools
 import time
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +14,21 @@ from twogear.activities.delegate import Delegate
 from twogear.activities.runtime import Runtime, Step, Work, unless_stale
 from twogear.engine.errors import Unavailable
 from twogear.engine.job import checks, effects, machine
-from twogear.engine.job.records import Rejudged
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.records import Progressed, Rejudged
+from twogear.engine.job.state import JobState
 from twogear.engine.spec.catalog import Descriptor, Tool
+from twogear.faults import log_fault
 from twogear.store import agents
 from twogear.store import effects as ledger
-from twogear.store.journal import Edit
+from twogear.store.journal import Edit, JobEnded
 from twogear.tools.outcome import Outcome
 from twogear.tools.python.declaration import Context
 from twogear.tools.toolbox import Toolbox
+
+_IN_FLIGHT_SECONDS = 0.25
+_UNRESOLVED_SECONDS = 5.0
+_PROGRESS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,8 @@ class _Offer:
 class Executor:
     def __init__(self, runtime: Runtime, toolbox: Toolbox) -> None:
         self._runtime, self._toolbox = runtime, toolbox
+        self._overdue: set[asyncio.Task[None]] = set()
+        """Writes that have timed out and run on. The event loop holds its tasks only weakly."""
 
     async def begin(self, edit: Edit) -> Work | None:
         job, state, call = edit.job, edit.job.state, edit.job.state.calls[0]
@@ -44,16 +57,18 @@ class Executor:
         if call.phase == "claimed":
             effects.record_failed_attempt(job, tool, "interrupted", effects.INTERRUPTED)
             return None
-        if call.phase == "allowed" or tool.rules.check is None:
+        if call.phase == "allowed":
             return await self._look_up(edit, tool.name, partial(self._claim, tool))
-        return await self._look_up(edit, tool.rules.check.tool, partial(self._claim_check, tool))
+        check = tool.rules.check  # A deploy may have taken it away.
+        return await self._look_up(edit, check.tool if check else "", partial(self._claim_check, tool))
 
-    async def _look_up(self, edit: Edit, name: str, claim: "partial[Any]") -> Work | None:
+    async def _look_up(
+        self, edit: Edit, name: str, claim: Callable[[_Offer, Edit], Awaitable[Work | None]]
+    ) -> Work | None:
         """A server may be slow to describe a tool, so it is asked with no lock held."""
         tool, ticket = self._runtime.definition.tools.get(name), edit.job.state.ticket
         if tool is None or tool.server is None:
-            work: Work | None = await claim(_Offer(tool.descriptor if tool else None), edit)
-            return work
+            return await claim(_Offer(tool.descriptor if tool else None), edit)
 
         async def ask_server() -> Step:
             try:
@@ -74,10 +89,6 @@ class Executor:
 
     async def _claim(self, tool: Tool, offer: _Offer, edit: Edit) -> Work | None:
         job, call, live, terms = edit.job, edit.job.state.calls[0], offer.descriptor, await edit.terms()
-        is_write = tool.rules.effect != "read"
-        duplicate = (
-            await ledger.duplicate(edit.connection, edit.ref.uid, call.fingerprint) if is_write else None
-        )
         if _is_halted(edit, tool.name):
             machine.hold(job, "halted")
         elif live is None and offer.outage is None:
@@ -88,12 +99,10 @@ class Executor:
             # The call goes back to the gate, and its approval no longer fits.
             await self._runtime.pin(edit, terms.definition.describing(live))
             self._runtime.definition = self._runtime.definition.describing(live)
-        elif duplicate == "open":
-            machine.hold(job, "same_call_unresolved")
-        elif duplicate and not call.has_duplicate:
-            job.add(Rejudged(step=call.id, has_twin=True))
-        elif effects.claim(job, tool, terms):
-            if duplicate:
+        elif (tool.rules.effect == "read" or await _is_clear_of_others(edit, tool)) and effects.claim(
+            job, tool, terms
+        ):
+            if call.has_duplicate:
                 await ledger.dismiss_duplicates(edit.connection, edit.ref.uid, call.fingerprint)
             if offer.outage is not None:
                 effects.record_failed_attempt(job, tool, "unsent", offer.outage)
@@ -104,22 +113,64 @@ class Executor:
         return None
 
     async def _call(self, claimed: Edit, tool: Tool, call_id: int, attempt: int) -> Step | None:
-        sending = self._send(claimed, tool, claimed.job.state.calls[0].exchange.args)
-        is_read = tool.rules.effect == "read"
-        answer = await (self._runtime.endings.unless_ended(claimed.ref, sending) if is_read else sending)
-        return answer and partial(_record, tool, call_id, attempt, *answer)
-
-    async def _send(self, claimed: Edit, tool: Tool, args: dict[str, Any]) -> tuple[Outcome, float]:
-        """The outcome, and how many milliseconds it took."""
-        state, began = claimed.job.state, time.perf_counter()
-        # A tool may change what it is given. The job's state must not change with it.
-        args, values = copy.deepcopy((args, state.context))
-        context = Context(state.id, state.tenant, state.idempotency_key(state.calls[0].id), values)
-        # The job's rules, at wherever this worker finds the tool.
-        server = self._runtime.definition.tools[tool.name].server
-        outcome = await self._toolbox.call(
-            Tool(descriptor=tool.descriptor, rules=tool.rules, server=server), args, context
+        ref, state, reports = claimed.ref, claimed.job.state, asyncio.Queue[str]()
+        context = self._context(state, reports.put_nowait)
+        sending = asyncio.ensure_future(self._send(tool, state.calls[0].exchange.args, context))
+        reporting = asyncio.ensure_future(
+            self._report(ref, Progressed(step=call_id, tool=tool.name, text=""), reports)
         )
+        try:
+            # An undo belongs to a job that is ending already.
+            if not state.ending and not await self._runtime.endings.unless_ended(
+                ref, asyncio.shield(sending)
+            ):
+                context.cancellation.set()
+                if tool.rules.effect == "read":
+                    return None
+            outcome, latency_ms = await sending
+        finally:
+            sending.cancel()
+            reporting.cancel()
+        record = partial(_record, tool, call_id, attempt)
+        if outcome.late and tool.rules.effect != "read":
+            self._overdue.add(task := asyncio.create_task(self._await_late(ref, outcome.late, record)))
+            task.add_done_callback(self._overdue.discard)
+        return partial(record, outcome, latency_ms)
+
+    async def _await_late(
+        self, ref: JobRef, late: Awaitable[Outcome], record: Callable[..., Awaitable[None]]
+    ) -> None:
+        try:
+            await self._runtime.commit_with_retry(ref, partial(record, await late, 0.0, alone=True))
+        except Exception as error:
+            log_fault(f"Job {ref.uid}: a late answer", error)
+
+    async def _report(self, ref: JobRef, record: Progressed, reports: asyncio.Queue[str]) -> None:
+        """The newest report, at growing intervals, so that a talkative tool does not swell the audit."""
+
+        async def add(text: str) -> None:
+            with suppress(Unavailable, JobEnded):
+                async with self._runtime.journal.edit(ref, by_workflow=True) as edit:
+                    if (call := edit.job.state.call) and (call.id, call.phase) == (record.step, "claimed"):
+                        edit.job.add(replace(record, text=text))
+
+        for count in itertools.count():
+            text = await reports.get()
+            while not reports.empty():
+                text = reports.get_nowait()
+            await asyncio.shield(add(text))
+            await asyncio.sleep(_PROGRESS_SECONDS * (1 + count / 10))
+
+    def _context(self, state: JobState, on_progress: Callable[[str], None] = lambda text: None) -> Context:
+        # A tool may change what it is given. The job's state must not change with it.
+        key = state.idempotency_key(state.calls[0].id)
+        return Context(state.id, state.tenant, key, copy.deepcopy(state.context), on_progress)
+
+    async def _send(self, tool: Tool, args: dict[str, Any], context: Context) -> tuple[Outcome, float]:
+        """The outcome, and how many milliseconds it took."""
+        # The job's rules, at wherever this worker finds the tool.
+        server, began = self._runtime.definition.tools[tool.name].server, time.perf_counter()
+        outcome = await self._toolbox.call(tool.changed(server=server), copy.deepcopy(args), context)
         return outcome, round((time.perf_counter() - began) * 1000, 2)
 
     async def _claim_check(self, tool: Tool, offer: _Offer, edit: Edit) -> Work | None:
@@ -134,30 +185,57 @@ class Executor:
             return None
         if live is None:
             error = offer.outage or f"{probe.tool.name} is no longer on offer"
-            checks.record_failed_check(job, probe, error, 0.0, transient=offer.outage is not None)
+            checks.record_failed_check(job, probe.tool, error, 0.0, transient=offer.outage is not None)
             return None
-        ticket = job.state.ticket
+        ticket, context = job.state.ticket, self._context(job.state)
 
         async def look() -> Step:
             return unless_stale(
-                ticket, partial(_record_check, tool, probe, *await self._send(edit, probe.tool, probe.args))
+                ticket,
+                partial(_record_check, tool, probe, *await self._send(probe.tool, probe.args, context)),
             )
 
         return look
 
 
+async def _is_clear_of_others(edit: Edit, tool: Tool) -> bool:
+    """Whether a write may be claimed, given what other jobs have done with the very same call."""
+    job, call, frame = edit.job, edit.job.state.calls[0], edit.job.state.frame
+    reads = list(frame.expectations.values()) if frame and not (call.purpose or call.doubt) else []
+    others = await ledger.duplicates(
+        edit.connection, edit.ref.uid, tool.name, call.fingerprint, in_turn=bool(reads)
+    )
+    if others.unresolved and not call.doubt:
+        machine.hold(job, "same_call_unresolved", _UNRESOLVED_SECONDS)
+    elif reads and others.in_flight:
+        job.pause = _IN_FLIGHT_SECONDS
+    elif others.done_at and any(read.read_at <= others.done_at for read in reads):
+        job.add(Rejudged(step=call.id, stale=True))
+    elif (others.lost or (call.held_behind and others.done_at)) and not call.has_duplicate:
+        job.add(Rejudged(step=call.id, has_twin=True))
+    else:
+        return True
+    return False
+
+
 async def _record(
-    tool: Tool, call_id: int, attempt: int, outcome: Outcome, latency_ms: float, edit: Edit
+    tool: Tool,
+    call_id: int,
+    attempt: int,
+    outcome: Outcome,
+    latency_ms: float,
+    edit: Edit,
+    *,
+    alone: bool = False,
 ) -> None:
-    job, call = edit.job, edit.job.state.call
-    if call is None or (call.id, call.attempts) != (call_id, attempt):
-        return
-    # Late: another worker has given this attempt up, and the workflow no longer waits for it.
-    late = edit.wake = call.phase != "claimed"
-    if outcome.status == "ok":
-        effects.succeed(job, tool, effects.storable(outcome.value), latency_ms=latency_ms, late=late)
-    elif not late or (outcome.status == "timeout" and call.phase == "unknown"):
-        effects.record_failed_attempt(job, tool, outcome.status, outcome.error or "", latency_ms)
+    """`alone`: no driver goes on from here."""
+    job, answer = edit.job, outcome.value if outcome.status == "ok" else outcome.error or ""
+    # If it is late, another worker has given this attempt up, and the workflow no longer waits for it.
+    edit.wake = (
+        effects.record_answer(job, tool, call_id, attempt, outcome.status, answer, latency_ms) or alone
+    )
+    if alone:
+        machine.settle(job)
 
 
 async def _record_check(
@@ -167,7 +245,7 @@ async def _record_check(
         checks.conclude(edit.job, tool, probe, effects.storable(outcome.value), latency_ms)
     else:
         transient = outcome.status != "refused"
-        checks.record_failed_check(edit.job, probe, outcome.error or "", latency_ms, transient=transient)
+        checks.record_failed_check(edit.job, probe.tool, outcome.error or "", latency_ms, transient=transient)
 
 
 def _is_halted(edit: Edit, tool: str) -> bool:

@@ -47,13 +47,28 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self.endings = Endings(self.journal.database)
+        self._tightened: dict[tuple[str, str | None], Definition | None] = {}
 
     @asynccontextmanager
-    async def edit(self, ref: JobRef) -> AsyncIterator[Edit]:
-        async with self.journal.edit(ref, by_workflow=True) as edit:
-            if not edit.job.state.agent_version:
-                await self.pin(edit, self.definition)
+    async def edit(self, ref: JobRef, *, after_end: bool = False) -> AsyncIterator[Edit]:
+        async with self.journal.edit(ref, by_workflow=True, after_end=after_end) as edit:
+            if not edit.job.state.ended and (definition := await self._in_force(edit)):
+                await self.pin(edit, definition)
             yield edit
+
+    async def _in_force(self, edit: Edit) -> Definition | None:
+        """What the job must pin, if anything: its own entries, tightened by this worker's and the newest worker's."""
+        pinned = edit.job.state.agent_version
+        key = (pinned or self.definition.version, edit.deployed)
+        if key not in self._tightened:
+            own = await edit.versions.definition(edit.connection, pinned) if pinned else self.definition
+            tightened = own.tightened_by(self.definition)
+            if edit.deployed:
+                tightened = tightened.tightened_by(
+                    await edit.versions.definition(edit.connection, edit.deployed)
+                )
+            self._tightened[key] = None if tightened.version == own.version else tightened
+        return self._tightened[key] or (None if pinned else self.definition)
 
     async def pin(self, edit: Edit, definition: Definition) -> None:
         if definition.version != self.stored_version:
@@ -67,7 +82,7 @@ class Runtime:
         """
 
         async def attempt() -> tuple[Edit, T]:
-            async with self.edit(ref) as edit:
+            async with self.edit(ref, after_end=True) as edit:
                 return edit, await write(edit)
 
         for _ in range(_WRITE_TRIES):
@@ -78,7 +93,7 @@ class Runtime:
 
 
 class Endings:
-    """Notices that a job has ended while a worker waits for something on its behalf.
+    """Notices that a job has ended, or is cancelled, while a worker waits for something on its behalf.
 
     Whoever is first to look asks for all of its tenant's jobs, so it is one query however many wait.
     """

@@ -1,15 +1,17 @@
 """Cross-checks of the allowlist: within itself, and against what the tools say about themselves."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from twogear.agentfile.document import KeyPath, suggestion
+from twogear.engine import templates
 from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.errors import ConfigError, SpecError
-from twogear.engine.job.transcript import ASK_USER
+from twogear.engine.job import waits
+from twogear.engine.job.transcript import ASK_USER, WAIT
+from twogear.engine.policy.gate import tools_named_in
 from twogear.engine.policy.rules import Condition
-from twogear.engine.spec.agent import AgentSpec, Check, ToolRules
+from twogear.engine.spec.agent import AgentSpec, Invocation, ToolRules
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.fields import Pattern
 from twogear.engine.templates import references
@@ -26,8 +28,20 @@ def _templates(name: str, rules: ToolRules) -> Iterator[tuple[KeyPath, Any, tupl
     for parameter, binding in rules.args.items():
         yield ("tools", name, "args", parameter), binding, ("context", "results")
     yield ("tools", name, "reply"), rules.reply, ("result", "args", "context")
-    for parameter, part in rules.check.args.items() if rules.check else ():
-        yield ("tools", name, "check", "args", parameter), part, ("args", "context", "idempotency_key")
+    yield (
+        ("tools", name, "summary"),
+        rules.summary,
+        ("args", "context", *(["preview"] if rules.preview else [])),
+    )
+    for key, invocation in _invocations(rules).items():
+        roots = ("args", "context", *{"check": ["idempotency_key"], "undo": ["result"]}.get(key, []))
+        for parameter, part in invocation.args.items():
+            yield ("tools", name, key, "args", parameter), part, roots
+
+
+def _invocations(rules: ToolRules) -> dict[str, Invocation]:
+    found = {"check": rules.check, "preview": rules.preview, "undo": rules.undo}
+    return {key: invocation for key, invocation in found.items() if invocation}
 
 
 def check_rules(allowed: Mapping[str, ToolRules]) -> None:
@@ -47,8 +61,33 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
                 )
             for reference in references(binding):
                 _check_result_field(("tools", name, "args", parameter), reference, allowed)
-        if rules.check:
-            _check_the_check(("tools", name, "check"), rules.check, allowed)
+        for key, invocation in _invocations(rules).items():
+            _check_invocation(("tools", name, key), invocation, allowed)
+        if rules.preview and not rules.summary:
+            raise SpecError(
+                ("tools", name, "preview"), "a preview is read for the `summary`. Add one that uses it"
+            )
+        if rules.undo and rules.effect == "read":
+            raise SpecError(
+                ("tools", name, "undo"), "a read has nothing to undo. Remove this, or correct `effect`"
+            )
+        try:
+            if rules.check:
+                Condition(rules.check.done_if, ("result", "args"))
+        except ConfigError as error:
+            raise SpecError(("tools", name, "check", "done_if"), str(error)) from None
+
+
+def check_agent(spec: AgentSpec) -> None:
+    if spec.output is not None and (fault := schema_fault(spec.output)):
+        raise SpecError(("output",), f"this is no JSON Schema: {fault}. Correct it")
+    for index, rule in enumerate(spec.policy.rules):
+        for name in tools_named_in(rule.condition):
+            if name not in spec.tools:
+                remedy = suggestion(name, spec.tools, otherwise="Name an allowed tool")
+                raise SpecError(
+                    ("policy", "rules", index, "if"), f"`results.{name}` would always be empty. {remedy}"
+                )
 
 
 def check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None:
@@ -63,11 +102,8 @@ def check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None
                 path,
                 f"{{{{{reference}}}}} names nothing that is known here. Begin it with {' or '.join(roots)}",
             )
-    if isinstance(template, str) and len(re.findall(r"\{\{(?!\{)", template)) > len(references(template)):
-        raise SpecError(
-            path,
-            f"a template is not closed, or holds more than a path. Write one like {{{{{roots[0]}.id}}}}",
-        )
+    if fault := templates.fault_in(template):
+        raise SpecError(path, fault.replace("context.id", f"{roots[0]}.id"))
 
 
 def _check_result_field(path: KeyPath, reference: str, allowed: Mapping[str, ToolRules]) -> None:
@@ -79,25 +115,21 @@ def _check_result_field(path: KeyPath, reference: str, allowed: Mapping[str, Too
         raise SpecError(path, f"{{{{{reference}}}}} is not among a tool's `trusted` fields. {remedy}")
 
 
-def _check_the_check(path: KeyPath, check: Check, allowed: Mapping[str, ToolRules]) -> None:
-    if check.tool not in allowed:
-        reads = [name for name, rules in allowed.items() if rules.effect == "read"]
-        remedy = suggestion(check.tool, reads, otherwise="List it under `tools`")
-        raise SpecError((*path, "tool"), f"{check.tool!r} is not an allowed tool. {remedy}")
-    if allowed[check.tool].effect != "read":
+def _check_invocation(path: KeyPath, invocation: Invocation, allowed: Mapping[str, ToolRules]) -> None:
+    kind, name, where = path[-1], invocation.tool, (*path, "tool")
+    if name not in allowed:
+        fitting = [each for each, rules in allowed.items() if (rules.effect == "read") != (kind == "undo")]
+        remedy = suggestion(name, fitting, otherwise="List it under `tools`")
+        raise SpecError(where, f"{name!r} is not an allowed tool. {remedy}")
+    if kind == "undo":
+        if allowed[name].effect == "read":
+            raise SpecError(where, f"{name!r} is a read, and so undoes nothing. Name a write")
+    elif allowed[name].effect != "read":
+        raise SpecError(where, f"a {kind} must change nothing. Use a tool with `effect: read`, not {name!r}")
+    elif allowed[name].needs_approval:
         raise SpecError(
-            (*path, "tool"),
-            f"a check must change nothing. Use a tool with `effect: read`, not {check.tool!r}",
+            where, f"a {kind} runs unattended, but {name!r} needs approval. Use one that does not"
         )
-    if allowed[check.tool].needs_approval:
-        raise SpecError(
-            (*path, "tool"),
-            f"a check runs unattended, but {check.tool!r} needs approval. Use one that does not",
-        )
-    try:
-        Condition(check.done_if, ("result", "args"))
-    except ConfigError as error:
-        raise SpecError((*path, "done_if"), str(error)) from None
 
 
 def join(spec: AgentSpec, offered: Offered, *, unlisted: Collection[str], partial: bool) -> dict[str, Tool]:
@@ -109,6 +141,13 @@ def join(spec: AgentSpec, offered: Offered, *, unlisted: Collection[str], partia
     for name, rules in spec.tools.items():
         if name in sources:
             tools[name] = _tool(spec, rules, sources[name])
+        elif name == WAIT:
+            unset = {} if "risk" in rules.model_fields_set else {"risk": "low"}
+            tools[name] = Tool(
+                descriptor=waits.TOOL,
+                rules=rules.model_copy(update={"effect": "read"} | unset),
+                built_in=True,
+            )
         elif not partial:
             spare = [other for other in (*sources, *unlisted) if other not in spec.tools]
             remedy = suggestion(name, spare, otherwise="Add what offers it to `python` or `mcp`")
@@ -146,15 +185,17 @@ def _check_parameters(tool: Tool, tools: Mapping[str, Tool]) -> None:
         for reference in references(template):
             if reference.startswith("args."):
                 require_parameter(path, tool, reference.split(".")[1])
-    check = tool.rules.check
-    if check is None or check.tool not in tools:
-        return
-    path = ("tools", tool.name, "check", "args")
-    for parameter in check.args:
-        require_parameter((*path, parameter), tools[check.tool], parameter)
-    for parameter in tools[check.tool].descriptor.input_schema.get("required", ()):
-        if parameter not in check.args:
-            raise SpecError(path, f"{check.tool} requires the argument {parameter!r}. Add it to the check")
+    for key, invocation in _invocations(tool.rules).items():
+        path, called = ("tools", tool.name, key, "args"), tools.get(invocation.tool)
+        if called is None:
+            continue
+        for parameter in invocation.args:
+            require_parameter((*path, parameter), called, parameter)
+        for parameter in called.descriptor.input_schema.get("required", ()):
+            if parameter not in invocation.args:
+                raise SpecError(
+                    path, f"{invocation.tool} requires the argument {parameter!r}. Add it to the {key}"
+                )
 
 
 def require_parameter(path: KeyPath, tool: Tool, parameter: str) -> None:

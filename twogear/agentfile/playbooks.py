@@ -1,5 +1,6 @@
 """Checking playbooks against the tools' schemas, and presenting each as a tool that can be routed to."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,16 +8,30 @@ from pydantic import ValidationError
 
 from twogear.agentfile.allowlist import check_template, require_parameter
 from twogear.agentfile.document import KeyPath, suggestion
-from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.arguments.validation import argument_fault, schema_fault
 from twogear.engine.errors import ConfigError, SpecError
+from twogear.engine.job import waits
 from twogear.engine.job.transcript import ASK_USER
+from twogear.engine.limits import MAX_GENERATIONS
 from twogear.engine.policy.rules import compiled
 from twogear.engine.spec.agent import RISKS, AgentSpec, ToolRules
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.fields import Pattern
-from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, form_of
+from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, WaitFor, form_of
 from twogear.engine.templates import references
 
+_SCHEMA_KEYWORDS = {
+    "type",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "properties",
+    "items",
+    "default",
+    "description",
+}
 _RESERVED = ("inputs", "context", "item", "result")
 
 
@@ -26,8 +41,8 @@ def check(spec: AgentSpec, tools: Mapping[str, Tool]) -> None:
         path = ("playbooks", name)
         if name in (*spec.tools, ASK_USER):
             raise SpecError(path, "a tool has this name too. Rename the playbook")
-        for input_name, binding in playbook.inputs.items():
-            check_template((*path, "inputs", input_name), binding, ("context",))
+        _check_inputs((*path, "inputs"), playbook)
+        _check_descent([name], spec.playbooks)
         known = ["inputs", "context"]
         for index, step in enumerate(playbook.steps):
             _check_step((*path, "steps", index), step, playbook, known, spec, tools)
@@ -38,6 +53,70 @@ def check(spec: AgentSpec, tools: Mapping[str, Tool]) -> None:
             known += [step.id] if step.id else []
         _check_expression((*path, "verify"), playbook.verify, known)
         _check_references((*path, "reply"), playbook.reply, playbook, known)
+        _check_references((*path, "result"), playbook.result, playbook, known)
+        if playbook.output is not None and (fault := schema_fault(playbook.output)):
+            raise SpecError((*path, "output"), f"this is no JSON Schema: {fault}. Correct it")
+    for name, schedule in spec.schedules.items():
+        if schedule.playbook:
+            _check_start(
+                ("schedules", name), schedule.playbook, schedule.inputs, spec, tools, templates=False
+            )
+
+
+def _check_inputs(path: KeyPath, playbook: Playbook) -> None:
+    for name, binding in playbook.fixed.items():
+        check_template((*path, name), binding, ("context",))
+    for name, schema in playbook.schemas.items():
+        if fault := schema_fault(schema):
+            raise SpecError((*path, name), f"this is no JSON Schema: {fault}. Correct it")
+        if schema and not schema.keys() & _SCHEMA_KEYWORDS:
+            raise SpecError(
+                (*path, name), "an input is a JSON Schema or a pattern. Write one like {type: string}"
+            )
+    for name, given in playbook.inputs.items():
+        try:
+            if isinstance(given, dict) and name not in playbook.schemas:
+                Pattern(**given)
+        except ValidationError as error:
+            raise SpecError(
+                (*path, name, "pattern"), error.errors()[0]["msg"].removeprefix("Value error, ")
+            ) from None
+
+
+def _check_descent(line: list[str], playbooks: Mapping[str, Playbook]) -> None:
+    for index, step in enumerate(playbooks[line[-1]].steps):
+        if step.playbook is None or step.playbook not in playbooks:
+            continue
+        path, longer = ("playbooks", line[-1], "steps", index, "playbook"), [*line, step.playbook]
+        if step.playbook in line:
+            raise SpecError(path, f"these playbooks form a cycle: {' -> '.join(longer)}. Take one step out")
+        if len(line) > MAX_GENERATIONS:
+            why = f"child jobs may nest {MAX_GENERATIONS} deep, and {' -> '.join(longer)} is deeper"
+            raise SpecError(path, f"{why}. Merge two of them")
+        _check_descent(longer, playbooks)
+
+
+def _check_start(
+    path: KeyPath,
+    name: str,
+    inputs: dict[str, Any],
+    spec: AgentSpec,
+    tools: Mapping[str, Tool],
+    *,
+    templates: bool,
+) -> None:
+    if name not in spec.playbooks:
+        remedy = suggestion(name, spec.playbooks, otherwise="Add it under `playbooks`")
+        raise SpecError((*path, "playbook"), f"there is no playbook {name!r}. {remedy}")
+    _check_inputs(("playbooks", name, "inputs"), spec.playbooks[name])
+    started = Tool(descriptor=_descriptor(name, spec.playbooks[name], tools))
+    for key, value in inputs.items():
+        require_parameter((*path, "inputs", key), started, key)
+        if not (templates and references(value)):
+            _check_constant((*path, "inputs", key), started, key, value)
+    for key in started.descriptor.input_schema["required"]:
+        if key not in inputs:
+            raise SpecError(path, f"{name} requires the input {key!r}. Add it to `inputs`")
 
 
 def _check_expression(path: KeyPath, source: str | None, known: list[str], returns: str = "BOOL") -> None:
@@ -76,8 +155,22 @@ def _check_step(
     inside = [*known, "item"] if step.for_each is not None else known
     _check_expression((*path, "if"), step.condition, inside)
     _check_expression((*path, "expect"), step.expect, [*known, "result"])
+    if isinstance(wait := step.wait, WaitFor):
+        _check_references((*path, "wait"), [wait.until, wait.event], playbook, known)
+        try:
+            if wait.until and not references(wait.until):
+                waits.moment(wait.until, time.time())
+        except ValueError as error:
+            raise SpecError((*path, "wait", "until"), str(error)) from None
+    if step.playbook:
+        _check_references((*path, "inputs"), step.inputs, playbook, inside)
+        _check_start(path, step.playbook, step.inputs, spec, tools, templates=True)
     if step.tool is None:
         return
+    if step.tool in tools and tools[step.tool].built_in and not spec.mcp:
+        raise SpecError(
+            (*path, "tool"), "this tool is the planner's. In a playbook, write a step like `wait: 2h`"
+        )
     if step.tool not in spec.tools:
         remedy = suggestion(step.tool, spec.tools, otherwise="List it under `tools`")
         raise SpecError((*path, "tool"), f"{step.tool!r} is not an allowed tool. {remedy}")
@@ -112,26 +205,37 @@ def _check_constant(path: KeyPath, tool: Tool, name: str, value: Any) -> None:
         raise SpecError(path, f"this value does not fit {tool.name} ({fault}). Correct it")
 
 
-def as_tool(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> Tool:
-    """Its risk is that of its riskiest step that no person approves, which sets the floor for routing to it."""
-    called = [tools[step.tool].rules for step in playbook.steps if step.tool]
-    patterns = {key: bound for key, bound in playbook.inputs.items() if isinstance(bound, Pattern)}
+def _tools_of(name: str, playbooks: Mapping[str, Playbook]) -> set[str]:
+    """Its own, and its children's."""
+    steps = playbooks[name].steps
+    own = {step.tool for step in steps if step.tool}
+    return own.union(*(_tools_of(step.playbook, playbooks) for step in steps if step.playbook))
+
+
+def _descriptor(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> Descriptor:
+    properties = {key: _schema_of_input(key, playbook, tools) for key in playbook.patterns} | playbook.schemas
     schema = {
         "type": "object",
-        "properties": {key: _schema_of_input(key, playbook, tools) for key in patterns},
-        "required": list(patterns),
+        "properties": properties,
+        "required": [key for key, each in properties.items() if "default" not in each],
         "additionalProperties": False,
     }
+    return Descriptor(name=name, description=playbook.description, input_schema=schema)
+
+
+def as_tool(name: str, playbooks: Mapping[str, Playbook], tools: Mapping[str, Tool]) -> Tool:
+    """Its risk is that of its riskiest step that no person approves, which sets the floor for routing to it."""
+    playbook, names = playbooks[name], sorted(_tools_of(name, playbooks))
+    called = [tools[each].rules for each in names]
     rules = ToolRules(
         risk=max((each.risk for each in called if not each.needs_approval), key=RISKS.index, default="low"),
         effect="read" if all(each.effect == "read" for each in called) else "once",
         approval="none",
-        args=dict(patterns),
+        args=dict(playbook.patterns),
         reply=playbook.reply or "",
     )
-    writes = {step.tool for step in playbook.steps if step.tool and tools[step.tool].rules.effect != "read"}
-    descriptor = Descriptor(name=name, description=playbook.description, input_schema=schema)
-    return Tool(descriptor=descriptor, rules=rules, writes=tuple(sorted(writes)))
+    writes = tuple(each for each in names if tools[each].rules.effect != "read")
+    return Tool(descriptor=_descriptor(name, playbook, tools), rules=rules, writes=writes)
 
 
 def _schema_of_input(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> dict[str, Any]:
@@ -140,6 +244,7 @@ def _schema_of_input(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -
         for parameter, argument in step.args.items():
             if (
                 step.tool
+                and step.tool in tools
                 and isinstance(argument, str)
                 and argument.replace(" ", "") == f"{{{{inputs.{name}}}}}"
             ):

@@ -1,37 +1,96 @@
-"""`{{dotted.path}}` references. They look values up and do nothing else."""
+"""`{{dotted.path}}` references. They look values up, and pass them through a few filters."""
 
 import re
 from collections.abc import Mapping
+from decimal import localcontext
 from typing import Any
 
-from twogear.engine.canonical import dumps
+from twogear.engine.canonical import dumps, exact_decimal, number
+from twogear.engine.paths import MissingValue, look_up
 
 EXCERPT_CHARACTERS = 16_000
-_REFERENCE = re.compile(r"\{\{\s*([^{}\s]+)\s*\}\}")
+_REFERENCE = re.compile(r"\{\{\s*([^{}\s|]+(?:\s*\|\s*[^{}\s|]+)*)\s*\}\}")
+_CURRENCY = re.compile("[A-Z]{3}")
+_SYMBOLS = {"USD": "$", "EUR": "€", "GBP": "£"}
+# ISO 4217. Every other currency has two decimal places.
+_PLACES = dict.fromkeys("BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX UYI VND VUV XAF XOF XPF".split(), 0)  # noqa: SIM905
+_PLACES |= dict.fromkeys(["BHD", "IQD", "JOD", "KWD", "LYD", "OMR", "TND"], 3) | {"CLF": 4, "UYW": 4}
 
 
-class MissingValue(LookupError):
-    """A reference names nothing. The message is the reference."""
+def _parts(reference: str) -> tuple[str, list[tuple[str, str]]]:
+    """Its path, and each filter's name and argument."""
+    path, *filters = (part.strip() for part in reference.split("|"))
+    return path, [each.partition(":")[::2] for each in filters]
 
 
-def references(template: Any) -> list[str]:
+def _is_path(argument: str) -> bool:
+    return bool(argument) and not (argument.isdecimal() or _CURRENCY.fullmatch(argument))
+
+
+def _written(template: Any) -> list[str]:
     if isinstance(template, str):
         return _REFERENCE.findall(template)
     if isinstance(template, Mapping):
         template = list(template.values())
-    return [path for part in template for path in references(part)] if isinstance(template, list) else []
+    return [each for part in template for each in _written(part)] if isinstance(template, list) else []
 
 
-def look_up(path: str, scope: Any) -> Any:
-    value = scope
-    for key in path.split("."):
-        if isinstance(value, Mapping) and key in value:
-            value = value[key]
-        elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            raise MissingValue(path)
+def references(template: Any) -> list[str]:
+    """Every path that a template reads."""
+    parts = map(_parts, _written(template))
+    return [each for path, filters in parts for each in [path, *(arg for _, arg in filters if _is_path(arg))]]
+
+
+def fault_in(template: Any) -> str | None:
+    for _, filters in map(_parts, _written(template)):
+        for name, argument in filters:
+            if (name, bool(argument)) not in (("money", True), ("or", True), ("sum", False)):
+                return f"{name!r} is not a filter as written. Use `money:USD`, `or:OTHER.PATH` or `sum`"
+    if isinstance(template, str) and len(re.findall(r"\{\{(?!\{)", template)) > len(_written(template)):
+        return "a template is not closed, or holds more than a path. Write one like {{context.id}}"
+    return None
+
+
+def _value(reference: str, scope: Any) -> Any:
+    path, filters = _parts(reference)
+    try:
+        value, missing = look_up(path, scope), None
+    except MissingValue as error:
+        value, missing = None, error
+    for name, argument in filters:
+        if name == "or" and value is None:
+            value, missing = look_up(argument, scope) if _is_path(argument) else int(argument), None
+        elif name == "sum" and not missing:
+            value = _sum(path, value)
+        elif name == "money" and not missing:
+            value = _money(path, value, look_up(argument, scope) if _is_path(argument) else argument)
+    if missing:
+        raise missing
     return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _sum(path: str, values: Any) -> int | float:
+    if not (isinstance(values, list) and all(map(_is_number, values))):
+        raise MissingValue(path)
+    if all(isinstance(each, int) for each in values):
+        return int(sum(values))
+    with localcontext(prec=100):
+        return number(str(sum(map(exact_decimal, values))))
+
+
+def _money(path: str, minor_units: Any, currency: Any) -> str:
+    """No amount is rounded or guessed at: a fraction of a minor unit is no amount."""
+    code = str(currency).upper()
+    if not (_is_number(minor_units) and minor_units == int(minor_units) and _CURRENCY.fullmatch(code)):
+        raise MissingValue(path)
+    places = _PLACES.get(code, 2)
+    whole, part = divmod(abs(int(minor_units)), 10**places)
+    amount, sign = f"{whole:,}.{part:0{places}}" if places else f"{whole:,}", "-" if minor_units < 0 else ""
+    return f"{sign}{_SYMBOLS[code]}{amount}" if code in _SYMBOLS else f"{sign}{amount} {code}"
 
 
 def as_text(value: Any) -> str:
@@ -54,5 +113,5 @@ def render(template: Any, scope: Mapping[str, Any]) -> Any:
     if not isinstance(template, str):
         return template
     if whole := _REFERENCE.fullmatch(template):
-        return look_up(whole[1], scope)
-    return _REFERENCE.sub(lambda found: as_text(look_up(found[1], scope)), template)
+        return _value(whole[1], scope)
+    return _REFERENCE.sub(lambda found: as_text(_value(found[1], scope)), template)

@@ -1,7 +1,7 @@
 """What the API returns, and so what `Client` returns and `--json` prints."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,6 +12,11 @@ from twogear.schemas.system1 import Candidate
 
 class View(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class IdenticalCall(View):
+    job: str
+    state: Literal["waiting", "running", "done", "unknown"]
 
 
 class Item(View):
@@ -31,7 +36,15 @@ class Item(View):
     goal: str | None = None
     candidates: list[Candidate] | None = None
     idempotency_key: str | None = None
+    summary: str | None = None
+    """What the call will do, from its tool's `summary`."""
+    identical: list[IdenticalCall] = []
     role: str | None = None
+    not_by: list[str] = []
+    """Who may not release it."""
+    count: int = 1
+    """How many people must approve."""
+    approved_by: list[str] = []
     created_at: datetime
     expires_at: datetime | None = None
 
@@ -45,23 +58,35 @@ class Usage(View):
     unpriced_tokens: int = 0
 
 
+class Write(View):
+    step: int
+    tool: str
+
+
 class Job(View):
     id: str
     status: Status
-    output: str | None
-    stop_reason: str | None
+    output: str | None = None
+    result: Any = None
+    """The playbook's `result`, the planner's typed `output`, or what an outside agent's call returned."""
+    stop_reason: str | None = None
     pending: list[Item]
     usage: Usage
     agent: str
     goal: str | None
     """None once it is erased. Lists show only its start."""
-    completed_by: Source | None
-    verified: bool
+    completed_by: Source | None = None
+    verified: bool = False
     """Whether a playbook's postcondition held at the end."""
-    error: str | None
+    error: str | None = None
     held: str | None
     """Why a job waits with nothing in the inbox."""
-    unresolved_step: int | None
+    parent: str | None = None
+    children: list[str] = []
+    session: str | None = None
+    undone: list[Write] = []
+    not_undone: list[Write] = []
+    unresolved_step: int | None = None
     """A write whose outcome was still unknown when the job ended."""
     records: int
     chain_head: str

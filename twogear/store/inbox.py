@@ -8,9 +8,25 @@ from twogear.engine.canonical import loads
 from twogear.engine.errors import NotFound
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.encoding import Record, decode
-from twogear.engine.job.records import Answered, Asked, CallResult, CancelRequested, Ended, Expired
-from twogear.engine.job.state import JobState
+from twogear.engine.job.records import Answered, Asked, CallResult, CancelRequested, Checked, Ended, Expired
+from twogear.engine.job.state import JobState, fingerprint_of
 from twogear.store.database import Connection
+
+# Looked up whenever an item is read, since the other call may have come or run after this one was asked about.
+_IDENTICAL = """
+    ARRAY(SELECT ARRAY[(SELECT id FROM jobs WHERE uid = other.job), state] FROM (
+        (SELECT job, state FROM effects WHERE call = item.call AND state = 'done' ORDER BY at DESC LIMIT 3)
+        UNION ALL (SELECT job, replace(state, 'claimed', 'running') FROM effects
+            WHERE call = item.call AND state IN ('claimed', 'unknown') AND job <> item.job LIMIT 3)
+        UNION ALL (SELECT job, 'waiting' FROM inbox WHERE call = item.call AND id <> item.id ORDER BY number LIMIT 3)
+    ) other)
+"""
+_STATES = {
+    "done": "has already run",
+    "running": "is running",
+    "unknown": "may have run",
+    "waiting": "also waits for approval",
+}
 
 
 @dataclass(frozen=True)
@@ -22,17 +38,27 @@ class Entry:
 
 
 async def project(connection: Connection, state: JobState, seq: int, record: Record) -> None:
-    close = "UPDATE inbox SET outcome = $2, decided_by = $3 WHERE job = $1 AND outcome IS NULL"
+    close = "UPDATE inbox SET outcome = $2, decided_by = $3, call = NULL WHERE job = $1 AND outcome IS NULL"
     match record:
         case Asked():
-            insert = "INSERT INTO inbox (id, tenant, job, seq) VALUES ($1, $2, $3, $4)"
-            await connection.execute(insert, record.item, state.tenant, state.uid, seq)
-        case Answered():
+            call = (
+                fingerprint_of(record.tool, record.args or {})
+                if record.kind == "approval" and record.tool
+                else None
+            )
+            await connection.execute(
+                """INSERT INTO inbox (id, tenant, job, seq, call) VALUES ($1, $2, $3, $4, $5)
+                   ON CONFLICT (id) DO UPDATE SET seq = $4""",
+                *(record.item, state.tenant, state.uid, seq, call),
+            )
+        case Answered(pending=False):
             await connection.execute(close, state.uid, record.action, record.by)
         case Expired():
             await connection.execute(close, state.uid, "expired", None)
         case CancelRequested():
             await connection.execute(close, state.uid, "closed", record.by)
+        case CallResult(settled_by="check") | Checked(finding="not_done"):
+            await connection.execute(close, state.uid, "closed", "its check")
         case Ended() | CallResult(late=True):
             await connection.execute(close, state.uid, "closed", None)
 
@@ -53,8 +79,9 @@ async def pending(
     item: str | None = None,
     after: str | None = None,
     limit: int = 1000,
+    decided: bool = False,
 ) -> list[dict[str, Any]]:
-    """Waiting items, oldest first: those of some jobs, one item, or a page of all."""
+    """Waiting items, oldest first: those of some jobs, one item, or a page of all. `decided` adds the rest."""
     if jobs is not None:
         which, key = "job = ANY ($2::uuid[])", list[str](jobs)
     elif item is not None:
@@ -62,9 +89,10 @@ async def pending(
     else:
         which = "number > (SELECT coalesce((SELECT number FROM inbox WHERE id = ANY ($2::text[])), 0))"
         key = [after] if after else []
+    which = which if decided else f"outcome IS NULL AND {which}"
     rows = await connection.fetch(
-        f"""SELECT item.id, jobs.id AS job, agent, at, data, body
-            FROM (SELECT * FROM inbox WHERE outcome IS NULL AND {which} ORDER BY number LIMIT $1) item
+        f"""SELECT item.id, jobs.id AS job, agent, at, data, body, {_IDENTICAL}
+            FROM (SELECT * FROM inbox WHERE {which} ORDER BY number LIMIT $1) item
             JOIN jobs ON jobs.uid = item.job
             JOIN audit ON (audit.chain, audit.seq) = (item.job, item.seq)
             LEFT JOIN content ON (content.chain, content.seq) = (item.job, item.seq)
@@ -76,11 +104,20 @@ async def pending(
 
 
 def _item(
-    item: str, job: str, agent: str, at: datetime, data: dict[str, Any], body: bytes | None
+    item: str,
+    job: str,
+    agent: str,
+    at: datetime,
+    data: dict[str, Any],
+    body: bytes | None,
+    identical: list[list[str]],
 ) -> dict[str, Any]:
     asked = decode("asked", data, loads(body) if body else None)
     assert isinstance(asked, Asked)
+    notes = [f"An identical call {_STATES[state]}, in the job {other}" for other, state in identical[:1]]
     return vars(asked) | {
+        "message": ". ".join([(asked.message or "").rstrip("."), *notes]) if notes else asked.message,
+        "identical": [{"job": other, "state": state} for other, state in identical],
         "id": item,
         "job": job,
         "agent": agent,

@@ -7,10 +7,16 @@ import asyncpg
 from twogear.engine.canonical import loads
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job.commands import JobRef, Outcome
-from twogear.store import inbox, links, workspace
+from twogear.engine.job.encoding import decode
+from twogear.engine.job.records import Ended
+from twogear.store import effects, inbox, links, workspace
 from twogear.store.database import Connection
 
 _GOAL_PREVIEW = 200
+# A write's late answer may follow it.
+_ENDING = """
+    SELECT seq, data FROM audit WHERE ended_at IS NOT NULL AND chain = uid AND kind = 'ended' ORDER BY seq DESC LIMIT 1
+"""
 
 
 async def find(connection: Connection, job_id: str) -> JobRef:
@@ -22,11 +28,15 @@ async def find(connection: Connection, job_id: str) -> JobRef:
 
 async def _views(connection: Connection, which: str, *values: Any) -> list[dict[str, Any]]:
     rows = await connection.fetch(
-        f"""SELECT uid::text, id, agent, status, held, usage, records, head, created_at, ended_at,
-                (SELECT body FROM content WHERE (chain, seq) = (uid, 0)) AS start,
-                (SELECT data FROM audit WHERE (chain, seq) = (uid, records - 1) AND kind = 'ended') AS ending,
-                (SELECT body FROM content WHERE (chain, seq) = (uid, records - 1) AND ended_at IS NOT NULL) AS last
-            FROM jobs WHERE {which}""",
+        f"""SELECT uid::text, id, agent, status, held, usage, records, head, created_at, ended_at, session,
+                (SELECT id FROM jobs other WHERE uid = jobs.parent) AS parent,
+                ARRAY(SELECT id FROM jobs other WHERE parent = jobs.uid ORDER BY number) AS children,
+                (SELECT body FROM content WHERE (chain, seq) = (uid, 0)) AS start, ending.data AS ending,
+                (SELECT body FROM content WHERE (chain, seq) = (uid, ending.seq)) AS last,
+                (SELECT state FROM effects WHERE (job, step) = (uid, (ending.data ->> 'unresolved_step')::int))
+                    IN ('done', 'not_done') AS resolved
+            FROM (SELECT * FROM jobs WHERE {which}) jobs LEFT JOIN LATERAL ({_ENDING}) ending ON true
+            ORDER BY number DESC""",
         *values,
     )
     waiting = [row["uid"] for row in rows if row["status"] == "waiting"]
@@ -35,17 +45,26 @@ async def _views(connection: Connection, which: str, *values: Any) -> list[dict[
 
 
 def _view(row: asyncpg.Record, pending: list[dict[str, Any]]) -> dict[str, Any]:
-    ending, last = row["ending"] or {}, loads(row["last"] or "{}")
-    return {
-        **{key: row[key] for key in ("id", "agent", "status", "held", "records", "created_at", "ended_at")},
-        "usage": row["usage"] | ({"cost_usd": None} if row["usage"].get("unpriced_tokens") else {}),
-        **{key: ending.get(key) for key in ("stop_reason", "completed_by", "unresolved_step")},
-        "verified": ending.get("verified", False),
+    ended = row["ending"] and decode(Ended.KIND, row["ending"], loads(row["last"]) if row["last"] else None)
+    usage, kept = row["usage"], ("id", "agent", "status", "held", "records", "created_at", "ended_at")
+    view = {key: row[key] for key in (*kept, "session", "parent", "children")} | {
+        "usage": usage | ({"cost_usd": None} if usage.get("unpriced_tokens") else {}),
         "goal": loads(row["start"] or "{}").get("goal"),
-        "output": last.get("output"),
-        "error": last.get("error"),
         "pending": pending,
         "chain_head": row["head"],
+    }
+    if not isinstance(ended, Ended):
+        return view
+    return view | {
+        "stop_reason": ended.stop_reason,
+        "completed_by": ended.completed_by,
+        "verified": ended.verified,
+        "output": ended.output,
+        "error": ended.error,
+        "result": ended.result,
+        "unresolved_step": None if row["resolved"] else ended.unresolved_step,
+        "undone": [vars(each) for each in ended.undone],
+        "not_undone": [vars(each) for each in ended.not_undone],
     }
 
 
@@ -72,18 +91,24 @@ async def progress(connection: Connection, ref: JobRef) -> tuple[str, int]:
     return row[0], row[1]
 
 
-async def outcome(connection: Connection, ref: JobRef) -> Outcome:
-    """For the workflow, once the job has ended. It needs no more waking after this."""
+async def outcome(connection: Connection, ref: JobRef) -> Outcome | None:
+    """For the workflow, once the job has ended. It needs no more waking after this. None if it has been retried."""
     row = await connection.fetchrow(
-        """WITH woken AS (UPDATE jobs SET wake_at = NULL WHERE uid = $1 AND wake_at IS NOT NULL)
-           SELECT status, (SELECT data ->> 'stop_reason' FROM audit WHERE (chain, seq) = (uid, records - 1)),
-               records, head
-           FROM jobs WHERE uid = $1""",
+        f"""WITH woken AS (
+                UPDATE jobs SET wake_at = NULL WHERE uid = $1 AND wake_at IS NOT NULL AND ended_at IS NOT NULL)
+            SELECT status, data ->> 'stop_reason', records, head
+            FROM jobs, LATERAL ({_ENDING}) ending WHERE uid = $1""",
         ref.uid,
     )
-    if row is None:
-        raise NotFound("There is no such job.")
-    return Outcome(*row)
+    return Outcome(*row) if row else None
+
+
+async def show_held(connection: Connection, ref: JobRef, reason: str) -> None:
+    """For a job whose chain this release cannot read or add to. The next change that succeeds puts the row right."""
+    update = (
+        "UPDATE jobs SET status = 'waiting', held = $2, wake_at = NULL WHERE uid = $1 AND ended_at IS NULL"
+    )
+    await connection.execute(update, ref.uid, reason)
 
 
 async def take_wakes(connection: Connection, agent: str) -> list[tuple[JobRef, bool]]:
@@ -106,28 +131,34 @@ async def record_counts(connection: Connection, uids: list[str]) -> dict[str, in
 
 
 async def ended_among(connection: Connection, uids: list[str]) -> set[str]:
-    query = "SELECT uid::text FROM jobs WHERE uid = ANY ($1::uuid[]) AND ended_at IS NOT NULL"
+    query = "SELECT uid::text FROM jobs WHERE uid = ANY ($1::uuid[]) AND (ended_at IS NOT NULL OR cancelling)"
     return {row[0] for row in await connection.fetch(query, uids)}
 
 
 async def erase(connection: Connection, ref: JobRef, by: str) -> None:
-    """The later jobs of its conversation were told what it said, so they are erased with it."""
+    """The later jobs of its conversation were told what it said, and its children were given it, so they go too."""
     conversation = await connection.fetchval("SELECT conversation::text FROM jobs WHERE uid = $1", ref.uid)
     if conversation:
         await workspace.lock(connection, conversation)
     rows = await connection.fetch(
-        """SELECT uid::text, id, status, ended_at FROM jobs
-           WHERE uid = $1 OR (conversation = $2 AND number > (SELECT number FROM jobs WHERE uid = $1))
-           ORDER BY number""",
+        """WITH RECURSIVE gone AS (
+               SELECT uid FROM jobs
+               WHERE uid = $1 OR (conversation = $2 AND number > (SELECT number FROM jobs WHERE uid = $1))
+               UNION SELECT jobs.uid FROM jobs JOIN gone ON jobs.parent = gone.uid)
+           SELECT uid::text, id, status, ended_at FROM jobs JOIN gone USING (uid)
+           ORDER BY number FOR NO KEY UPDATE OF jobs""",
         *(ref.uid, conversation),
     )
     for row in rows:
         if row["ended_at"] is None:
-            which = "The job" if row["uid"] == ref.uid else f"{row['id']}, later in the same conversation,"
+            which = (
+                "The job"
+                if row["uid"] == ref.uid
+                else f"{row['id']}, its child or a later job of its conversation,"
+            )
             raise Conflict(f"{which} is {row['status']}, and still needs its content. Cancel it first.")
     uids = [row["uid"] for row in rows]
-    # A fingerprint has no salt, so it could be matched to a guess at the arguments.
-    await connection.execute("UPDATE effects SET fingerprint = NULL WHERE job = ANY ($1::uuid[])", uids)
+    await effects.erase(connection, uids)
     await connection.execute("UPDATE requests SET body = NULL WHERE job = ANY ($1::uuid[])", uids)
     await connection.execute("DELETE FROM uploads WHERE used_by && $1::uuid[]", uids)
     delete = "DELETE FROM content WHERE chain = $1"

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from twogear.engine.audit.chain import Encoded, Link, link
+from twogear.engine.canonical import canonical
 from twogear.store.database import Connection
 
 _BATCH_RECORDS = 500
@@ -94,14 +95,9 @@ async def act_as(connection: Connection, tenant: str) -> None:
 
 
 async def enter(connection: Connection, kind: str, data: dict[str, Any]) -> None:
-    """Append to the current tenant's register. Call it last: it holds the tenant's lock until commit."""
-    row = await connection.fetchrow(
-        "SELECT id, register::text, records, head, clock_timestamp() FROM tenants FOR NO KEY UPDATE"
-    )
-    assert row is not None
-    tenant, chain, records, head, now = row
-    new = seal(tenant, chain, records, head, now, [(kind, data, {})])
-    await insert(connection, new, "UPDATE tenants SET records = $12, head = $13", records + 1, new[0].hash)
+    """Append to the current tenant's register. Postgres chains the entry while the transaction commits."""
+    entry = "INSERT INTO register_entries (kind, data, canonical) VALUES ($1, $2::text::jsonb, $3)"
+    await connection.execute(entry, kind, json.dumps(data), canonical(data))
 
 
 async def chain(connection: Connection) -> str:

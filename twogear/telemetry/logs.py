@@ -10,13 +10,24 @@ from datetime import UTC, datetime
 from typing import Any
 
 from twogear.engine.job.encoding import Record
-from twogear.engine.job.records import CallResult
+from twogear.engine.job.records import CallResult, LateResult
 from twogear.engine.job.transitions import JobChange
 from twogear.faults import log
 from twogear.settings import Settings
 from twogear.telemetry import facts, traces
 
-_NOTABLE = {"started", "asked", "answered", "expired", "held", "llm_failed", "cancel_requested", "ended"}
+_NOTABLE = {
+    "started",
+    "asked",
+    "answered",
+    "expired",
+    "held",
+    "llm_failed",
+    "cancel_requested",
+    "ended",
+    "retried",
+    "late_result",
+}
 
 _job_log = log.getChild("job")
 _subject: ContextVar[facts.Facts | None] = ContextVar("subject", default=None)
@@ -43,6 +54,16 @@ def about(job: facts.Facts) -> Iterator[None]:
 
 
 def narrate(job: JobChange) -> None:
+    for late in job.new_records:
+        if isinstance(late, LateResult) and late.surprise:
+            what = "twice" if late.surprise == "repeated" else "after it was recorded as not done"
+            log.error(
+                "Job %s: %s (step %d) took effect %s. Check what it did.",
+                job.state.id,
+                late.tool,
+                late.step,
+                what,
+            )
     # A worker that meets a job for the first time knows only its uid, until it has read the chain.
     if (subject := _subject.get()) and subject["job_uid"] == job.state.uid:
         subject["job_id"] = job.state.id

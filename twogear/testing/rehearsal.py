@@ -134,16 +134,13 @@ class Rehearsal:
         call = job.state.calls[0]
         name, confidence = call.exchange.tool, call.route.confidence if call.route else 1.0
         gate.judge_call(job, gate.Terms(self._definition, self._policy, Tenant(job.state.tenant, scope)))
-        record = job.new_records[-1]
+        record = next(each for each in job.new_records if isinstance(each, Judged | Ended))
         if isinstance(record, Ended):
             why = "the job would stop at its budget"
             return Verdict(
                 "block", record.stop_reason or "", why, name, call.exchange.args, confidence=confidence
             )
-        assert isinstance(record, Judged)
-        role = (
-            self._definition.tools[name].rules.approval_terms.role if record.outcome == "approval" else None
-        )
+        role = next((each.role for each in record.terms.quorums if each.role), None) if record.terms else None
         return Verdict(
             record.outcome,
             record.reason,

@@ -54,7 +54,7 @@ class JobWorkflow:
         abandon: Abandon | None = None
         outages = 0
         while command.outcome is None:
-            job = replace(job, records=max(job.records, command.records))
+            job = replace(job, records=command.records or job.records)
             if workflow.info().get_current_history_length() > _HISTORY_EVENTS and abandon is None:
                 workflow.continue_as_new(job)
             try:
@@ -77,6 +77,7 @@ class JobWorkflow:
                 if is_cancelled_exception(error):
                     abandon, pause = Abandon(job, "cancelled", "workflow_cancelled"), 0
                 elif isinstance(cause, ApplicationError) and cause.type == FAULT and abandon is None:
+                    # Only a worker of release 0.1 fails so. Today's take this for a request to look again.
                     abandon, pause = Abandon(job, "failed", "internal_error"), 0
                 else:
                     # Postgres or the workers are down. The job outlasts that, however long it takes.

@@ -6,15 +6,16 @@ then applied, whatever came out: no tool has answered any other call.
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from twogear.engine.job import decisions, interpreter, machine
+from twogear.engine.job import decisions, inbox, interpreter, machine, requests
 from twogear.engine.job import records as r
 from twogear.engine.job.encoding import Record, Unreadable, decode
 from twogear.engine.job.gate import Terms, judge_call
 from twogear.engine.job.state import JobState
-from twogear.engine.job.transitions import IllegalRecord, JobChange, apply, set_budget
+from twogear.engine.job.transitions import IllegalRecord, JobChange, apply
+from twogear.engine.job.transitions.life import set_budget
 from twogear.engine.policy.gate import Tenant
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
@@ -37,6 +38,8 @@ class PastRecord:
     data: dict[str, Any]
     content: dict[str, Any] | None
     """None once it is erased."""
+    memories: list[dict[str, Any]] = field(default_factory=list)
+    """On a job's first record: what its conversation or session held."""
 
     def record(self) -> Record:
         return decode(self.kind, self.data, self.content)
@@ -129,6 +132,8 @@ class _JobReplay:
                 ]
                 self._off_script |= kind == "step"
         apply(state, record, past.at)
+        if past.memories:
+            requests.recall(state, map(requests.memory, past.memories))
         if self._route:
             state.calls[0].route, state.calls[0].origin, self._route = (
                 self._route,
@@ -144,7 +149,7 @@ class _JobReplay:
         """The recorded versions must give the same reasons too. Another agent need only do the same."""
         if self._terms.as_recorded:
             return {key: value for key, value in summary.items() if key != "confidence"}
-        acts = summary["outcome"] in ("call", "value")
+        acts = summary["outcome"] in ("call", "value", "wait", "children")
         return {key: summary.get(key) for key in ("outcome", *(("tool", "args", "value") if acts else ()))}
 
     def _definition(self) -> Definition:
@@ -154,7 +159,7 @@ class _JobReplay:
         match record:
             case r.Judged():
                 return "verdict", _of_verdict(record), _of_verdict(self._judge(job, record))
-            case r.InPlaybook() | r.Decided(output="step"):
+            case r.InPlaybook() | r.WaitBegun(step=None) | r.Decided(output="step", purpose=None | "recheck"):
                 made = self._play(job, record)
                 return ("step", _of_step(record), _of_step(made)) if made else None
             case r.Decided(source="system1"):
@@ -215,21 +220,27 @@ class _JobReplay:
 
     def _judge(self, job: _Rehearsal, record: r.Judged) -> r.Judged | r.Ended:
         state, call, definition = self._state, self._state.calls[0], self._definition()
-        approved, tool = call.approved_digest, definition.tools.get(call.exchange.tool)
+        approvals, tool = call.approvals, definition.tools.get(call.exchange.tool)
         if tool and record.reason == "approved" and not self._terms.as_recorded:
             # An approval is bound to the tool's rules. Under other rules it would have been bound to those.
-            call.approved_digest = state.call_digest(call.id, tool, record.args)
+            digest, summary = (
+                state.call_digest(call.id, tool, record.args),
+                inbox.summary_of(state, call, tool, record.args),
+            )
+            given = [each for each in approvals if each.digest == record.digest]
+            call.approvals = [replace(each, digest=digest, summary=summary) for each in given]
         policy, tenant = self._terms.policy(record.policy_version), Tenant(state.tenant, record.tenant_scope)
         machine.settle(job)
-        judge_call(job, Terms(definition, policy, tenant, bool(record.risk) or not self._terms.as_recorded))
-        call.approved_digest = approved
+        judge_call(job, Terms(definition, policy, tenant, self._terms.as_recorded and not record.risk))
+        call.approvals = approvals
         return next(made for made in job.new_records if isinstance(made, r.Judged | r.Ended))
 
-    def _play(self, job: _Rehearsal, record: r.InPlaybook | r.Decided) -> Record | None:
-        definition, self._need = self._definition(), None
-        if self._off_script or record.playbook not in definition.playbooks:
+    def _play(self, job: _Rehearsal, record: Record) -> Record | None:
+        definition, frame, self._need = self._definition(), self._state.frame, None
+        if self._off_script or frame is None or frame.name not in definition.playbooks:
             return None
-        interpreter.advance(job, definition, "")
+        if not interpreter.advance(job, definition, ""):
+            return None
         made = job.new_records[-1]
         if isinstance(made, r.ValueNeeded) and isinstance(record, r.ValueNeeded) and made.kind == record.kind:
             self._need = made
@@ -273,6 +284,12 @@ def _of_step(record: Record) -> Summary:
             return {"outcome": "loop", "items": len(record.items)}
         case r.ValueNeeded():
             return {"outcome": record.kind, "argument": record.argument}
+        case r.WaitBegun():
+            return {"outcome": "wait", "value": record.event}
+        case r.ChildrenBegun():
+            return {"outcome": "children", "args": [[call.tool, call.args] for call in record.calls]}
+        case r.ChildrenEnded():
+            return {"outcome": "children_ended"}
         case r.PlaybookEnded():
             return {"outcome": record.outcome, "reason": record.reason}
         case r.Ended():

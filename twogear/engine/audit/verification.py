@@ -58,6 +58,8 @@ class Verifier:
     _registered: dict[str, _Registered] = field(default_factory=dict)
     _heading: Heading | None = None
     _last: Link | None = None
+    _usage: Any = None
+    """Of the chain's latest ending."""
 
     def feed(self, entry: Heading | Link) -> None:
         if isinstance(entry, Link):
@@ -120,8 +122,8 @@ class Verifier:
             raise Broken(heading.job, seq, "the chain is not the one that the register lists")
         elif seq == 0 and link.data.get("agent") != heading.agent:
             raise Broken(heading.job, seq, "the job's row names another agent than its chain")
-        elif link.kind == "ended" and link.data["usage"] != heading.usage:
-            raise Broken(heading.job, seq, "the job's row gives another usage than its chain")
+        elif link.kind == "ended":
+            self._usage = link.data["usage"]
         if cited := link.data.get(
             {"pinned": "agent_version", "verdict": "policy_version"}.get(link.kind, "")
         ):
@@ -136,6 +138,8 @@ class Verifier:
             self._registered[link.data["uid"]] = _Registered(link.data["job"], link.data["head"])
         elif link.kind == "job_ended" and link.data["uid"] in self._registered:
             self._registered[link.data["uid"]].ending = link.data
+        elif link.kind == "job_retried" and link.data["uid"] in self._registered:
+            self._registered[link.data["uid"]].ending = None
         elif link.kind == "job_erased" and link.data["uid"] in self._registered:
             self._registered[link.data["uid"]].erased = True
 
@@ -153,6 +157,8 @@ class Verifier:
                 raise Broken(heading.job, found[0], "the record is missing: the chain's tail has been cut")
             if found != (records, head):
                 raise Broken(heading.job, found[0] - 1, "the chain does not end where it was recorded to end")
+        if ending and self._usage != heading.usage:
+            raise Broken(heading.job, found[0] - 1, "the job's row gives another usage than its chain")
         statuses = (ending["status"],) if ending else ("running", "waiting")
         if heading.job is not None and heading.status not in statuses:
             raise Broken(

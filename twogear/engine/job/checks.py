@@ -1,28 +1,24 @@
 """Finding out, with a read, whether a call with an unknown outcome took effect.
 
-"It happened" is believed at once. "It did not" may only mean "not yet", so it is believed once the call
-can no longer be under way, and never after a time-out: there the call was seen to be still running.
+A check can prove that a write happened, never that it will not. So "not found" goes to a person, while the
+check goes on at growing intervals. Only a tool's `resend_after` lets it send the call again.
 """
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from twogear.engine.arguments.validation import normalize
-from twogear.engine.job import effects
-from twogear.engine.job.gate import Terms
+from twogear.engine.job import effects, inbox
+from twogear.engine.job.gate import Terms, over_budget
 from twogear.engine.job.records import Checked, Checking
 from twogear.engine.job.state import Call
 from twogear.engine.job.transitions import JobChange
-from twogear.engine.policy.gate import Proposal, judge
-from twogear.engine.policy.origins import least_trusted
+from twogear.engine.paths import MissingValue
+from twogear.engine.policy.gate import History, Proposal, judge
 from twogear.engine.policy.rules import Condition, ConditionError
 from twogear.engine.spec.agent import Check
 from twogear.engine.spec.catalog import Tool
-from twogear.engine.templates import MissingValue, references, render
-from twogear.schemas.system1 import Origin
 
-_SETTLING_SECONDS = 2.0
-_MOST_CHECKS = 12
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
 
 
 @dataclass(frozen=True)
@@ -32,95 +28,88 @@ class Probe:
     args: dict[str, Any]
 
 
-def _origin(template: Any, of_call: dict[str, Origin]) -> Origin:
-    """An argument that is copied from the call keeps the trust that it had there."""
-    paths = [path.split(".") for path in references(template)]
-    copied = [of_call.get("".join(path[1:2]), "generated") for path in paths if path[0] == "args"]
-    return least_trusted(["context", *copied])
+def _pause(job: JobChange, call: Call) -> float:
+    """Half of the time so far."""
+    return min(max((job.now - call.doubted_at) / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def begin(job: JobChange, terms: Terms) -> Probe | None:
     """Pass the check through the gate and put it on record, or leave the outcome to a person."""
     state, call, tools = job.state, job.state.calls[0], terms.definition.tools
-    check = tools[call.exchange.tool].rules.check
-    assert check is not None
-    tool, key = tools[check.tool], state.idempotency_key(call.id)
+    check, cannot_tell = tools[call.exchange.tool].rules.check, Checked(step=call.id, finding="cannot_tell")
+    if check is None:
+        job.add(replace(cannot_tell, error="the tool no longer has a check"))
+        return None
+    if call.is_checking:
+        record_failed_check(job, tools[check.tool], effects.INTERRUPTED, 0.0, transient=True)
+        return None
     try:
-        args = normalize(
-            render(check.args, {"args": call.exchange.args, "context": state.context, "idempotency_key": key})
-        )
+        read = inbox.derived_call(state, call, check, idempotency_key=state.idempotency_key(call.id))
     except MissingValue as missing:
-        job.add(
-            Checked(
-                step=call.id, finding="cannot_tell", error=f"the check needs {missing}, which has no value"
-            )
-        )
+        job.add(replace(cannot_tell, error=f"the check needs {missing}, which has no value"))
         return None
-    origin = {name: _origin(part, state.origins(call)) for name, part in check.args.items()}
-    verdict = judge(Proposal(tool, args, origin, "code"), terms.policy, terms.tenant, state.context)
-    cost = tool.rules.cost_usd
-    if (
-        verdict.outcome != "allow"
-        or call.checks >= _MOST_CHECKS
-        or state.usage.exceeded(state.budget, cost_usd=cost)
-    ):
+    tool, cost = tools[check.tool], tools[check.tool].rules.cost_usd
+    proposal = Proposal(tool, read.args, read.origin, "code")
+    verdict = judge(proposal, terms.policy, terms.tenant, state.context, History(results=state.results))
+    if verdict.outcome != "allow" or (cost and over_budget(state, call, tool)):
         why = verdict.message or "the job has no budget left for another check"
-        job.add(Checked(step=call.id, finding="cannot_tell", error=f"the check may not run: {why}"))
+        job.add(replace(cannot_tell, error=f"the check may not run: {why}"))
         return None
+    version = terms.policy.version
     job.add(
         Checking(
             step=call.id,
             tool=tool.name,
-            policy_version=terms.policy.version,
+            policy_version=version,
             cost_usd=cost,
-            args=args,
-            origin=origin,
+            args=read.args,
+            origin=read.origin,
         )
     )
-    return Probe(check, tool, args)
-
-
-def _quiet_at(call: Call, tool: Tool) -> float:
-    if call.doubt == "error":
-        return call.doubted_at + _SETTLING_SECONDS
-    if call.doubt == "timeout":
-        return call.doubted_at + tool.timeout
-    # A worker that only seemed dead has until then to report that the call timed out.
-    return call.claimed_at + tool.timeout + _SETTLING_SECONDS
+    return Probe(check, tool, read.args)
 
 
 def conclude(job: JobChange, tool: Tool, probe: Probe, value: Any, latency_ms: float) -> None:
-    call = job.state.calls[0]
-    record = Checked(step=call.id, finding="cannot_tell", latency_ms=latency_ms, result=value)
+    call, patience = job.state.calls[0], probe.check.resend_after
+    record = Checked(step=call.id, finding="not_found", latency_ms=latency_ms, result=value)
     try:
         values = {"result": value, "args": call.exchange.args}
         done = Condition(probe.check.done_if, tuple(values)).holds(values)
     except ConditionError as error:
-        job.add(replace(record, error=f"done_if failed: {error}"))
+        job.add(
+            replace(
+                record, finding="cannot_tell", error=f"done_if failed: {error}", retry_in=_pause(job, call)
+            )
+        )
         return
-    wait = _quiet_at(call, tool) - job.now
-    # The read must have begun after the quiet time, not merely have ended after it.
-    if not done and wait + latency_ms / 1000 > 0:
-        pause = max(0.0, wait if call.checks >= _MOST_CHECKS - 2 else min(wait, effects.backoff(call.checks)))
-        job.add(replace(record, finding="not_yet", retry_in=pause + 0.05))
-    elif done:
+    if done:
         job.add(replace(record, finding="done"))
         effects.succeed(job, tool, value, settled_by="check", answered_by=probe.tool)
-    elif call.doubt == "timeout":
-        job.add(replace(record, error="the call may still be running"))
-    else:
-        exhausted = call.attempts >= effects.most_attempts(tool, call.doubt)
-        job.add(replace(record, finding="not_done"))
-        if exhausted:
-            effects.fail(job, call.error, "check")
+        return
+    if patience is None:
+        job.add(replace(record, retry_in=_pause(job, call)))
+        return
+    # A worker that only seemed dead may have sent the call at any time within its time-out.
+    sent_by = max(call.doubted_at, call.claimed_at + tool.timeout if call.doubt == "interrupted" else 0.0)
+    # The read must have begun after that time, not merely have ended after it.
+    if (left := sent_by + patience - job.now) + latency_ms / 1000 > 0:
+        job.add(replace(record, finding="not_yet", retry_in=min(max(left, 0.0) + 0.05, _pause(job, call))))
+        return
+    exhausted = call.attempts >= effects.most_attempts(tool, call.doubt)
+    job.add(replace(record, finding="not_done"))
+    if exhausted:
+        effects.fail(job, tool, call.error, "check")
 
 
 def record_failed_check(
-    job: JobChange, probe: Probe, error: str, latency_ms: float, *, transient: bool
+    job: JobChange, check: Tool, error: str, latency_ms: float, *, transient: bool
 ) -> None:
+    """The check is tried again in any case, since what it reads may yet come to exist."""
     call = job.state.calls[0]
     record = Checked(
         step=call.id, finding="cannot_tell", latency_ms=latency_ms, error=f"the check failed: {error}"
     )
-    again = transient and call.checks <= probe.tool.rules.retries
-    job.add(replace(record, finding="not_yet", retry_in=effects.backoff(call.checks)) if again else record)
+    if transient and call.checks <= check.rules.retries:
+        job.add(replace(record, finding="not_yet", retry_in=effects.backoff(call.checks)))
+    else:
+        job.add(replace(record, retry_in=_pause(job, call)))

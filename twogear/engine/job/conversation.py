@@ -1,6 +1,7 @@
-"""What the next job in a conversation is told of the jobs before it."""
+"""What a job adds to its conversation or session, for the jobs after it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from twogear.engine.job import records as r
@@ -8,9 +9,9 @@ from twogear.engine.job.encoding import Record
 from twogear.engine.job.transcript import Message
 from twogear.engine.templates import as_text, excerpt
 
-# Each job stores what it is told, so this bounds a long conversation's growth.
 REMEMBERED_CHARACTERS = 64_000
 _CALL_CHARACTERS = 500
+_RESULT_CHARACTERS = 2000
 
 
 def remembered(messages: Iterable[Message]) -> list[Message]:
@@ -31,40 +32,61 @@ def with_attachments(text: str, paths: Sequence[str]) -> str:
     return f"{text}\n\n[Attached, in the workspace: {as_text(list(paths))}]".lstrip() if paths else text
 
 
-def after(records: Sequence[Record]) -> list[Message]:
-    """The conversation once this job has ended.
+class Notes:
+    """Follows a job's records.
 
-    Tool results are left out, and so is any text of the user's that System 1 had yet to screen or had
-    quarantined: a new job must not be a way around that. Writes are named, so that none is made twice.
+    Text that System 1 had yet to screen, or had quarantined, is not passed on to a planner: a new job must not
+    be a way around that. Writes are named, so that none is made twice.
     """
-    said: list[Message] = []
-    calls: dict[int, str] = {}
-    unscreened = question = ""
 
-    def say(text: str) -> None:
-        said.append(Message(role="assistant", text=text))
+    def __init__(self, started: r.Started) -> None:
+        self.said = list(started.task.earlier)
+        self._results: list[r.Recalled] = []
+        self._screened = 0
+        self._unscreened = [with_attachments(started.goal, started.task.files)]
+        self._calls: dict[int, r.Judged] = {}
+        self._question = ""
 
-    for record in records:
+    def feed(self, record: Record) -> None:
         match record:
-            case r.Started():
-                said, unscreened = list(record.task.earlier), with_attachments(record.goal, record.task.files)
-            case r.Decided(to="quarantine"):
+            case r.Decided(to="quarantine") | r.Decided(source="code", output="step"):
                 pass
-            case r.Decided() | r.Answered(kind="quarantine", action="approve") if unscreened:
-                said.append(Message(role="user", text=unscreened))
-                unscreened = ""
+            case r.Decided() | r.Answered(kind="quarantine", action="approve"):
+                self.said += [Message(role="user", text=excerpt(text)) for text in self._unscreened if text]
+                self._unscreened, self._screened = [], len(self._results)
             case r.Judged():
-                calls[record.step] = f"{record.tool}({excerpt(as_text(record.args), _CALL_CHARACTERS)})"
-            case r.CallResult(outcome="ok") if record.effect != "read":
-                how = "ran, but not to its end" if record.unfinished else "succeeded"
-                say(f"[On record: {calls[record.step]} {how}.]")
+                self._calls[record.step] = record
+            case r.CallResult(outcome="ok"):
+                known = record.trusted if record.trusted_result is None else record.trusted_result
+                args, text = self._calls[record.step].args, excerpt(record.excerpt, _RESULT_CHARACTERS)
+                self._results.append(r.Recalled(tool=record.tool, args=args, trusted=known, excerpt=text))
+                if record.effect != "read":
+                    how = "ran, but not to its end" if record.unfinished else "succeeded"
+                    self.said.append(self._on_record(record.step, how))
             case r.Asked(reason="planner_asked"):
-                say(record.message or "")
-                question = record.item
-            case r.Answered() if record.item == question:
-                unscreened = record.text
+                self.said.append(Message(role="assistant", text=record.message or ""))
+                self._question = record.item
+            case r.Answered() if record.item == self._question:
+                self._unscreened.append(record.text)
+            case r.Steered():
+                self._unscreened.append(record.text)
             case r.Ended():
-                if record.unresolved_step:
-                    say(f"[On record: {calls[record.unresolved_step]} may or may not have taken effect.]")
-                say(record.output or f"[On record: the job ended as {record.status} ({record.stop_reason}).]")
-    return remembered(said)
+                self.said = self.at(record).said
+
+    def _on_record(self, step: int, how: str) -> Message:
+        call = self._calls[step]
+        shown = f"{call.tool}({excerpt(as_text(call.args), _CALL_CHARACTERS)})"
+        return Message(role="assistant", text=f"[On record: {shown} {how}.]")
+
+    def at(self, ended: r.Ended) -> r.Remembered:
+        said = list(self.said)
+        if ended.unresolved_step:
+            said.append(self._on_record(ended.unresolved_step, "may or may not have taken effect"))
+        closing = ended.output or f"[On record: the job ended as {ended.status} ({ended.stop_reason}).]"
+        said.append(Message(role="assistant", text=excerpt(closing)))
+        results = [replace(each, screened=index < self._screened) for index, each in enumerate(self._results)]
+        return r.Remembered(said=said, results=results)
+
+
+def after(records: Sequence[Record]) -> list[Message]:
+    return []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from twogear.engine.job.encoding import encode
-from twogear.engine.job.records import Decided, ProposedCall, Ranked, Recipient, Source
+from twogear.engine.job.records import Decided, ProposedCall, Purpose, Ranked, Recipient, Source
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transcript import Exchange
 from twogear.engine.job.transitions import JobChange
@@ -44,6 +44,19 @@ def draft(state: JobState, source: Source, policy_version: str) -> Decided:
 
 def as_calls(exchanges: Sequence[Exchange]) -> list[ProposedCall]:
     return [ProposedCall(id=call.id, tool=call.tool, args=call.args) for call in exchanges]
+
+
+def add_call_for(
+    job: JobChange, purpose: Purpose, serves: int, call: ProposedCall, policy_version: str
+) -> None:
+    """A call that code makes for the sake of another step."""
+    state = job.state
+    record = replace(
+        draft(state, "code", policy_version), output="step", purpose=purpose, serves=serves, tool=call.tool
+    )
+    job.add(
+        replace(record, input_hash=state.salted(call.args), calls=[replace(call, id=state.next_id("call"))])
+    )
 
 
 def add_system1_decision(job: JobChange, decision: Decision, draft: Decided, *, shadow: bool) -> None:

@@ -6,7 +6,7 @@ it can be erased. A field at its default is left out, unless it is marked `Alway
 """
 
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar, dataclass_transform, get_origin
 
@@ -66,19 +66,19 @@ def _layout_of(cls: Any) -> list[_Field]:
     return layout
 
 
-_layout: Callable[[type[Part]], list[_Field]] = cache(_layout_of)
-_adapter: Callable[[type[Record]], TypeAdapter[Record]] = cache(TypeAdapter)
+_layout: Callable[[Any], list[_Field]] = cache(_layout_of)
+_adapter: Callable[[Any], TypeAdapter[Record]] = cache(TypeAdapter)
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Part):
+    if is_dataclass(value):
         return encode(value)[0]
-    if isinstance(value, list) and value and isinstance(value[0], Part):
+    if isinstance(value, list) and value and is_dataclass(value[0]):
         return [encode(part)[0] for part in value]
     return value
 
 
-def encode(record: Part) -> tuple[Json, Json]:
+def encode(record: Any) -> tuple[Json, Json]:
     """The record's data, and its content."""
     data: Json = {}
     content: Json = {}

@@ -1,14 +1,15 @@
 """Putting a job's next call to the gate, and recording the verdict."""
 
+import math
 from dataclasses import dataclass, replace
 
 from twogear.engine.arguments.repair import repair
 from twogear.engine.arguments.validation import normalize
-from twogear.engine.job import machine
+from twogear.engine.job import inbox, machine, waits
 from twogear.engine.job.records import Judged
-from twogear.engine.job.state import Call, Ending, JobState, fingerprint_of
+from twogear.engine.job.state import Call, JobState, fingerprint_of
 from twogear.engine.job.transitions import JobChange
-from twogear.engine.policy.gate import History, Proposal, Tenant, judge
+from twogear.engine.policy.gate import History, Proposal, Tenant, Verdict, judge
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition, Tool
 
@@ -20,8 +21,8 @@ class Terms:
     definition: Definition
     policy: Policy
     tenant: Tenant
-    raises_risk: bool = True
-    """Off only to replay a verdict of release 0.1, which raised the risk of System 1's calls alone."""
+    as_of_0_1: bool = False
+    """To replay a verdict of that release, which raised risk for System 1 alone and let a person repeat a write."""
 
 
 def _proposal(state: JobState, call: Call, tool: Tool, terms: Terms) -> tuple[Proposal, bool]:
@@ -33,7 +34,7 @@ def _proposal(state: JobState, call: Call, tool: Tool, terms: Terms) -> tuple[Pr
         same_types = all(args.get(name) is None or type(args[name]) is type(mended[name]) for name in changed)
         if changed and not issues and same_types:
             args, origin, repaired = mended, origin | changed, True
-    proposal = Proposal(tool, args, origin, call.source, request=state.goal if terms.raises_risk else None)
+    proposal = Proposal(tool, args, origin, call.source, request=None if terms.as_of_0_1 else state.goal)
     if route := call.route:
         confidence = route.confidence if call.source == "system1" else 1.0
         proposal = replace(proposal, confidence=confidence, certified=bool(route.certified))
@@ -41,17 +42,53 @@ def _proposal(state: JobState, call: Call, tool: Tool, terms: Terms) -> tuple[Pr
     return proposal, repaired
 
 
-def _history(state: JobState, call: Call, proposal: Proposal, digest: str) -> History:
-    fingerprint = fingerprint_of(proposal.tool.name, proposal.args)
+def _history(state: JobState, call: Call, proposal: Proposal, digest: str, terms: Terms) -> History:
+    tool, sent = proposal.tool, state.sent.get(call.id)
+    is_write = tool.rules.effect != "read"
+    # Each undo takes back a write of its own, however alike they are.
+    fingerprint = None if call.purpose else fingerprint_of(tool.name, proposal.args)
     return History(
+        results=state.results,
         rejected=fingerprint in state.rejected,
+        took_effect=sent is not None and sent.outcome == "ok",
         just_done=fingerprint == state.last_write or fingerprint in state.handed_over_writes,
-        done_before=fingerprint in state.writes,
+        done_before=fingerprint in state.writes and not (terms.as_of_0_1 and call.source == "human"),
         shown=call.sent_for_approval,
-        approved=call.approved_digest == digest,
+        approvers=inbox.approvers(call, digest, inbox.summary_of(state, call, tool, proposal.args))
+        if call.approvals
+        else (),
         sent_by_another=call.has_duplicate,
-        guessed=bool(state.frame and state.frame.guessed),
+        guessed=bool(state.frame and state.frame.guessed and not call.purpose),
+        overtaken=bool(state.messages) and is_write and not call.id and call.source in ("system1", "system2"),
+        restored=state.restored and is_write and tool.name not in terms.definition.playbooks,
     )
+
+
+def _within_means(job: JobChange, call: Call, proposal: Proposal, verdict: Verdict) -> Verdict | None:
+    """None if the job stops or pauses instead."""
+    state, tool = job.state, proposal.tool
+    if verdict.outcome not in ("allow", "approval") or call.doubt:
+        return verdict
+    if verdict.outcome == "approval" and call.purpose == "preview":
+        return Verdict(
+            "block", verdict.reason, "a preview cannot wait for approval", verdict.rule, verdict.risk
+        )
+    if tool.built_in and (fault := waits.fault_in(proposal.args, job.now)):
+        return Verdict("block", "invalid_arguments", fault, risk=verdict.risk)
+    if (reason := over_budget(state, call, tool)) is None:
+        return verdict
+    if call.purpose == "undo":
+        return Verdict("block", reason, "the job has no budget left for it", risk=verdict.risk)
+    machine.stop_at_budget(job, reason)
+    return None
+
+
+def over_budget(state: JobState, call: Call, tool: Tool) -> str | None:
+    """Undoing is limited by its cost alone."""
+    if call.purpose == "undo" or state.must_undo:
+        unlimited = state.budget.model_copy(update={"steps": math.inf, "tokens": math.inf, "time": math.inf})
+        return state.usage.exceeded(unlimited, cost_usd=tool.rules.cost_usd) if tool.rules.cost_usd else None
+    return state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd)
 
 
 def judge_call(job: JobChange, terms: Terms) -> None:
@@ -73,13 +110,12 @@ def judge_call(job: JobChange, terms: Terms) -> None:
         return
     proposal, repaired = _proposal(state, call, tool, terms)
     digest = state.call_digest(record.step, tool, proposal.args)
-    verdict = judge(
-        proposal, terms.policy, terms.tenant, state.context, _history(state, call, proposal, digest)
+    ruled = judge(
+        proposal, terms.policy, terms.tenant, state.context, _history(state, call, proposal, digest, terms)
     )
-    over_budget = state.usage.exceeded(state.budget, cost_usd=tool.rules.cost_usd)
-    if over_budget and verdict.outcome in ("allow", "approval") and not call.doubt:
-        machine.end(job, Ending("stopped", over_budget))
+    if (verdict := _within_means(job, call, proposal, ruled)) is None:
         return
+    playbook = terms.definition.playbooks.get(tool.name)
     job.add(
         replace(
             record,
@@ -91,14 +127,14 @@ def judge_call(job: JobChange, terms: Terms) -> None:
             rule=verdict.rule,
             risk=verdict.risk,
             repaired=repaired,
-            playbook=tool.name in terms.definition.playbooks,
-            approved_by=call.approved_by if verdict.reason == "approved" else None,
+            playbook=playbook is not None,
+            undoes=playbook is not None and playbook.on_failure == "undo",
+            terms=verdict.terms,
+            approved_by=call.approvals[-1].approver.name if verdict.reason == "approved" else None,
             args=proposal.args,
             origin=proposal.origin,
             message=verdict.message,
         )
     )
-
-
-def unsure(proposal: Proposal, policy: Policy) -> None:
-    """`judge` does this now."""
+    if tool.built_in and verdict.outcome == "allow":
+        job.add(waits.of_call(record.step, proposal.args, job.now))

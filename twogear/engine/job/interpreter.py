@@ -3,21 +3,37 @@
 A playbook has no authority of its own. It proposes calls, and each passes the gate like any other.
 """
 
+import uuid
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from twogear.engine.arguments import filling
-from twogear.engine.job import decisions, machine
-from twogear.engine.job.records import LoopBegun, PlaybookEnded, ProposedCall, StepSkipped, ValueNeeded
-from twogear.engine.job.state import Ending, Frame, JobState
+from twogear.engine.arguments.validation import argument_fault, normalize
+from twogear.engine.canonical import digest
+from twogear.engine.job import decisions, machine, waits
+from twogear.engine.job.records import (
+    ChildrenBegun,
+    ChildrenEnded,
+    ChildStarted,
+    LoopBegun,
+    PlaybookEnded,
+    ProposedCall,
+    StepSkipped,
+    ValueNeeded,
+    WaitBegun,
+)
+from twogear.engine.job.state import Children, Ending, Frame, JobState
 from twogear.engine.job.transitions import JobChange
+from twogear.engine.limits import MAX_CHILDREN
+from twogear.engine.paths import MissingValue, look_up
 from twogear.engine.policy.origins import least_trusted
 from twogear.engine.policy.rules import ConditionError, compiled
 from twogear.engine.spec.agent import ToolRules
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.engine.spec.fields import Pattern
-from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, form_of
-from twogear.engine.templates import MissingValue, as_text, excerpt, look_up, references, render
+from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, WaitFor, form_of
+from twogear.engine.templates import as_text, excerpt, references, render
 from twogear.schemas.system1 import Origin
 
 MOST_CANDIDATES = 200
@@ -33,15 +49,16 @@ class _Waiting(Exception):
     """A value has been asked of System 1 or System 2."""
 
 
-def advance(job: JobChange, definition: Definition, policy_version: str) -> None:
-    """Add one record that moves the playbook on."""
-    frame = job.state.frame
-    assert frame is not None
-    playbook = definition.playbooks[frame.name]
+def advance(job: JobChange, definition: Definition, policy_version: str) -> bool:
+    """Add one record that moves the playbook on. False if it has nothing to do before the next call is judged."""
+    frame, call, before = job.state.frame, job.state.calls[0], len(job.new_records)
+    if frame is None or call.purpose or call.doubt:
+        return False
     try:
         if frame.trouble:
             raise _HandOver(*frame.trouble)
-        _Interpreter(job, frame, playbook, definition, policy_version).play()
+        if call.phase == "playing" or frame.unexamined or frame.stale:
+            _Interpreter(job, frame, definition.playbooks[frame.name], definition, policy_version).play()
     except _Waiting:
         pass
     except _HandOver as trouble:
@@ -50,6 +67,7 @@ def advance(job: JobChange, definition: Definition, policy_version: str) -> None
         _hand_over(job, frame, "missing_value", f"{{{{{missing}}}}} has no value")
     except ConditionError as error:
         _hand_over(job, frame, "condition_error", f"a condition could not be judged: {error}")
+    return len(job.new_records) > before
 
 
 def _told(frame: Frame, headline: str) -> str:
@@ -59,10 +77,19 @@ def _told(frame: Frame, headline: str) -> str:
 
 def _hand_over(job: JobChange, frame: Frame, reason: str, detail: str) -> None:
     told = _told(frame, f"The playbook {frame.name} stopped early: {detail}")
+    record = PlaybookEnded(
+        playbook=frame.name, position=frame.position, outcome="handed_over", reason=reason, told=told
+    )
+    # An outside agent is its own planner, and reads how the job ended.
+    fails = frame.undoes or any(turn.source == "external" for turn in job.state.turns)
     job.add(
-        PlaybookEnded(
-            playbook=frame.name, position=frame.position, outcome="handed_over", reason=reason, told=told
+        replace(
+            record,
+            outcome="failed",
+            told=f"The playbook {frame.name} failed: {detail}" if frame.undoes else told,
         )
+        if fails
+        else record
     )
 
 
@@ -72,11 +99,11 @@ class _Interpreter:
     ) -> None:
         self._job, self._state, self._frame = job, job.state, frame
         self._playbook, self._definition, self._policy_version = playbook, definition, policy_version
-        # Inputs that the file binds to the context are not the proposer's to choose.
-        self._fixed = {
-            name: bound for name, bound in playbook.inputs.items() if not isinstance(bound, Pattern)
+        self._fixed = playbook.fixed
+        defaults = {
+            name: schema["default"] for name, schema in playbook.schemas.items() if "default" in schema
         }
-        inputs = frame.inputs | render(self._fixed, {"context": self._state.context})
+        inputs = defaults | frame.inputs | render(self._fixed, {"context": self._state.context})
         results = {step.id: frame.results.get(index) for index, step in enumerate(playbook.steps) if step.id}
         self._scope: dict[str, Any] = {"inputs": inputs, "context": self._state.context, **results}
 
@@ -89,15 +116,25 @@ class _Interpreter:
         if frame.position == len(steps):
             self._finish()
             return
+        if stale := frame.stale:
+            decisions.add_call_for(self._job, "recheck", stale[0], stale[1].call, self._policy_version)
+            return
+        if self._state.phase != "playing":
+            return
         step = steps[frame.position]
+        if step.playbook:
+            self._run_children(step, step.playbook)
+            return
         if step.for_each is not None:
             if frame.items is None:
-                items = self._list(step.for_each, step.max_items)
+                items = self._list(step.for_each, step.most_items)
                 self._job.add(LoopBegun(playbook=frame.name, position=frame.position, items=items))
                 return
             self._scope["item"] = frame.items[frame.iteration]
         if step.condition is not None and not self._holds(step.condition):
             self._job.add(StepSkipped(playbook=frame.name, position=frame.position))
+        elif step.wait is not None:
+            self._wait(step.wait)
         elif step.ask:
             options = [[texts] if isinstance(texts, str) else texts for texts in step.ask.options.values()]
             names: list[Any] = list(step.ask.options)
@@ -106,6 +143,73 @@ class _Interpreter:
             self._request(replace(need, question=step.ask.question, options=options, values=values))
         else:
             self._propose(step)
+
+    def _wait(self, wait: float | WaitFor) -> None:
+        now, event = self._job.now, None
+        if not isinstance(wait, WaitFor):
+            until: float | None = now + wait
+        else:
+            event = wait.event and as_text(render(wait.event, self._scope))
+            try:
+                until = (
+                    waits.moment(render(wait.until, self._scope), now)
+                    if wait.until
+                    else wait.timeout and now + wait.timeout
+                )
+            except ValueError as error:
+                raise _HandOver("invalid_argument", f"{error}.") from None
+        self._job.add(
+            WaitBegun(playbook=self._frame.name, position=self._frame.position, until=until, event=event)
+        )
+
+    def _run_children(self, step: Step, playbook: str) -> None:
+        frame, children = self._frame, self._frame.children
+        if children is None:
+            calls = self._child_calls(step, playbook)
+            self._job.add(
+                ChildrenBegun(
+                    playbook=frame.name, position=frame.position, parallel=step.parallel, calls=calls
+                )
+            )
+        elif children.can_start_one:
+            self._job.add(self._next_child(children))
+        elif children.exhausted:
+            machine.end(self._job, Ending("stopped", children.exhausted))
+        elif step.on_error == "fail" and (
+            bad := [each for each in children.started if each.status != "completed"]
+        ):
+            listed = ", ".join(f"{each.job} ({each.stop_reason or each.status})" for each in bad[:20])
+            raise _HandOver("child_failed", f"{len(bad)} of its child jobs did not complete: {listed}.")
+        else:
+            results = [
+                {"job": each.job, "status": each.status, "result": each.result} for each in children.started
+            ]
+            result = results if step.for_each is not None else next(iter(results), None)
+            self._job.add(ChildrenEnded(playbook=frame.name, position=frame.position, result=result))
+
+    def _child_calls(self, step: Step, playbook: str) -> list[ProposedCall]:
+        """All are worked out first, so that a missing value stops the step before any child has begun."""
+        calls, usage = [], self._state.usage
+        for item in [None] if step.for_each is None else self._list(step.for_each, step.most_items):
+            if step.for_each is not None:
+                self._scope["item"] = item
+            if step.condition is None or self._holds(step.condition):
+                args = normalize(render(step.inputs, self._scope))
+                origin = {name: self._origin(part) for name, part in step.inputs.items()}
+                calls.append(ProposedCall(id="call", tool=playbook, args=args, origin=origin))
+        if usage.children + usage.elsewhere.children + len(calls) > MAX_CHILDREN:
+            raise _HandOver(
+                "too_many_items", f"a job and its descendants may have {MAX_CHILDREN:,} children in all."
+            )
+        return calls
+
+    def _next_child(self, children: Children) -> ChildStarted:
+        if children.to_retry:
+            child = children.started[index := children.to_retry[0]]
+            return ChildStarted(index=index, uid=child.uid, job=child.job, again=True)
+        state, number = self._state, self._state.child_count + 1
+        uid = uuid.UUID(digest([state.uid, "child", number])[:32])
+        return ChildStarted(index=len(children.started), uid=str(uid), job=f"{state.id}.{number}")
 
     def _holds(self, source: str, **more: Any) -> bool:
         values = self._scope | more
@@ -145,23 +249,24 @@ class _Interpreter:
                 args |= span
                 origin |= dict.fromkeys(span, "user")
             elif name not in self._frame.supplied:
-                raise self._ask_for(name, form)
+                raise self._ask_for(tool, name, form)
             else:
                 args[name] = self._frame.supplied[name]
                 origin[name] = "generated" if isinstance(form, Generate) else self._traced(args[name])
         state, frame = self._state, self._frame
-        job_step = replace(
+        record = replace(
             decisions.draft(state, "code", self._policy_version),
             output="step",
             playbook=frame.name,
             position=frame.position,
             tool=tool.name,
+            expects=step.expect is not None,
             input_hash=state.salted([frame.name, args]),
             calls=[ProposedCall(id=state.next_id("call"), tool=tool.name, args=args, origin=origin)],
         )
-        self._job.add(job_step)
+        self._job.add(record)
 
-    def _ask_for(self, name: str, form: Pick | Generate) -> _Waiting:
+    def _ask_for(self, tool: Tool, name: str, form: Pick | Generate) -> _Waiting:
         need = ValueNeeded(
             playbook=self._frame.name, position=self._frame.position, kind="pick", argument=name
         )
@@ -169,7 +274,7 @@ class _Interpreter:
             if not self._state.has_planner:
                 raise _HandOver("needs_writing", f"{name} has to be written, and no LLM is configured.")
             prompt = excerpt(as_text(render(form.generate, self._scope)))
-            return self._request(replace(need, kind="generate", prompt=prompt))
+            return self._request(replace(need, kind="generate", prompt=prompt, schema=_schema_of(tool, name)))
         candidates = self._list(form.pick, MOST_CANDIDATES)
         if not candidates:
             raise _HandOver("no_candidates", f"there is nothing to choose {name} from.")
@@ -197,18 +302,25 @@ class _Interpreter:
             return "context"
         if root == "inputs":
             return least_trusted(
-                ["context", *(self._frame.origin[name] for name in path[:1] or self._frame.origin)]
+                [
+                    "context",
+                    *(self._frame.origin.get(name, "context") for name in path[:1] or self._frame.origin),
+                ]
             )
-        if root == "item":
-            return self._traced(look_up(reference, self._scope))
-        step = next(step for step in self._playbook.steps if step.id == root)
+        step = next((step for step in self._playbook.steps if step.id == root), None)
+        if step is None or step.playbook:
+            with suppress(MissingValue):  # The `or` filter may have passed it over.
+                return self._traced(look_up(reference, self._scope))
+            return "context"
+        if step.wait is not None:
+            return "context"  # An authenticated caller sent the event.
         if step.tool is None:
             return "user"  # An option from the file, but the user's words chose it.
         field = [key for key in path if not key.isdecimal()]
         trusted = (listed.split(".") for listed in self._definition.tools[step.tool].rules.trusted)
         return (
             "trusted"
-            if any(listed in (field[: len(listed)], path[: len(listed)]) for listed in trusted)
+            if any(_covers(listed, field) or _covers(listed, path) for listed in trusted)
             else "untrusted"
         )
 
@@ -216,10 +328,33 @@ class _Interpreter:
         verify, frame = self._playbook.verify, self._frame
         if verify is not None and not self._holds(verify):
             raise _HandOver("postcondition_failed", f"its postcondition does not hold (`{verify}`).")
+        result = render(self._playbook.result, self._scope)
+        if self._playbook.result is not None:
+            call, schema = self._state.calls[0], self._playbook.output
+            schema = schema or (self._state.output_schema(self._definition) if call.ends_the_job else None)
+            if schema and (fault := argument_fault(result, schema)):
+                raise _HandOver("invalid_result", f"its result does not fit the `output` schema ({fault}).")
         reply = as_text(render(self._playbook.reply or f"{frame.name} is done.", self._scope))
-        told = _told(frame, f"The playbook {frame.name} is done: {reply}")
+        told = _told(
+            frame,
+            f"The playbook {frame.name} is done: {reply}" + ("" if result is None else f" {as_text(result)}"),
+        )
         done = PlaybookEnded(playbook=frame.name, position=frame.position, outcome="done", told=told)
-        self._job.add(replace(done, verified=verify is not None, reply=reply))
+        self._job.add(replace(done, verified=verify is not None, reply=reply, result=result))
+
+
+def _covers(listed: list[str], path: list[str]) -> bool:
+    return len(listed) <= len(path) and all(
+        key in ("*", other) for key, other in zip(listed, path, strict=False)
+    )
+
+
+def _schema_of(tool: Tool, name: str) -> dict[str, Any]:
+    schema = tool.descriptor.only(name).input_schema
+    own = schema["properties"][name]
+    return {key: schema[key] for key in ("$defs", "definitions") if key in schema} | (
+        own if isinstance(own, dict) else {}
+    )
 
 
 def _described(candidate: Any) -> str:

@@ -4,15 +4,18 @@ from dataclasses import field
 from typing import Any, Literal
 
 from twogear.engine.job.encoding import Always, Content, Json, Part, Record
-from twogear.engine.job.transcript import Task
+from twogear.engine.job.transcript import Message, Task
+from twogear.engine.policy.gate import ApprovalTerms
 from twogear.engine.spec.agent import Effect, Risk
 from twogear.schemas.system1 import Origin
 
-Source = Literal["code", "system1", "system2", "human"]
+Source = Literal["code", "system1", "system2", "human", "external"]
 Status = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
 ItemKind = Literal["approval", "question", "escalation", "unknown_outcome", "quarantine"]
 Action = Literal["approve", "reject", "answer", "done", "retry", "failed"]
 Recipient = Literal["system2", "human", "quarantine"]
+Purpose = Literal["preview", "recheck", "undo"]
+"""Why code makes a call that nobody proposed. Such a call is no step of the budget."""
 Origins = dict[str, Origin]
 
 
@@ -47,8 +50,18 @@ class Started(Record, kind="started"):
     job: str
     agent: str
     by: str
+    local: bool = False
+    """Whether `by` is the local stack's own key."""
+    parent: str | None = None
+    """The parent job's uid."""
     conversation: str | None = None
+    session: str | None = None
+    """Names the outside agent's calls that share their results and a budget."""
+    after: int = 0
+    """The job recalls the memories of its conversation or session up to this one."""
     limits: Limits = Limits()
+    budget: Json = field(default_factory=dict)
+    """The limits that a retry gave the parent in place of the agent's."""
     goal: Content[str]
     context: Content[Json]
     salt: Content[str]
@@ -68,6 +81,34 @@ class Held(Record, kind="held"):
     reason: str
 
 
+class Restored(Record, kind="restored"):
+    """The database has gone back in time, so the job may have done more than its chain says."""
+
+
+class Retried(Record, kind="retried"):
+    by: str
+    budget: Json
+    """The limits that replace the agent's."""
+
+
+class Recalled(Part):
+    """A successful call, as later jobs of a conversation or session know it."""
+
+    tool: str
+    args: Json
+    trusted: Any
+    excerpt: str
+    screened: bool = False
+    """Whether the excerpt may be shown to a planner."""
+
+
+class Remembered(Record, kind="remembered"):
+    """What this job adds to its conversation or session."""
+
+    said: Content[list[Message]]
+    results: Content[list[Recalled]]
+
+
 class CancelRequested(Record, kind="cancel_requested"):
     reason: str
     by: str | None
@@ -81,6 +122,11 @@ class Spent(Part):
     unpriced_tokens: int = 0
 
 
+class Write(Part):
+    step: int
+    tool: str
+
+
 class Ended(Record, kind="ended"):
     status: Status
     stop_reason: str | None
@@ -88,8 +134,11 @@ class Ended(Record, kind="ended"):
     verified: bool
     unresolved_step: int | None
     usage: Spent
+    undone: list[Write] = field(default_factory=list)
+    not_undone: list[Write] = field(default_factory=list)
     output: Content[str | None]
     error: Content[str | None]
+    result: Content[Any] = None
 
 
 # Decisions.
@@ -127,6 +176,13 @@ class Decided(Metered, kind="decision"):
     by: str | None = None
     playbook: str | None = None
     position: int | None = None
+    final: bool = False
+    """The job was started for this one call, and ends with it."""
+    expects: bool = False
+    """The playbook has an `expect` on this step."""
+    purpose: Purpose | None = None
+    serves: int | None = None
+    """With a purpose, the step that is previewed, read again or undone."""
     # System 1's own fields.
     certified: bool | None = None
     """None if no model was asked, because System 1 was off, halted or down."""
@@ -151,6 +207,8 @@ class Decided(Metered, kind="decision"):
 
     calls: Content[list[ProposedCall]] = field(default_factory=list)
     answer: Content[str | None] = None
+    result: Content[Any] = None
+    """The answer as data, where the job has an `output` schema."""
     value: Content[Any] = None
     detail: Content[str | None] = None
     native: Content[Any] = None
@@ -195,7 +253,11 @@ class Judged(Record, kind="verdict"):
     tenant_scope: Always[str] = "default"
     repaired: bool = False
     playbook: bool = False
+    undoes: bool = False
+    """The playbook has `on_failure: undo`."""
+    terms: ApprovalTerms | None = None
     approved_by: str | None = None
+    """The last of the approvers."""
     args: Content[Json]
     origin: Content[Always[Origins]] = field(default_factory=dict)
     message: Content[str]
@@ -206,7 +268,9 @@ class Rejudged(Record, kind="rejudged"):
 
     step: int
     has_twin: bool = False
-    """Another job has sent the same call."""
+    """Another job has sent the same call, and its outcome is or was unknown."""
+    stale: bool = False
+    """Another job has made the same call since this one's playbook looked."""
 
 
 class Asked(Record, kind="asked"):
@@ -220,7 +284,11 @@ class Asked(Record, kind="asked"):
     tool: str | None = None
     digest: str | None = None
     candidates: list[Ranked] | None = None
+    count: int = 1
+    """How many approvals it takes. Until they are there, the same item is asked again."""
+    approved_by: list[str] = field(default_factory=list)
     message: Content[str | None]
+    summary: Content[str | None] = None
     args: Content[Json | None] = None
     origin: Content[Origins | None] = None
     idempotency_key: Content[str | None] = None
@@ -237,6 +305,12 @@ class Answered(Record, kind="answered"):
     digest: str | None = None
     """What an approval is bound to. None for an edit that somebody else must approve."""
     policy_version: str | None = None
+    roles: list[str] | None = None
+    interest: Literal["requester", "author"] | None = None
+    """The approver's own part in the call."""
+    pending: bool = False
+    """More approvals are needed."""
+    summary: Content[str | None] = None
     reason: Content[str | None] = None
     text: Content[str] = ""
     args: Content[Json | None] = None
@@ -276,6 +350,12 @@ class Delegated(Metered, kind="delegated"):
     status: Content[str | None] = None
 
 
+class Progressed(Record, kind="progress"):
+    step: int
+    tool: str
+    text: Content[str]
+
+
 class CallResult(Metered, kind="result"):
     step: int
     tool: str
@@ -294,9 +374,25 @@ class CallResult(Metered, kind="result"):
     excerpt: Content[str] = ""
     trusted: Content[Json] = field(default_factory=dict)
     """The trusted fields, by dotted path."""
+    trusted_result: Content[Any] = None
+    """The same in the result's own shape, if that differs."""
+    undo: Content[ProposedCall | None] = None
     reply: Content[str | None] = None
     note: Content[str | None] = None
     error: Content[str] = ""
+
+
+class LateResult(Record, kind="late_result"):
+    """An attempt at a write has answered, after the job had gone on without it."""
+
+    step: int
+    tool: str
+    attempt: int
+    outcome: Literal["ok"] | Cause
+    surprise: Literal["repeated", "thought_failed"] | None = None
+    """It took effect, though another attempt did too, or though the job has it as not done."""
+    result: Content[Any] = None
+    error: Content[str | None] = None
 
 
 class Checking(Metered, kind="checking"):
@@ -310,9 +406,44 @@ class Checking(Metered, kind="checking"):
 
 class Checked(Metered, kind="checked"):
     step: int
-    finding: Literal["done", "not_done", "not_yet", "cannot_tell"]
+    finding: Literal["done", "not_done", "not_yet", "not_found", "cannot_tell"]
+    """After `not_yet` the job waits for the next check. After `not_found` a person is asked beside it."""
     result: Content[Any] = None
     error: Content[str | None] = None
+
+
+class UndoBegun(Record, kind="undo_begun"):
+    pass
+
+
+# Time and events.
+
+
+class WaitBegun(Record, kind="wait_begun"):
+    until: float | None
+    step: int | None = None
+    """Set for the planner's `wait`."""
+    playbook: str | None = None
+    position: int | None = None
+    event: Content[str | None] = None
+
+
+class WaitEnded(Record, kind="wait_ended"):
+    outcome: Literal["event", "elapsed"]
+
+
+class EventReceived(Record, kind="event"):
+    by: str
+    key: str | None
+    """A digest of the sender's id, by which it counts once."""
+    name: Content[str]
+    payload: Content[Always[Any]] = None
+
+
+class Steered(Record, kind="steered"):
+    by: str
+    key: str | None
+    text: Content[str]
 
 
 # Playbooks.
@@ -338,14 +469,43 @@ class ValueNeeded(InPlaybook, kind="value_needed"):
     options: Content[list[list[str]]] = field(default_factory=list)
     values: Content[list[Any]] = field(default_factory=list)
     prompt: Content[str] = ""
+    schema: Content[Json | None] = None
+    """Of the value that is to be generated."""
+
+
+class ChildrenBegun(InPlaybook, kind="children_begun"):
+    parallel: int
+    calls: Content[list[ProposedCall]]
+    """Each child's playbook and inputs."""
+
+
+class ChildStarted(Record, kind="child_started"):
+    index: int
+    uid: str
+    job: str
+    again: bool = False
+    """The child is retried."""
+
+
+class ChildEnded(Record, kind="child_ended"):
+    uid: str
+    job: str
+    status: Status
+    stop_reason: str | None
+    result: Content[Any] = None
+
+
+class ChildrenEnded(InPlaybook, kind="children_ended"):
+    result: Content[Any]
 
 
 class PlaybookEnded(InPlaybook, kind="playbook_ended"):
-    outcome: Literal["done", "handed_over"]
+    outcome: Literal["done", "handed_over", "failed"]
     reason: str | None = None
     verified: bool | None = None
     told: Content[str]
     reply: Content[str | None] = None
+    result: Content[Any] = None
 
 
 Kind = str

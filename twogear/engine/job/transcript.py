@@ -29,8 +29,13 @@ class Turn:
     """The planner's reply as its provider needs it back, reasoning fields included."""
     feedback: str | None = None
     """What was wrong with a malformed reply."""
+    message: str | None = None
+    """What the user sent while the job ran. The source is then `user`."""
+    answer: str | None = None
+    """A final answer that such a message overtook."""
 
 
+WAIT = "wait"
 ASK_USER = "ask_user"
 """The planner's tool for questions. The exchange has `args["question"]`, and the answer as its outcome."""
 
@@ -48,3 +53,5 @@ class Task(Part):
     instructions: str = ""
     files: list[str] = field(default_factory=list)
     """The workspace paths of what was attached."""
+    output: dict[str, Any] | None = None
+    """The caller's own JSON Schema for the job's result."""

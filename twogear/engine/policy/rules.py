@@ -25,6 +25,7 @@ RULE_VARIABLES = (
     "mcp_scope",
     "tenant",
     "context",
+    "results",
 )
 
 # The CEL library ends a string at its first NUL, which would hide the rest of a value from a rule,

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from twogear.engine.spec.fields import Binding, Name, Regex, Seconds, Share, Spec, Usd
 from twogear.engine.spec.playbook import Playbook
 from twogear.engine.spec.providers import System2Spec
+from twogear.engine.spec.schedules import Schedule
 from twogear.engine.spec.servers import HarnessSpec, McpSpec
 from twogear.engine.spec.system1 import System1Spec
 
@@ -20,14 +21,31 @@ class Approval(Spec):
     role: Name | None = None
     expires: Seconds | None = None
     four_eyes: bool = False
+    count: int = Field(default=1, ge=1, le=20)
+    """How many different people must approve."""
+    requester: bool = False
+    """Whether whoever started the job may approve."""
+
+    @model_validator(mode="after")
+    def _four_eyes_bar_the_requester(self) -> Self:
+        if self.four_eyes and self.requester:
+            raise ValueError("`four_eyes` bars the requester, whom `requester` lets approve. Remove one")
+        return self
 
 
-class Check(Spec):
-    """A read that finds out whether a call with an unknown outcome took effect."""
+class Invocation(Spec):
+    """A call whose arguments are templates."""
 
     tool: str
     args: dict[str, Any] = {}
+
+
+class Check(Invocation):
+    """A read that finds out whether a call with an unknown outcome took effect."""
+
     done_if: str
+    resend_after: Seconds | None = None
+    """How long after the call "not found" means that it never will be. Unset: a person decides."""
 
 
 class ToolRules(Spec):
@@ -41,6 +59,12 @@ class ToolRules(Spec):
     approval: Approval | Literal["none"] | None = None
     harmless_errors: list[Regex] = []
     check: Check | None = None
+    summary: str | None = None
+    """A template over `args`, `context` and `preview`: what the approver is told that the call will do."""
+    preview: Invocation | None = None
+    """A read whose result the summary needs."""
+    undo: Invocation | None = None
+    """The write that takes this one back, with templates over `args`, `result` and `context`."""
     scope: str = "default"
     owner: str | None = None
     cost_usd: Usd = 0.0
@@ -70,9 +94,15 @@ class ToolRules(Spec):
         return self.approval if isinstance(self.approval, Approval) else Approval()
 
 
+class RuleApproval(Spec):
+    approval: Approval
+
+
 class Rule(Spec):
     condition: str = Field(alias="if")
-    then: Literal["block", "escalate_human", "escalate_system2"]
+    then: Literal["block", "escalate_human", "escalate_system2"] | RuleApproval
+    message: str | None = None
+    """What the proposer or the approver is told, in place of the condition."""
 
 
 class Floors(Spec):
@@ -95,7 +125,7 @@ class PolicySpec(Spec):
 class Budget(Spec):
     steps: int = Field(default=20, ge=1)
     cost_usd: Usd = 0.5
-    tokens: int = Field(default=100_000, ge=0)
+    tokens: int = Field(default=1_000_000, ge=0)
     time: Seconds = 600.0
 
 
@@ -115,6 +145,9 @@ class AgentSpec(Spec):
     harnesses: dict[Name, HarnessSpec] = {}
     tools: dict[str, ToolRules] = {}
     playbooks: dict[Name, Playbook] = {}
+    output: dict[str, Any] | None = None
+    """The JSON Schema of what the planner must end with."""
+    schedules: dict[Name, Schedule] = {}
     policy: PolicySpec = PolicySpec()
     """The loader reads a policy that is given as a path."""
     budget: Budget = Budget()

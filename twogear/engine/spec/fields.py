@@ -14,7 +14,7 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *"
 
 
-def _seconds(value: Any) -> Any:
+def seconds_in(value: Any) -> Any:
     if not isinstance(value, str) or re.fullmatch(r"\d+(\.\d+)?", value.strip()):
         return value
     text = value.strip().lower()
@@ -29,7 +29,7 @@ def _regex(value: str) -> str:
     return value
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=3650 * 86400)]
+Seconds = Annotated[float, BeforeValidator(seconds_in), Field(gt=0, le=3650 * 86400)]
 Number = Annotated[
     float, WrapValidator(lambda value, check: value if isinstance(value, ExactNumber) else check(value))
 ]

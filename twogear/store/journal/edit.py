@@ -1,0 +1,199 @@
+"""A locked job: reading its state from its chain, and writing its new records."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from twogear.engine.audit.chain import Link
+from twogear.engine.canonical import loads
+from twogear.engine.errors import Conflict, NotFound
+from twogear.engine.job import requests
+from twogear.engine.job.budget import Drawn
+from twogear.engine.job.commands import JobRef
+from twogear.engine.job.encoding import Json, encode
+from twogear.engine.job.gate import Terms
+from twogear.engine.job.records import Remembered, Started
+from twogear.engine.job.state import Ending, JobState
+from twogear.engine.job.transitions import JobChange, apply
+from twogear.engine.policy.gate import Tenant
+from twogear.store import effects, inbox, links
+from twogear.store.agents import Versions
+from twogear.store.database import Connection
+from twogear.store.switches import Switches
+
+_FOLDED_ON_THE_LOOP = 256 * 2**10
+REMEMBERED_JOBS = 1000
+_REMEMBERED_BYTES = 8 * 2**20
+
+# The family's row is locked first, so that a parent and its child never wait for each other.
+_LOCK = """
+    WITH family AS (SELECT * FROM families WHERE id = (SELECT family FROM jobs WHERE uid = $1) FOR NO KEY UPDATE)
+    SELECT jobs.id, agent, records, head, held, status, restored, family::text, ended_at IS NOT NULL AS ended,
+        wake_at IS NOT NULL AS waking, clock_timestamp() AS now,
+        ARRAY[steps, tokens, nano_usd, children, reserved_tokens, reserved_nano_usd] AS drawn,
+        (SELECT scope FROM tenants) AS scope,
+        (SELECT version FROM policies WHERE agent = jobs.agent ORDER BY number DESC LIMIT 1) AS policy_version,
+        (SELECT version FROM agents WHERE name = jobs.agent) AS deployed,
+        ARRAY(SELECT tool FROM halts WHERE NOT system1) AS halted_tools,
+        EXISTS (SELECT FROM halts WHERE system1) AS system1_halted
+    FROM jobs LEFT JOIN family ON true WHERE uid = $1 FOR NO KEY UPDATE OF jobs
+"""
+
+
+class JobEnded(Conflict):
+    """Only a retry, or a write's late answer, follows a job's end."""
+
+
+class WorkflowAhead(Exception):
+    """The workflow has seen more records than the chain has."""
+
+
+@dataclass
+class Edit:
+    """A locked job, and the live controls as they stand until this transaction ends."""
+
+    ref: JobRef
+    job: JobChange
+    connection: Connection
+    versions: Versions
+    tenant: Tenant
+    policy_version: str
+    deployed: str | None
+    """The definition that the agent's newest worker started with."""
+    switches: Switches
+    at: datetime
+    head: str
+    family: str | None
+    drawn: Drawn
+    """What the family's row holds of this job."""
+    shown: tuple[str, str | None]
+    """The status and hold in the job's row."""
+    was_ended: bool
+    was_restored: bool
+    waking: bool
+    wake: bool = False
+    """Whether to leave a note for the workflow, which does not know of this change."""
+    first_hash: str = ""
+    """Of the new records."""
+    followed: int = field(default=0, repr=False)
+    """How many of the new records have had their effect on the job's relatives."""
+
+    async def terms(self) -> Terms:
+        definition = await self.versions.definition(self.connection, self.job.state.agent_version)
+        return Terms(
+            definition, await self.versions.policy(self.connection, self.policy_version), self.tenant
+        )
+
+
+async def lock(
+    connection: Connection, versions: Versions, ref: JobRef, cached: JobState | None, *, after_end: bool
+) -> Edit:
+    row = await connection.fetchrow(_LOCK, ref.uid)
+    if row and row["family"] and row["drawn"][0] is None:
+        row = await connection.fetchrow(_LOCK, ref.uid)  # It became a parent while this waited for it.
+    if row is None:
+        raise NotFound("There is no such job.")
+    if row["ended"] and not after_end:
+        raise JobEnded(f"The job is already {row['status']}.")
+    if ref.records > row["records"]:
+        raise WorkflowAhead
+    state = cached if cached and cached.records <= row["records"] else JobState(ref.tenant, ref.uid)
+    if not await catch_up(connection, state, row["records"]):
+        state = JobState(ref.tenant, ref.uid, row["records"], id=row["id"], agent=row["agent"])
+        state.ending, state.ended, state.erased = Ending(row["status"]), True, True
+    drawn = state.usage.drawn(state.reservation) if row["family"] else Drawn()
+    state.usage.elsewhere = Drawn(*row["drawn"]).minus(drawn) if row["family"] else Drawn()
+    return Edit(
+        JobRef(ref.tenant, ref.uid, row["id"]),
+        JobChange(state, row["now"].timestamp()),
+        connection,
+        versions,
+        Tenant(ref.tenant, row["scope"]),
+        row["policy_version"],
+        row["deployed"],
+        Switches(frozenset(row["halted_tools"]), row["system1_halted"]),
+        row["now"],
+        row["head"],
+        row["family"],
+        drawn,
+        (row["status"], row["held"]),
+        row["ended"],
+        row["restored"],
+        row["waking"],
+    )
+
+
+async def catch_up(connection: Connection, state: JobState, records: int) -> bool:
+    """False if the job's content is erased."""
+    while state.records < records and (page := await links.page(connection, state.uid, state.records)):
+        if any(link.content_digest and link.content is None for link in page):
+            return False
+        started = page[0].record() if state.records == 0 else None
+        if isinstance(started, Started):
+            apply(state, started, page.pop(0).at.timestamp())
+            requests.recall(state, map(requests.memory, await memories(connection, started)))
+        if sum(len(link.content or b"") for link in page) > _FOLDED_ON_THE_LOOP:
+            await asyncio.to_thread(_fold, state, page)
+        else:
+            _fold(state, page)
+    return True
+
+
+def _fold(state: JobState, page: Iterable[Link]) -> None:
+    for link in page:
+        apply(state, link.record(), link.at.timestamp())
+
+
+async def memories(connection: Connection, started: Started) -> list[Json]:
+    """What the job's conversation or session held when it started, oldest first. Erased jobs count for nothing."""
+    if not started.after:
+        return []
+    rows = await connection.fetch(
+        """SELECT job, body FROM (
+               SELECT job, body, number, sum(octet_length(body)) OVER (ORDER BY number DESC) AS size
+               FROM (SELECT * FROM memories WHERE thread = $1 AND number <= $2 ORDER BY number DESC LIMIT $3) newest
+               JOIN content ON (content.chain, content.seq) = (newest.job, newest.seq)) sized
+           WHERE size <= $4 ORDER BY number""",
+        *(started.conversation or started.session, started.after, REMEMBERED_JOBS, _REMEMBERED_BYTES),
+    )
+    # A job that was retried has remembered more than once, and its last memory holds the others.
+    return [loads(body) for body in {row["job"]: row["body"] for row in rows}.values()]
+
+
+async def write(edit: Edit, *, by_workflow: bool) -> None:
+    """Store the new records, and the summaries that follow from them. The register's entry comes later."""
+    connection, job, state = edit.connection, edit.job, edit.job.state
+    first = state.records - len(job.new_records)
+    encoded = [(record.KIND, *encode(record)) for record in job.new_records]
+    new = links.seal(state.tenant, state.uid, first, edit.head, edit.at, encoded)
+    edit.first_hash, edit.head = new[0].hash, new[-1].hash
+    await links.insert(
+        connection,
+        new,
+        """UPDATE jobs SET records = $12, head = $13, status = $14, held = $15, usage = coalesce($16, usage),
+               ended_at = CASE WHEN $17 THEN coalesce(ended_at, $3) END, cancelling = $18, restored = false,
+               wake_at = CASE WHEN $19 THEN clock_timestamp() + interval '2 seconds' WHEN NOT $20 THEN wake_at END
+           WHERE uid = $2""",
+        *(state.records, edit.head, state.status, state.held),
+        None if state.erased else encode(state.usage.summary())[0],
+        *(state.ended, state.ending is not None and not state.ended, edit.wake, by_workflow),
+    )
+    for seq, record in enumerate(job.new_records, first):
+        await inbox.project(connection, state, seq, record)
+        await effects.project(connection, state, record)
+        if isinstance(record, Remembered):
+            insert = "INSERT INTO memories (tenant, thread, job, seq) VALUES ($1, $2, $3, $4)"
+            await connection.execute(insert, state.tenant, state.thread, state.uid, seq)
+    if (
+        edit.family
+        and not state.erased
+        and any(more := state.usage.drawn(state.reservation).minus(edit.drawn))
+    ):
+        await connection.execute(
+            """UPDATE families SET steps = steps + $2, tokens = tokens + $3, nano_usd = nano_usd + $4,
+                   children = children + $5, reserved_tokens = reserved_tokens + $6,
+                   reserved_nano_usd = reserved_nano_usd + $7
+               WHERE id = $1""",
+            *(edit.family, *more),
+        )
