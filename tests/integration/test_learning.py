@@ -1,28 +1,29 @@
-"""From reviewed decisions to a promoted model, and back."""
+"""From the planner's jobs, or people's labels, to a model that acts, and back."""
 
 import asyncio
 import json
-from contextlib import AsyncExitStack
+import threading
 
 import pytest
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
-from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions
+from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions, planner
+from tests.support.scripted_llm import answer, calls
+from tests.support.shortcuts import set_constants
 from tests.support.world import until
-from twogear.activities.decide import Decider
 from twogear.engine.errors import Conflict
-from twogear.learning.judging import is_held_out, wording_of
-from twogear.store.database import Database
-from twogear.worker.decisions import decision_worker
+from twogear.learning import evidence, retraining
+from twogear.system1.trained import TrainedModel
+from twogear.worker import learning as learning_worker
 
-HELD_OUT = [request for request in REQUESTS if is_held_out(wording_of(request))]
-TRAINABLE = [request for request in REQUESTS if request not in HELD_OUT]
-NEW_REQUEST = "When is my card going to be delivered?"
+CARD, RATE = REQUESTS[:2]
 
 
 @pytest.fixture
-def desk(world):
+def desk(world, monkeypatch):
+    set_constants(monkeypatch, learning_worker, LOOK_SECONDS=0.2)
+    set_constants(monkeypatch, retraining, _REPORT_SECONDS=0.1)
     return Desk(world)
 
 
@@ -33,123 +34,197 @@ def on_temporal(world, use):
     return asyncio.run(run())
 
 
-def decided_on_a_decision_worker(desk, monkeypatch):
-    world, dedicated, infer = desk.world, [], Decider._infer
-    monkeypatch.setattr(
-        Decider, "_infer", lambda self, q: dedicated.append(self._dedicated) or infer(self, q)
+def states(model):
+    return {each.tool: each.state for each in model.tools}
+
+
+def test_an_agent_with_no_examples_and_no_person_hands_over_by_itself_and_hands_back(
+    world, desk, monkeypatch
+):
+    # A loose bound and a large sample, so that a few dozen jobs are evidence enough.
+    set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=36)
+    client = desk.start(promote="auto", max_error=0.25, sample=0.5)
+    stranger = world.person("sam", "admin", tenant="other")
+    assert set(states(client.learning().champion).values()) == {"shadow"}
+
+    def hands_over():
+        desk.run(REQUESTS[:18])
+        return desk.caught_up().champion.promoted
+
+    until(hands_over)
+    found = client.learning()
+    assert (found.labels, found.champion.certificate.against) == (0, "planner")
+    assert "against the planner" in found.champion.assurance
+    assert set(states(found.champion).values()) == {"certified"}
+    assert desk.register("promoted")[0]["by"] == "automatic"
+    assert (
+        world.sql("SELECT number FROM labels, trainings WHERE draw = 'random' AND number = ANY(labels)") == []
     )
 
-    def probe():
-        dedicated.clear()
-        job = desk.client.run(NEW_REQUEST)
-        return dedicated and all(dedicated) and job
-
-    async def beside_the_job_worker(temporal):
-        async with AsyncExitStack() as stack:
-            database = await stack.enter_async_context(Database(world.settings.database_url))
-            agent = world.agent(**desk.options)
-            await stack.enter_async_context(decision_worker(agent, world.settings, database, temporal))
-            return await asyncio.to_thread(until, probe)
-
-    return on_temporal(world, beside_the_job_worker)
-
-
-def test_an_agent_without_examples_earns_system1_from_its_reviewed_jobs(world, desk, monkeypatch):
-    client = desk.start()
-    reviewer, stranger = world.person("rita", "reviewer"), world.person("sam", "admin", tenant="other")
-    jobs = desk.run(REQUESTS[:84])
-    assert {(job.completed_by, job.usage.decided_by["system1"]) for job in jobs} == {("system2", 0)}
-    with pytest.raises(Conflict, match="no labels"):
-        client.retrain()  # Neither the LLM's choices nor System 1's own are labels.
-
-    items = [item for item in reviewer.review(useful=84) if not item.events]
-    assert [item.suggested for item in items] == [TRUTH[item.goal] for item in items]
-    for item in items:
-        reviewer.label(item.id, item.suggested)
-    trained = client.retrain()
-    version = trained.challenger.version
-    assert (trained.labels, trained.champion.share, trained.challenger.share) == (84, 0, 0)
-    assert trained.judgement.rows == len(set(HELD_OUT) & set(REQUESTS[:84]))
-
-    desk.called.clear()
-    shadowed = client.run(NEW_REQUEST)
-    beside = desk.first_decision(shadowed)["beside"]
-    assert (beside["model_version"], beside["tool"]) == (version, "card_arrival")
-    assert (shadowed.completed_by, desk.called) == ("system2", [])
-
-    assert client.promote(canary=0.5).challenger.share == 0.5
-    with pytest.raises(Conflict, match="canary"):
-        client.retrain()
-    outcomes = {
-        (desk.first_decision(job)["model_version"], job.completed_by) for job in desk.run([NEW_REQUEST] * 20)
-    }
-    assert outcomes == {(version, "code"), (trained.champion.version, "system2")}
-
-    promoted = client.promote()
-    assert (promoted.champion.version, promoted.champion.share, promoted.challenger) == (version, 1, None)
     world.llm.requests.clear()
-    job = client.run(NEW_REQUEST)
-    assert (job.output, job.usage.decided_by["system1"], world.llm.requests) == ("It comes on Friday.", 1, [])
-    assert decided_on_a_decision_worker(desk, monkeypatch).usage.decided_by["system1"] == 1
+    jobs = desk.run([CARD] * 16)
+    desk.caught_up()
+    decided = {job.id: desk.first_decision(job) for job in jobs}
+    assert {(job.completed_by, decided[job.id].get("sampled")) for job in jobs} == {
+        ("code", None),
+        ("system2", "random"),
+    }
+    taken = [job.id for job in jobs if job.completed_by == "code"]
+    assert (decided[taken[0]]["assurance"], decided[taken[0]]["certificate"]["against"]) == (
+        "certified",
+        "planner",
+    )
+    assert world.sql("SELECT id FROM labels JOIN jobs ON uid = job WHERE id = ANY($1)", taken) == []
+    assert all(client.replay(job=job.id).changed == [] for job in jobs[:6])
+    assert desk.first_decision(stranger.run(CARD), stranger)["shadow"]
 
-    theirs = desk.first_decision(stranger.run(NEW_REQUEST), stranger)
-    assert (theirs["model_version"], theirs["shadow"]) == (trained.champion.version, True)
-    assert [row[0] for row in world.sql("SELECT tenant FROM models WHERE version = $1", version)] == [
-        "default"
-    ]
-    assert client.replay(job=job.id).changed == []
+    # The desk now answers questions about cards with another tool. No further model may hide the withdrawal.
+    set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=10_000)
+    until(lambda: not client.learning().training)
+    world.llm.script = lambda seen: (
+        calls(("top_up_limits", {})) if seen.goal == CARD and not seen.results else planner(seen)
+    )
 
-    assert client.rollback().champion.share == 0
-    assert client.run(NEW_REQUEST).completed_by == "system2"
-    with pytest.raises(Conflict, match="nothing to roll back"):
-        client.rollback()
-    client.promote()
+    def hands_back():
+        desk.run([CARD] * 4)
+        return desk.caught_up().champion.shadowed_tools
 
-    client = desk.start(mode="shadow")
-    held_back = desk.first_decision(client.run(NEW_REQUEST))
-    assert (held_back["model_version"], held_back["escalation_reason"]) == (version, "shadow_mode")
+    assert until(hands_back) == ["card_arrival"]
+    found = client.learning()
+    assert states(found.champion) == {
+        "card_arrival": "withdrawn",
+        "exchange_rate": "certified",
+        "top_up_limits": "certified",
+    }
+    assert [alert.kind for alert in found.alerts] == ["error_bound"]
+    until(lambda: desk.first_decision(client.run(CARD))["shadow"])
+    assert {job.completed_by for job in desk.run([CARD] * 6)} == {"system2"}
+    until(lambda: client.run(RATE).completed_by == "code")
 
-    changed = functions(desk.called)
-    changed[-1]["card_arrival"]["risk"] = "medium"
-    client = desk.start(changed)
-    assert desk.first_decision(client.run(NEW_REQUEST))["model_version"] != version
-    assert [alert.kind for alert in client.learning().alerts] == ["outdated"]
+    rolled_back = client.rollback(model=found.champion.version)
+    assert rolled_back.challenger.version == found.champion.version
+    desk.run([RATE])
+    assert desk.caught_up().champion.version == rolled_back.champion.version
     assert client.audit_verify().ok
 
 
-def test_a_worse_challenger_is_refused_until_its_labels_are_put_right(world, desk):
-    client = desk.start(examples=examples(TRAINABLE[:15]))
-    swapped = {"card_arrival": "exchange_rate", "exchange_rate": "card_arrival"}
-    taught = desk.run(TRAINABLE[:57])
-    for job in taught:
-        client.label(job.id, swapped.get(TRUTH[job.goal], TRUTH[job.goal]))
-    champion = client.retrain().champion.version
-    client.label(client.run(TRAINABLE[50]).id, None)
-    with pytest.raises(Conflict, match="0 of 0 unseen labels"):
-        client.promote()  # It was trained on every request that has a label, even the newest label.
+@pytest.mark.parametrize("system1", [{"sample": 1}, {"mode": "shadow", "sample": 0}])
+def test_in_the_sample_and_in_shadow_the_planner_sees_no_guess(world, desk, system1):
+    client = desk.start(examples=examples(REQUESTS[:60]), **system1)
+    first, second = (client.run(request) for request in (CARD, RATE))
+    assert [desk.first_decision(job)["tool"] for job in (first, second)] == ["card_arrival", "exchange_rate"]
+    about_card, about_rate = (json.dumps(seen.body) for seen in world.llm.requests if not seen.results)
+    assert about_card.replace(CARD, RATE) == about_rate
 
-    for job in desk.run(HELD_OUT):
-        client.label(job.id, TRUTH[job.goal])
-    for canary in (None, 0.1):
-        with pytest.raises(Conflict, match=r"breaks the error bound.*breaks the regression suite"):
-            client.promote(canary=canary)
-    job = client.run(NEW_REQUEST)
-    decision = desk.first_decision(job)
-    assert (decision["model_version"], decision["beside"]["tool"]) == (champion, "exchange_rate")
-    assert (len(desk.register("promotion_refused")), desk.register("promoted")) == (3, [])
 
-    for job in taught:
+def test_what_the_planner_did_becomes_a_row_only_as_far_as_it_went_well(world, desk):
+    tools = functions(desk.called)
+    tools[-1]["top_up_limits"]["approval"] = {}
+    client = desk.start(tools, sample=0)
+    scripts = {
+        "plain": [calls(("card_arrival", {}))],
+        "goes on": [calls(("card_arrival", {})), calls(("exchange_rate", {}))],
+        "no tool": [],
+        "unknown tool": [calls(("teleport", {}))],
+        "rejected": [calls(("top_up_limits", {}))],
+        "cancelled": [calls(("top_up_limits", {}))],
+    }
+    world.llm.script = lambda seen: (*scripts[seen.goal], answer("Done."))[len(seen.results)]
+    jobs = {goal: client.run(goal) for goal in scripts}
+    client.reject(jobs["rejected"].pending[0].id)
+    client.cancel(jobs["cancelled"].id)
+    for job in jobs.values():
+        client.wait(job.id, until="ended")
+    desk.caught_up()
+
+    def first_steps():
+        return {
+            row["text"]: (row["tool"], row["labelled_by"])
+            for row in client.labels().examples
+            if "state" not in row
+        }
+
+    # A reply would have ended "goes on" too early, so System 1 must learn to leave that request alone.
+    taught = {"plain": "card_arrival", "goes on": None, "no tool": None}
+    assert first_steps() == {goal: (tool, "the planner") for goal, tool in taught.items()}
+
+    world.person("rita", "reviewer").label(jobs["no tool"].id, "exchange_rate")
+    assert first_steps()["no tool"] == ("exchange_rate", "rita")
+    before = client.retrain().challenger
+    client.audit_erase(jobs["plain"].id)
+    after = client.retrain().challenger
+    assert "plain" not in first_steps() and after.version != before.version
+    sizes = dict(world.sql("SELECT version, cardinality(labels) FROM trainings"))
+    assert sizes[before.version] - sizes[after.version] == 2
+
+
+def test_a_person_promotes_the_model_that_they_saw_on_todays_labels(world, desk, monkeypatch):
+    client = desk.start(sample=0)
+    other_admin = world.person("ann", "admin")
+    with pytest.raises(Conflict, match="no labels"):
+        client.retrain()
+    for job in desk.run(REQUESTS[:9]):
         client.label(job.id, TRUTH[job.goal])
-    client.retrain()
-    assert client.promote().champion.version != champion
+    stale = client.retrain().challenger.version
+    client.label(client.run(REQUESTS[9]).id, TRUTH[REQUESTS[9]])
+
+    may_end, fit = threading.Event(), TrainedModel.fit
+    monkeypatch.setattr(TrainedModel, "fit", lambda *given: may_end.wait(60) and fit(*given))
+    assert desk.post("/learning/retrain", wait=False)["training"]["step"] == "Waiting for a worker"
+    until(lambda: other_admin.learning().training.step.startswith("Training on"))
+    may_end.set()
+    version = desk.caught_up().challenger.version
+    with pytest.raises(Conflict, match=f"now {version}, not {stale}"):
+        client.promote(model=stale)
+
+    again = client.run(CARD)
+    client.label(again.id, "exchange_rate")
+    with pytest.raises(Conflict, match=rf"breaks the error bound.*{again.id}"):
+        client.promote()
+    client.label(again.id, "card_arrival")
+    judged = client.learning().judgement
+    assert (judged.routed, judged.wrong, judged.refusals) == (1, 0, [])
+
+    assert client.promote(canary=0.5, model=version).challenger.share == 0.5
+    with pytest.raises(Conflict, match="canary"):
+        client.retrain()
+    assert {job.completed_by for job in desk.run([CARD] * 16)} == {"code", "system2"}
+    promoted = client.promote(model=version).champion
+    assert (promoted.version, promoted.certificate, set(states(promoted).values())) == (
+        version,
+        None,
+        {"familiar"},
+    )
+    assert client.run(CARD).completed_by == "code"
+
+    assert client.rollback(model=version).champion.share == 0
+    with pytest.raises(Conflict, match="not the one to roll back"):
+        other_admin.rollback(model=version)
+    client.promote()
+
+    # As release 0.1 left it: the same labels, fitted under other rules.
+    world.stop()
+    world.sql("UPDATE trainings SET learned_live = NULL, version = $2 WHERE version = $1", version, "0" * 16)
+    world.sql("UPDATE models SET version = $2 WHERE version = $1", version, "0" * 16)
+    world.sql("UPDATE rollouts SET champion = $1, trained_from = NULL, assurances = '{}'", "0" * 16)
+    client = desk.start(sample=0)
+    until(lambda: client.learning().champion.version != "0" * 16)
+    until(lambda: client.run(RATE).completed_by == "code")
+
+    changed = functions(desk.called)
+    changed[-1]["card_arrival"]["risk"] = "medium"
+    client = desk.start(changed, sample=0)
+    assert client.run(RATE).completed_by == "system2"
+    assert [alert.kind for alert in client.learning().alerts] == ["outdated"]
+    until(lambda: client.learning().challenger)
 
 
 def test_drift_to_another_domain_raises_alerts_and_steady_traffic_does_not(desk):
-    client = desk.start(examples=examples(REQUESTS[:36]))
-    desk.run(REQUESTS[36:])
+    client = desk.start(examples=examples(REQUESTS[:36]), sample=0, has_planner=False)
+    desk.run(REQUESTS[:36] + REQUESTS[:24])
     assert client.learning(check=True).alerts == []
 
-    desk.run(KITCHEN)
+    desk.run(KITCHEN[:30])
     assert {alert.kind for alert in client.learning(check=True).alerts} == {
         "inputs",
         "confidence",
@@ -159,34 +234,12 @@ def test_drift_to_another_domain_raises_alerts_and_steady_traffic_does_not(desk)
     assert len(desk.register("alert_raised")) == 3
 
 
-def test_a_bound_that_the_random_sample_shows_broken_returns_those_tools_to_shadow(world, desk):
-    client = desk.start(examples=examples(REQUESTS[:60]))
-    stranger = world.person("sam", tenant="other")
-    jobs = desk.run(REQUESTS[:30])
-    for job in jobs:
-        if TRUTH[job.goal] == "card_arrival":
-            client.label(job.id, None)
-    chosen_by_hand = client.learning()
-    assert (chosen_by_hand.champion.live_error, chosen_by_hand.alerts) == (None, [])
-
-    for item in client.review(useful=0, sample=30):
-        client.label(item.id, item.suggested)
-    found, taken = client.learning(), [job for job in jobs if job.completed_by == "code"]
-    wrong = sum(TRUTH[job.goal] == "card_arrival" for job in taken)
-    assert (found.champion.live_error.labelled, found.champion.live_error.wrong) == (len(taken), wrong)
-    assert (found.champion.shadowed_tools, found.alerts[0].kind) == (["card_arrival"], "error_bound")
-
-    card, rate = desk.run(REQUESTS[:2])
-    assert (card.completed_by, desk.first_decision(card)["shadow"]) == ("system2", True)
-    assert (rate.completed_by, stranger.run(REQUESTS[0]).completed_by) == ("code", "code")
-
-
 def test_the_schedule_trains_each_tenant_its_own_challenger_and_temporal_holds_no_content(
     world, desk, caplog
 ):
-    client, name = desk.start(retrain="1d"), f"twogear-learning/{world.name}"
+    client, name = desk.start(retrain="1d", sample=0), f"twogear-learning/{world.name}"
     other = world.person("sam", "admin", tenant="other")
-    for tenant, request in ((client, TRAINABLE[0]), (other, TRAINABLE[1])):
+    for tenant, request in ((client, CARD), (other, RATE)):
         tenant.label(tenant.run(request, id="ticket-of-ada").id, TRUTH[request])
 
     async def scheduled(temporal):
@@ -210,7 +263,7 @@ def test_the_schedule_trains_each_tenant_its_own_challenger_and_temporal_holds_n
     assert ours.challenger.version != theirs.challenger.version
     assert (ours.champion.promoted, theirs.champion.promoted) == (False, False)
     assert json.dumps("trained") in stored
-    assert not [text for text in (*TRAINABLE[:2], "ticket-of-ada") if text in stored + caplog.text]
+    assert not [text for text in (CARD, RATE, "ticket-of-ada") if text in stored + caplog.text]
 
     desk.start()
     until(lambda: on_temporal(world, scheduled) is None)

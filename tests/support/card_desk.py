@@ -1,6 +1,9 @@
 """A card issuer's help desk, in the manner of BANKING77. A model wrote and labelled every request."""
 
+import httpx
+
 from tests.support.scripted_llm import answer, calls
+from tests.support.world import KEY, until
 
 _REQUESTS = {
     "card_arrival": """
@@ -115,15 +118,33 @@ class Desk:
     def __init__(self, world):
         self.world, self.called = world, []
 
-    def start(self, tools=None, **system1):
+    def start(self, tools=None, *, has_planner=True, **system1):
         self.world.llm.script = planner
         self.options = {"functions": tools or functions(self.called), "system1": system1}
+        self.options |= {} if has_planner else {"planner": False}
         self.client = self.world.start(**self.options)
         return self.client
 
     def run(self, requests):
         started = [self.client.run(request, detach=True) for request in requests]
         return [self.client.wait(job.id) for job in started]
+
+    def caught_up(self):
+        """The learning status, once the worker has nothing left to do."""
+        busy = f"SELECT tenants_to_learn_for('{self.world.name}')"
+
+        def settled():
+            found = None if self.world.sql(busy) else self.client.learning()
+            idle = found and not found.training and not (found.judgement and found.judgement.pending)
+            return idle and not self.world.sql(busy) and found
+
+        return until(settled, pause=0.2)
+
+    def post(self, path, **body):
+        sent = httpx.post(
+            f"{self.world.stack.url}/api{path}", json=body, headers={"authorization": f"Bearer {KEY}"}
+        )
+        return sent.raise_for_status().json()
 
     def first_decision(self, job, client=None):
         records = (client or self.client).audit_show(job.id)

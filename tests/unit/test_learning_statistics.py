@@ -1,17 +1,21 @@
-"""The tests behind drift alerts and a broken bound."""
+"""The statistics behind certificates, withdrawals and drift alerts."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from benchmarks.certificates import simulate
 from tests.support.card_desk import KITCHEN, REQUESTS
 from twogear.engine.audit.feedback import Observation
-from twogear.engine.rollout import Rollout
+from twogear.engine.job.records import Decided
+from twogear.engine.rollout import Assurance, Rollout, sample_rate
+from twogear.learning import evidence
 from twogear.learning.drift import drift
-from twogear.learning.live_error import estimate, tools_to_shadow
+from twogear.learning.evidence import Scored, assess
 from twogear.settings import Settings
-from twogear.store.labels import Sampled
 from twogear.system1.encoder.model import load_encoder
+from twogear.system1.heads.threshold import Certificate, Trial, certify, error_at_most
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +27,8 @@ def vectors():
 def traffic(chance, pool, jobs, overrides=0.02):
     def decision():
         confidence, signals = chance.betavariate(6, 1), {"override"} if chance.random() < overrides else set()
-        return Observation(0, {"confidence": confidence}, (), True, confidence > 0.7, signals=signals)
+        record = Decided(id="", source="system1", output="calls", catalog_version="", confidence=confidence)
+        return Observation(0, record, (), True, confidence > 0.7, signals=signals)
 
     return [decision() for _ in range(jobs)], pool[chance.choices(range(len(pool)), k=jobs)]
 
@@ -45,20 +50,100 @@ def test_each_kind_of_drift_is_told_apart(vectors):
     assert alerts(usual, traffic(chance, banking, 100, overrides=0.3)) == {"overrides"}
 
 
-def sample(tool, right=0, wrong=0, unlabelled=0):
-    return [Sampled(tool, each) for each in [True] * right + [False] * wrong + [None] * unlabelled]
+def evidence_of(*runs, start=0, draw="random", familiar=False):
+    """Each run is a tool, and a string with + for each right call and - for each wrong one."""
+    calls = [Trial(tool, 0.96, mark == "+") for tool, marks in runs for mark in marks]
+    return [Scored(number, draw, call, familiar) for number, call in enumerate(calls, start + 1)]
 
 
-def test_only_a_bound_broken_beyond_doubt_shadows_tools_and_only_those_at_fault():
-    assert tools_to_shadow(sample("a", right=92, wrong=8), 0.05) == []
-    assert tools_to_shadow(sample("a", right=10, wrong=12) + sample("b", right=77, wrong=1), 0.05) == ["a"]
-    assert tools_to_shadow(sample("a", wrong=3, unlabelled=50), 0.05) == []
+@pytest.mark.parametrize("shape", ["flat", "rising", "rising_through_the_bound"])
+def test_a_false_certificate_is_rare_however_often_the_test_is_repeated(shape):
+    found = simulate(shape, simulations=150, first=200, most=450, seed=0)
+    assert max(found["once_false"], found["repeated_false"]) <= 0.05
+
+
+def test_a_model_well_within_the_bound_is_certified():
+    assert simulate("well_within", simulations=10, first=600, most=900, seed=0)["repeated_certified"] >= 0.8
+
+
+def test_all_tests_of_one_model_share_one_significance_level():
+    assert sum(map(evidence._level, range(10_000))) <= 0.05 + 1e-12
+
+
+def test_looking_again_without_enough_new_evidence_is_no_new_test():
+    scored = evidence_of(("a", "+-" * 10 + "+" * 100))
+    failed = assess(scored, Assurance(), 0.05)
+    for more in range(0, 60, 10):
+        again = assess(scored + evidence_of(("a", "+" * more), start=120), failed, 0.05)
+        assert (again.certificate, len(again.tests)) == (None, 1)
+
+
+def test_only_the_random_sample_certifies_and_it_says_against_whom():
+    for draw in ("check", None):
+        assert assess(evidence_of(("a", "+" * 500), draw=draw), Assurance(), 0.05).certificate is None
+    scored = evidence_of(("a", "+" * 100))
+    assert assess(scored, Assurance(), 0.05, may_test=False).certificate is None
+    assert assess(scored, Assurance(), 0.05).certificate["against"] == "planner"
+    scored[0] = replace(scored[0], by_planner=False)
+    assert assess(scored, Assurance(), 0.05).certificate["against"] == "planner_and_people"
+
+
+def test_a_certificate_covers_no_kind_of_call_that_its_evidence_lacked():
+    trials = [Trial("a", 0.99, True)] * 300 + [Trial("b", 0.99, True, inferred=True)] * 10
+    trials += [Trial("c", 0.99, index > 3, inferred=True) for index in range(12)]
+    found = certify(trials, 0.05, "planner")
+    assert [found.covers(tool, 0.99, inferred=True) for tool in "abc"] == [False, True, False]
+    assert not found.covers("a", 0.99, follow_up=True) and not found.covers("a", 0.6)
+
+
+def test_a_tool_that_fails_is_checked_then_withdrawn_and_earns_its_way_back():
+    scored = evidence_of(("a", "+" * 100), ("b", "+" * 100))
+    assurance, states = assess(scored, Assurance(), 0.05), []
+    for marks in ("-", "+++", "----", "+" * 70, "+" * 10):
+        scored += evidence_of(("b", marks), start=len(scored), draw="check")
+        assurance = assess(scored, assurance, 0.05)
+        states.append(
+            (assurance.suspect, assurance.withdrawn, assurance.draw("x", 0, "b"), assurance.draw("x", 0, "a"))
+        )
+        assert assurance.certificate
+    doubted, withdrawn, trusted = (["b"], [], "check", None), ([], ["b"], "check", None), ([], [], None, None)
+    assert states == [doubted, trusted, withdrawn, withdrawn, trusted]
+
+
+def test_familiar_calls_are_withdrawn_too():
+    assert assess(evidence_of(("cancel", "---"), familiar=True), Assurance(), 0.05).withdrawn == ["cancel"]
+
+
+@pytest.mark.parametrize("on_file", [None, Certificate(0.9, 100, 0, "calibration")])
+def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_earn_another(on_file):
+    scored = evidence_of(("a", "+" * 1000))
+    assurance = assess(scored, Assurance(), 0.05, on_file)
+    scored += evidence_of(*((f"tool{index}", "-+") for index in range(5)), start=len(scored))
+    assurance = assess(scored, assurance, 0.05, on_file)
+    assert (assurance.certificate, assurance.revoked, assurance.withdrawn) == (None, True, [])
+
+    corrected = [replace(each, call=replace(each.call, right=True)) for each in scored]
+    assert assess(corrected, assurance, 0.05, on_file).certificate
+
+    scored += evidence_of(("a", "+" * 300), start=len(scored))
+    earned = assess(scored, assurance, 0.05, on_file).certificate
+    assert earned["against"] == "planner" and earned["calls"] <= 304
+
+
+def test_the_sample_is_drawn_at_its_rate_and_faster_only_where_that_costs_little():
+    draws = [Assurance().draw(f"job {index}", 0.05, None) for index in range(4000)]
+    assert draws.count("random") == pytest.approx(200, abs=45)
+    assert [sample_rate(each, warming_up=True) for each in (0, 0.05, 0.5)] == [0, 0.25, 0.5]
+    for familiar in (True, False):
+        scored = evidence_of(("a", "+" * 30), familiar=familiar)
+        assert evidence.is_warming_up(30, scored, Assurance(), acts_from_file=True) != familiar
+    assert not evidence.is_warming_up(evidence.WARM_UP_ROWS, [], Assurance(), acts_from_file=False)
 
 
 def test_the_live_error_has_its_clopper_pearson_bound():
-    assert estimate(sample("a", right=59)).at_most == pytest.approx(1 - 0.05 ** (1 / 59), abs=1e-4)
-    assert estimate(sample("a", right=9, wrong=1, unlabelled=5)).at_most == pytest.approx(0.3942, abs=1e-3)
-    assert estimate(sample("a", wrong=2)).at_most == 1
+    assert error_at_most(0, 59) == pytest.approx(1 - 0.05 ** (1 / 59), abs=1e-4)
+    assert error_at_most(1, 10) == pytest.approx(0.3942, abs=1e-3)
+    assert error_at_most(2, 2) == 1
 
 
 def test_rollback_ends_a_canary_first_and_then_goes_back_one_champion_at_a_time():

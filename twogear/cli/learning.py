@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
+_STATES = {
+    "certified": "certified",
+    "familiar": "familiar only",
+    "shadow": "in shadow",
+    "withdrawn": "withdrawn",
+}
+_NAMED = 6
+
+
 def _model_lines(title: str, model: "Model", origin: str) -> Iterator[tuple[str, str]]:
     role = (
         "acts"
@@ -23,19 +32,23 @@ def _model_lines(title: str, model: "Model", origin: str) -> Iterator[tuple[str,
         if model.share
         else "shadows"
     )
-    yield (
-        title,
-        f"{model.version} ({origin}) {role}; sure in {model.routes} of {model.decisions} recent decisions",
-    )
-    if model.shadowed_tools:
-        yield "", f"only shadows {', '.join(model.shadowed_tools)}"
+    took = f"; it took {model.routes} of {model.decisions} recent decisions" if model.share else ""
+    yield title, f"{model.version} ({origin}) {role}{took}"
+    yield "", model.assurance
     if error := model.live_error:
         yield (
             "",
-            f"live error: {error.wrong} of {error.labelled} sampled calls, so at most {error.at_most:.1%}",
+            f"Live error: {error.wrong} of {error.labelled} checked calls, so at most {error.at_most:.1%}.",
         )
-    elif model.share:
-        yield "", "live error: unknown until `twogear review` has labelled a sample"
+    alike: dict[tuple[str, str | None], list[str]] = {}
+    for tool in model.tools:
+        alike.setdefault((tool.state, tool.needs), []).append(tool.tool)
+    for (state, needs), names in alike.items():
+        more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+        yield (
+            "",
+            f"{', '.join(names[:_NAMED])}{more}: {_STATES[state]}.{f' Needed: {needs}' if needs else ''}",
+        )
 
 
 def _judgement_lines(judged: "Judgement") -> Iterator[tuple[str, str]]:
@@ -44,10 +57,11 @@ def _judgement_lines(judged: "Judgement") -> Iterator[tuple[str, str]]:
         if judged.champion
         else ""
     )
-    yield "", f"of {judged.rows} unseen labels it routes {judged.routed}, {judged.wrong} wrongly{rival}"
-    if not judged.certified:
-        yield "", "uncertified: with so few labels it would take low-risk tools only"
-    for line in judged.refusals or ["It passes. `twogear promote` makes it the champion."]:
+    yield "", f"Of {judged.rows} unseen labels it takes {judged.routed}, {judged.wrong} wrongly{rival}."
+    if judged.pending:
+        yield "", f"A worker has yet to score {judged.pending} more."
+    passes = f"It may be promoted: `twogear promote --model {judged.challenger}`."
+    for line in judged.refusals or [passes]:
         yield "", line
 
 
@@ -62,7 +76,14 @@ def _lines(learning: "Learning") -> Iterator[tuple[str, str]]:
         yield from _model_lines("Challenger", learning.challenger, "trained on labels")
     if learning.judgement:
         yield from _judgement_lines(learning.judgement)
-    yield "Labels", str(learning.labels)
+    yield "Labels", f"{learning.labels} from people, {learning.planner_labels} from the planner"
+    if learning.champion:
+        yield "Sample", f"{learning.sample} labelled; it takes {learning.sample_rate * 100:g}% of decisions"
+        training = learning.training
+        yield (
+            "Training",
+            training.step if training else f"starts after {learning.rows_until_training} more labels",
+        )
     signals = (f"{signal.replace('_', ' ')} {count}" for signal, count in learning.feedback.items() if count)
     yield "Feedback", ", ".join(signals) or "none"
     for alert in learning.alerts:
@@ -82,7 +103,7 @@ def learning(
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the champion, the challenger, the live error and alerts. Exits 1 while an alert stands."""
+    """Show what each model may do, on what evidence, and alerts. Exits 1 while an alert stands."""
     with client(agent) as twogear:
         found = twogear.learning(check=check)
     _show(found, as_json)
@@ -92,7 +113,7 @@ def learning(
 
 @app.command()
 def retrain(agent: AgentPath = None, as_json: AsJson = False) -> None:
-    """Train a challenger on the labels. It decides beside the champion, and executes nothing."""
+    """Train a challenger on the labels. It is tried on the live sample, and executes nothing."""
     tell("Training and judging...")
     with client(agent) as twogear:
         found = twogear.retrain()
@@ -109,10 +130,14 @@ def promote(
     rollback: Annotated[
         bool, typer.Option("--rollback", help="End the canary, or go back to the former champion.")
     ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="Only if this is still the model to promote or roll back."),
+    ] = None,
     agent: AgentPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make the challenger the champion. Exits 1 if it breaks the error bound or the regression suite."""
+    """Make the challenger the champion. Exits 1 if the evidence is against it."""
     if canary is not None and rollback:
         raise ConfigError("--rollback takes no share. Give --canary or --rollback, not both.")
     if canary is not None and not 0 < canary < 1:
@@ -120,7 +145,7 @@ def promote(
             f"--canary {canary:g} is not between 0 and 1. Write 10% as 0.1, or leave it out for all."
         )
     with client(agent) as twogear:
-        found = twogear.rollback() if rollback else twogear.promote(canary=canary)
+        found = twogear.rollback(model=model) if rollback else twogear.promote(canary=canary, model=model)
     promoted = found.challenger if canary else found.champion
     if not rollback and promoted and not promoted.share:
         tell("It still only shadows, since the agent file says `system1.mode: shadow`.", color="yellow")

@@ -11,6 +11,7 @@ import typer
 from twogear.cli.options import AgentPath, AsJson, client, parse_arguments
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
 from twogear.cli.timeline import call_text
+from twogear.engine.canonical import dumps
 from twogear.engine.errors import ConfigError, Conflict, InvalidRequest
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ def review(
         ),
     ] = None,
     args: Annotated[str | None, typer.Option(metavar="JSON", help="With one --label: its arguments.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="With --label: overrule another person's.")
+    ] = False,
     listing: Annotated[bool, typer.Option("--list", help="Only list, even on a terminal.")] = False,
     useful: Annotated[int, typer.Option(min=0, max=500, help="How many disputed, rare or unsure ones.")] = 15,
     sample: Annotated[int, typer.Option(min=0, max=500, help="How many of System 1's calls, at random.")] = 5,
@@ -55,7 +59,7 @@ def review(
         elif given:
             stored = []
             for decision, tool in given:
-                stored.append(twogear.label(decision, tool, args=arguments))
+                stored.append(twogear.label(decision, tool, args=arguments, replace=replace))
                 # At once, so that a mistake in a later label does not hide that this one is stored.
                 (tell if as_json else say)(f"{stored[-1].id} is labelled {tool or _NONE}.")
             if as_json:
@@ -83,8 +87,8 @@ def _export(labels: "LabelExport", folder: Path, as_json: bool) -> None:
     files = {
         "tools.json": json.dumps(labels.tools, indent=1),
         # Not examples.jsonl, which would overwrite the agent's own in its folder.
-        "labels.jsonl": "".join(f"{json.dumps(row)}\n" for row in labels.examples),
-        "regression.jsonl": "".join(f"{json.dumps(row)}\n" for row in labels.regression),
+        "labels.jsonl": "".join(f"{dumps(row)}\n" for row in labels.examples),
+        "regression.jsonl": "".join(f"{dumps(row)}\n" for row in labels.regression),
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -162,6 +166,6 @@ def _ask_each(twogear: "Client", items: list["ReviewItem"]) -> None:
         tell(f"  Labelled {tool}.", color="green")
         labelled.add(item.id)
         at += 1
-    say(f"Labelled {len(labelled)} of {len(items)}. `twogear retrain` trains a challenger on the labels.")
+    say(f"Labelled {len(labelled)} of {len(items)}. `twogear retrain` trains a challenger on the labels now.")
     for alert in twogear.learning().alerts if labelled else ():
         tell(alert.message, color="yellow")

@@ -1,8 +1,8 @@
-"""Which models decide for one tenant, and how that changes."""
+"""Which models decide for one tenant, on what assurance, and which of their decisions are checked."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Literal, Self
 
 from twogear.engine.canonical import digest, version_of
 from twogear.engine.errors import Conflict
@@ -10,6 +10,10 @@ from twogear.engine.spec.catalog import Tool
 
 IN_FORCE_SECONDS = 1.0
 """No decision begins on a view of the rollouts that is older than this."""
+WARM_UP_RATE = 0.25
+
+Draw = Literal["random", "check"]
+"""Why a decision is checked: it is in the random sample, or its tool is in doubt."""
 
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 
@@ -20,6 +24,45 @@ def basis_of(tools: Iterable[Tool], max_error: float) -> str:
     return version_of([sorted(map(version_of, learned)), max_error])
 
 
+def sample_rate(sample: float, *, warming_up: bool) -> float:
+    return max(sample, WARM_UP_RATE) if warming_up and sample else sample
+
+
+def _falls_in(seed: str, share: float) -> bool:
+    return share > 0 and int(digest(seed)[:8], 16) < share * 16**8
+
+
+@dataclass(frozen=True)
+class Assurance:
+    """What the evidence says of one model today. Positions in the evidence are label numbers."""
+
+    certificate: dict[str, Any] | None = None
+    withdrawn: list[str] = field(default_factory=list)
+    """Tools that it was wrong about too often. It no longer calls them."""
+    suspect: list[str] = field(default_factory=list)
+    """Tools that it has just been wrong about. Their next calls are all checked."""
+    start: int = 0
+    """Its evidence comes after this position."""
+    changed_at: int = 0
+    """Where the sample last refuted its certificate. Only later rows can earn it another."""
+    tests: list[list[int]] = field(default_factory=list)
+    """For each test so far, where its rows begin (exclusive) and end, and how many calls they held."""
+
+    @property
+    def since(self) -> int:
+        return max(self.start, self.changed_at)
+
+    @property
+    def revoked(self) -> bool:
+        return bool(self.changed_at and not self.certificate)
+
+    def draw(self, seed: str, rate: float, tool: str | None) -> Draw | None:
+        """`tool` is the one that the model would call. Chance is blind to it, so the sample suits any model."""
+        if _falls_in(seed, rate):
+            return "random"
+        return "check" if tool in self.suspect or tool in self.withdrawn else None
+
+
 @dataclass(frozen=True)
 class Rollout:
     champion: str | None = None
@@ -27,20 +70,27 @@ class Rollout:
     challenger: str | None = None
     canary: float = 0.0
     """The share of jobs that the challenger decides."""
-    shadowed: dict[str, list[str]] = field(default_factory=dict)
-    """For each model whose bound broke, the tools that it may no longer call."""
+    assurances: Mapping[str, Assurance] = field(default_factory=dict)
+    """By version. A model without one has no live evidence yet."""
+    warming_up: bool | None = None
+    """Whether the sample is still small, and so drawn faster. None: nothing is known of it yet."""
     earlier: list[str] = field(default_factory=list)
     """Former champions, oldest first."""
+    vetoed: str | None = None
+    """The model that was last rolled back. Only a person promotes it again."""
 
     def is_canary(self, job_uid: str) -> bool:
         """The same at every step of a job, and on every worker."""
-        return self.canary > 0 and int(digest(job_uid)[:8], 16) < self.canary * 16**8
+        return _falls_in(job_uid, self.canary)
 
     def among(self, usable: Collection[str]) -> Self:
         champion, challenger = (each if each in usable else None for each in (self.champion, self.challenger))
         return replace(
             self, champion=champion, challenger=challenger, canary=self.canary if challenger else 0.0
         )
+
+    def assuring(self, version: str, assurance: Assurance) -> Self:
+        return replace(self, assurances={**self.assurances, version: assurance})
 
     def promoted(self) -> Self:
         earlier = [*self.earlier, *filter(None, [self.champion])]
@@ -49,18 +99,15 @@ class Rollout:
     def rolled_back(self) -> Self:
         """Ends a canary if there is one. Otherwise the champion goes back to shadowing."""
         if self.canary:
-            return replace(self, canary=0.0)
+            return replace(self, canary=0.0, vetoed=self.challenger)
         if self.champion is None:
             raise Conflict(
-                "There is nothing to roll back: the agent file's model decides. "
-                "`twogear halt --system1` stops that one."
+                "There is nothing to roll back: the agent file's model decides. Halt System 1 to stop that one."
             )
-        former = self.earlier[-1] if self.earlier else None
         return replace(
-            self, champion=former, challenger=self.challenger or self.champion, earlier=self.earlier[:-1]
-        )
-
-    def shadowing(self, version: str, tools: Iterable[str]) -> Self:
-        return replace(
-            self, shadowed=self.shadowed | {version: sorted({*self.shadowed.get(version, ()), *tools})}
+            self,
+            champion=self.earlier[-1] if self.earlier else None,
+            challenger=self.champion,
+            earlier=self.earlier[:-1],
+            vetoed=self.champion,
         )

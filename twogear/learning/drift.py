@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from twogear.engine.audit.feedback import Observation
 from twogear.schemas.learning import AlertKind
-from twogear.store import alerts, keys, labels, rollouts
+from twogear.store import alerts, decisions, keys, rollouts
 from twogear.store.database import NO_TENANT, Connection, Database
-from twogear.store.labels import Observed
+from twogear.store.decisions import Observed
 from twogear.system1.compiler import MAX_CHARACTERS
 from twogear.system1.data.masking import encoder_text
 from twogear.system1.encoder.model import Encoder, Floats
@@ -54,7 +54,7 @@ def drift(
     both, jobs = (usual, latest), f"the last {len(latest)} jobs"
     if _beyond_chance(usual_vectors, latest_vectors) >= _INPUT_SHIFT:
         found["inputs"] = f"The requests of {jobs} are unlike this model's first {len(usual)}."
-    doubts = [[1 - each.confidence for each in side] for side in both]
+    doubts = [[1 - each.record.confidence for each in side] for side in both]
     if change := _rise(doubts[0], doubts[1], _CONFIDENCE_FALL):
         found["confidence"] = (
             f"Mean confidence fell from {1 - change[0]:.0%} to {1 - change[1]:.0%} in {jobs}."
@@ -67,7 +67,7 @@ def drift(
         found["overrides"] = (
             f"People rejected or edited {change[1]:.0%} of System 1's calls in {jobs}, up from {change[0]:.0%}."
         )
-    return {kind: f"{message} Label some with `twogear review`." for kind, message in found.items()}
+    return {kind: f"{message} Review some of them." for kind, message in found.items()}
 
 
 CHECK_SECONDS = 300
@@ -118,12 +118,14 @@ class DriftWatch:
         """The model's first jobs and its latest. While it has had few, they are its two halves."""
 
         def own(seen: Sequence[Observed]) -> list[Observed]:
-            return [each for each in seen if each.decision.first and each.decision.model_version == version]
+            return [
+                each for each in seen if each.decision.first and each.decision.record.model_version == version
+            ]
 
-        jobs = labels.RECENT_JOBS if first_job is None else _JOBS_READ
-        first = recent = own(await labels.observed(connection, self._agent, jobs=jobs))
+        jobs = decisions.RECENT_JOBS if first_job is None else _JOBS_READ
+        first = recent = own(await decisions.observed(connection, self._agent, jobs=jobs))
         if first_job is not None:
-            first = own(await labels.observed(connection, self._agent, jobs=jobs, first_job=first_job))
+            first = own(await decisions.observed(connection, self._agent, jobs=jobs, first_job=first_job))
         elif recent:
             await alerts.watch(connection, self._agent, version, recent[0].number)
         if len(recent) < 2:

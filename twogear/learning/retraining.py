@@ -1,30 +1,61 @@
-"""Training and judging a tenant's challenger."""
+"""A job worker's learning: it takes labels from ended jobs, scores the models on them, and trains challengers."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
 
+from twogear.engine.audit.chain import Link
+from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import Training
-from twogear.learning import judging
-from twogear.learning.judging import Labelled, usable
+from twogear.engine.job.records import Decided
+from twogear.engine.rollout import Assurance, Rollout
+from twogear.engine.spec.agent import Floors
+from twogear.faults import log_fault
+from twogear.learning import assessment, evidence, rows
 from twogear.serving.model_sets import ModelSets
-from twogear.store import keys, labels, links, rollouts
-from twogear.store.database import NO_TENANT, Database
-from twogear.store.labels import StoredLabel
+from twogear.serving.remote_tier import opinion_in
+from twogear.store import decisions, keys, labels, links, predictions, rollouts
+from twogear.store.database import NO_TENANT, Connection, Database
+from twogear.store.labels import Labelling, StoredLabel
+from twogear.store.rollouts import Standing
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import RememberingEncoder
+from twogear.system1.heads.classifier import Opinion
+from twogear.system1.router import Router
 from twogear.system1.trained import TrainedModel
 
+LOOK_SECONDS = 2.0
+_JOBS_AT_ONCE, _BATCHES_OF_A_TURN, _SCORED_AT_ONCE = 50, 20, 200
+_REPORT_SECONDS = 1.0
 
-class Retrainer:
+
+class Learner:
     def __init__(
-        self, database: Database, lineups: ModelSets, file_lessons: Callable[[], TrainingSet]
+        self, database: Database, models: ModelSets, file_rows: Callable[[], TrainingSet], floors: Floors
     ) -> None:
-        """`file_lessons` gives what the agent file's own model is fitted from."""
-        self._database, self._lineups, self._file_lessons = database, lineups, file_lessons
-        self._agent = lineups.definition.name
+        """`file_rows` gives what the agent file's own model is fitted from."""
+        self._database, self._models, self._file_rows = database, models, file_rows
+        self._agent, self._tools = models.definition.name, models.definition.tools
+        self._floors = floors
         # Jobs run in this process too, so there is one fit at a time.
         self._fitting = asyncio.Lock()
+
+    async def keep_up(self) -> None:
+        """Called every LOOK_SECONDS. Any number of workers may."""
+        for tenant in await self._tenants_with_work():
+            try:
+                await self.catch_up(tenant, if_stale=True)
+            except Unavailable:
+                raise
+            except Exception as error:  # One tenant's fault must not cost the others their turn.
+                log_fault(f"Learning for the tenant {tenant}", error)
+
+    async def train_where_due(self) -> None:
+        """Apart from `keep_up`, so that a long fit does not delay a withdrawal."""
+        for tenant in await self._tenants_with_work():
+            await self._train_if_claimed(tenant)
 
     async def tenants_with_labels(self) -> list[str]:
         async with self._database.transaction(NO_TENANT) as connection:
@@ -32,65 +63,211 @@ class Retrainer:
         found = []
         for tenant in tenants:
             async with self._database.transaction(tenant) as connection:
-                if await labels.count(connection, self._agent):
+                if await labels.newest(connection, self._agent):
                     found.append(tenant)
         return found
 
-    async def train(self, tenant: str, by: str) -> Training:
-        async with self._fitting:
-            async with self._database.transaction(tenant) as connection:
-                before = (await rollouts.standing(connection, self._agent)).in_force
-                stored = await labels.of_agent(connection, self._agent)
-            rows = [each for each in await self._usable(stored) if not each.held_out]
-            if before.canary:
-                return "in_canary"
-            if not rows:
-                return "no_labels"
-            base, encoder = await asyncio.to_thread(self._file_lessons), self._lineups.file_router.encoder
-            lessons = base.for_tools(base.tools, [each.example for each in rows])
-            version = await asyncio.to_thread(lessons.version, encoder)
-            if version in (before.champion or self._lineups.file_router.version, before.challenger):
-                return "unchanged"
-            # Not through the cache of heads, which every tenant shares and no erasure reaches.
-            fitted = await asyncio.to_thread(TrainedModel.fit, RememberingEncoder(encoder), lessons)
-        await self._lineups.registry.store(self._agent, fitted.router(encoder, lessons), tenant=tenant)
+    async def catch_up(self, tenant: str, *, if_stale: bool = False) -> None:
+        await self._take_labels(tenant)
+        async with self._database.transaction(tenant) as connection:
+            standing = await rollouts.standing(connection, self._agent)
+            # During a deploy, this is left to the workers that have the newest agent file.
+            if standing.file.version != self._models.file_router.version:
+                return
+            if not await rollouts.take_stale(connection, self._agent) and if_stale:
+                return
+        for version in (standing.champion, standing.in_force.challenger):
+            if router := await self._models.router(tenant, version):
+                await self._score(tenant, router)
         async with self._database.transaction(tenant) as connection:
             now = await rollouts.standing(connection, self._agent, to_change=True)
-            if now.in_force.canary:
-                return "in_canary"
-            numbers = [each.label.number for each in rows]
-            await rollouts.save_training(connection, self._agent, version, self._lineups.basis, numbers)
-            await rollouts.change(
-                connection, self._agent, replace(now.stored, challenger=version, canary=0.0)
+            same = (now.champion, now.in_force.challenger) == (
+                standing.champion,
+                standing.in_force.challenger,
             )
-            about = {"agent": self._agent, "model_version": version, "labels": len(rows), "by": by}
-            await links.enter(connection, "challenger_trained", about)
+            if await self._is_training_due(connection, now):
+                await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
+            await assessment.reassess(connection, self._agent, scored_all=same)
+
+    async def train(self, tenant: str, by: str) -> Training:
+        """Now, or as soon as a training that is under way has ended."""
+        await self._take_labels(tenant)
+        while True:
+            async with self._fitting:
+                async with self._database.transaction(tenant) as connection:
+                    await rollouts.standing(connection, self._agent, to_change=True)
+                    await rollouts.ask_for_training(connection, self._agent, by)
+                    claimed = await rollouts.claim_training(connection, self._agent)
+                if claimed:
+                    return await self._train(tenant, by)
+            await asyncio.sleep(_REPORT_SECONDS)
+
+    async def _tenants_with_work(self) -> list[str]:
+        async with self._database.transaction(NO_TENANT) as connection:
+            return await rollouts.tenants_with_work(connection, self._agent)
+
+    async def _take_labels(self, tenant: str) -> None:
+        for _ in range(_BATCHES_OF_A_TURN):
+            async with self._database.transaction(tenant) as connection:
+                taken, planned = await decisions.take_ended(connection, self._agent, _JOBS_AT_ONCE)
+                for uid, status in planned:
+                    records = await decisions.opening(connection, uid)
+                    found = await asyncio.to_thread(self._labels_in, records, completed=status == "completed")
+                    await labels.save_planners(connection, self._agent, uid, found)
+                if planned:
+                    await rollouts.mark_stale(connection, self._agent)
+            if taken < _JOBS_AT_ONCE:
+                return
+
+    def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
+        try:
+            return rows.planners_labels(records, self._models.definition, completed=completed)
+        except Exception as error:  # One unreadable job must not hold up all that follow it.
+            log_fault("Learning from a job", error)
+            return []
+
+    async def _score(self, tenant: str, router: Router) -> None:
+        while True:
+            async with self._database.transaction(tenant) as connection:
+                batch = await predictions.unscored(connection, self._agent, router.version, _SCORED_AT_ONCE)
+            if not batch:
+                return
+            examples = [rows.example_of(label.row) for label in batch]
+            opinions = [self._opinion(router, label.decision) for label in batch]
+            results = await asyncio.to_thread(rows.score, router, examples, self._floors, opinions)
+            scored = [(label, *result) for label, result in zip(batch, results, strict=True)]
+            async with self._database.transaction(tenant) as connection:
+                await predictions.save(connection, self._agent, router.version, scored)
+
+    def _opinion(self, router: Router, decision: Decided) -> Opinion | None:
+        """The agent file's model is scored with the remote model's help, where it had that."""
+        tier = self._models.remote if router is self._models.file_router else None
+        said = decision.remote
+        return opinion_in(said) if tier and said and said["basis"] == tier.basis else None
+
+    async def _is_training_due(self, connection: Connection, standing: Standing) -> bool:
+        if standing.training or standing.in_force.canary:
+            return False
+        has_models = standing.stored.champion or standing.stored.challenger
+        if has_models and standing.trained_from != standing.file.version:
+            return True  # The agent's examples, its tools or Twogear itself have changed.
+        tally = await labels.tally(connection, self._agent, standing.trained_through)
+        champion = standing.assurance(standing.champion)
+        return not evidence.rows_until_training(tally.teaching.total(), tally.new, champion)
+
+    async def _train_if_claimed(self, tenant: str) -> None:
+        async with self._fitting:
+            async with self._database.transaction(tenant) as connection:
+                standing = await rollouts.standing(connection, self._agent)
+                if not standing.training or standing.file.version != self._models.file_router.version:
+                    return
+                by = await rollouts.claim_training(connection, self._agent)
+            if by:
+                await self._train(tenant, by)
+
+    async def _train(self, tenant: str, by: str) -> Training:
+        """Whatever comes of it, the claim ends. Only a lost worker or database leaves it to be taken up again."""
+        async with self._database.transaction(tenant) as connection:
+            through = await labels.newest(connection, self._agent)
+
+        async def end() -> None:
+            async with self._database.transaction(tenant) as connection:
+                await rollouts.end_training(
+                    connection, self._agent, through, self._models.file_router.version
+                )
+
+        try:
+            outcome = await self._make_challenger(tenant, by)
+        except Unavailable:
+            raise
+        except Exception:
+            await end()
+            raise
+        await end()
+        return outcome
+
+    async def _make_challenger(self, tenant: str, by: str) -> Training:
+        async with self._database.transaction(tenant, "snapshot") as connection:
+            before = await rollouts.standing(connection, self._agent)
+            stored = await labels.for_training(connection, self._agent, evidence.MOST_TRAINING_ROWS)
+            released = await rollouts.labels_to_refit(connection, self._agent, before.in_force.champion)
+        if released is not None:
+            # A person promoted what these labels teach, so the same labels under today's rules take its place.
+            stored = [each for each in stored if each.number in released]
+        elif before.in_force.canary:
+            return "in_canary"
+        if not stored:
+            return "no_labels"
+        current = (before.champion, before.in_force.challenger) if released is None else ()
+        if (router := await self._fit(tenant, stored, unless=current)) is None:
+            return "unchanged"
+        await self._models.registry.store(self._agent, router, tenant=tenant)
+        async with self._database.transaction(tenant) as connection:
+            now = await rollouts.standing(connection, self._agent, to_change=True)
+            if released is not None and now.in_force.champion == before.in_force.champion:
+                rollout = replace(now.stored, champion=router.version)
+            elif now.in_force.canary:
+                return "in_canary"
+            else:
+                rollout = replace(now.stored, challenger=router.version, canary=0.0)
+            await self._enter(connection, now, rollout, router, stored, by)
         return "trained"
 
-    async def judge(self, tenant: str) -> None:
-        """Stores the judgement, since it names jobs, and Temporal keeps none of a caller's text."""
-        async with self._database.transaction(tenant, "snapshot") as connection:
-            standing = await rollouts.standing(connection, self._agent)
-            rollout, stored = standing.in_force, await labels.of_agent(connection, self._agent)
-            trained_on = await rollouts.trained_on(connection, self._agent, rollout.challenger or "")
-        if (challenger := await self._lineups.router(tenant, rollout.challenger)) is None:
-            return
-        champion = await self._lineups.router(tenant, rollout.champion)
-        champion = champion or (self._lineups.file_router if standing.file.acts else None)
+    async def _fit(
+        self, tenant: str, stored: list[StoredLabel], unless: Sequence[str | None]
+    ) -> Router | None:
+        encoder, step = self._models.file_router.encoder, f"Training on {len(stored)} labels"
 
-        rows = await self._usable(stored)
+        def progress(title: str, steps: Sequence[Any]) -> Iterable[Any]:
+            nonlocal step
+            for done, each in enumerate(steps):
+                step = f"{title}: {done} of {len(steps)}" if len(steps) > 1 else title
+                yield each
 
-        def judged() -> dict[str, object]:
-            base = self._file_lessons()
-            seen = [example.text for example in (*base.examples, *base.calibration)]
-            # From every label: one that was trained on may since have given way to a newer one for its request.
-            seen += [label.row["text"] for label in stored if label.number in trained_on]
-            unseen = judging.unseen(rows, seen)
-            return judging.judge(challenger, champion, unseen).model_dump()
+        def fit() -> Router | None:
+            base = self._file_rows()
+            training_set = base.for_tools(base.tools, rows.examples_of(stored, self._tools))
+            if training_set.version(encoder) in unless:
+                return None
+            # Not through the cache of heads, which every tenant shares and no erasure reaches.
+            remembering = RememberingEncoder(encoder, progress=progress)
+            return TrainedModel.fit(remembering, training_set, progress).router(encoder, training_set)
 
-        judgement = await asyncio.to_thread(judged)
-        async with self._database.transaction(tenant) as connection:
-            await rollouts.save_judgement(connection, self._agent, judgement)
+        fitting = asyncio.ensure_future(asyncio.to_thread(fit))
+        while not fitting.done():
+            with suppress(Unavailable):
+                async with self._database.transaction(tenant) as connection:
+                    await rollouts.report_training(connection, self._agent, step)
+            await asyncio.wait([fitting], timeout=_REPORT_SECONDS)
+        return fitting.result()
 
-    async def _usable(self, stored: list[StoredLabel]) -> list[Labelled]:
-        return await asyncio.to_thread(usable, stored, self._lineups.definition.tools)
+    async def _enter(
+        self,
+        connection: Connection,
+        before: Standing,
+        rollout: Rollout,
+        router: Router,
+        stored: list[StoredLabel],
+        by: str,
+    ) -> None:
+        certificate = asdict(router.certificate) if router.certificate else None
+        numbers = [each.number for each in stored]
+        await rollouts.save_training(
+            connection, self._agent, router.version, self._models.basis, numbers, certificate
+        )
+        kept = {
+            each
+            for each in (before.file.version, rollout.champion, rollout.challenger, *rollout.earlier[-1:])
+            if each
+        }
+        born = {router.version: Assurance(certificate, start=before.assurance(before.champion).since)}
+        assurances = born | {version: each for version, each in rollout.assurances.items() if version in kept}
+        await rollouts.change(connection, self._agent, replace(rollout, assurances=assurances))
+        await predictions.keep_only(connection, self._agent, kept)
+        planners = sum(each.by_planner for each in stored)
+        about = {"agent": self._agent, "model_version": router.version, "by": by}
+        await links.enter(
+            connection,
+            "challenger_trained",
+            about | {"labels": len(stored) - planners, "planner_rows": planners},
+        )

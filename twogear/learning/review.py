@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from twogear.learning.judging import wording_of
+from twogear.learning.rows import wording_of
 from twogear.schemas.learning import Why
-from twogear.store.labels import Observed
+from twogear.store.decisions import Observed
 
 Key = tuple[str, int]
 
@@ -24,16 +24,19 @@ def draw_sample(
 ) -> tuple[list[Observed], list[Observed]]:
     """The newly drawn, and up to `count` of the sample that still need a label.
 
+    First come the decisions that were drawn as they were made, where no planner has given a label.
     Calls that already have a label are drawn like any other. They were often labelled for looking wrong,
     so passing over them would flatter the estimate. Asking again draws nothing while the sample is unlabelled.
     """
     calls = {
         each.key: each
         for each in recent
-        if each.goal and each.decision.taken and each.decision.model_version in acting
+        if each.goal and each.decision.taken and each.decision.record.model_version in acting
     }
-    waiting = [calls[key] for key in drawn if key in calls and key not in labelled]
-    pool, new = sorted(calls.keys() - set(drawn)), []
+    live = [each for each in recent if each.goal and each.decision.record.sampled]
+    waiting = [each for each in live if each.key not in labelled and each.decision.suggestion[0] != "system2"]
+    waiting += [calls[key] for key in drawn if key in calls and key not in labelled]
+    pool, new = sorted(calls.keys() - {*drawn, *(each.key for each in live)}), []
     random.SystemRandom().shuffle(pool)
     while pool and len(waiting) < count:
         new.append(calls[pool.pop()])
@@ -60,7 +63,7 @@ def most_useful(
         return None if each.decision.taken else "unsure"
 
     useful = [(each, reason) for each in readable if (reason := why(each))]
-    useful.sort(key=lambda entry: (_ORDER.index(entry[1]), abs(entry[0].decision.confidence - 0.5)))
+    useful.sort(key=lambda entry: (_ORDER.index(entry[1]), abs(entry[0].decision.record.confidence - 0.5)))
     turns: Counter[tuple[Why, str | None]] = Counter()
     ranked = []
     for each, reason in useful:

@@ -18,6 +18,7 @@ from twogear.serving.remote_tier import EquippedRouter, opinion_in
 from twogear.store.agents import Versions
 from twogear.store.database import Database
 from twogear.system1.heads.choosing import choose
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.router import Router
 
 
@@ -31,6 +32,9 @@ class _Model:
         decide = partial(
             self.router.decide, state, audit_id=recorded.id, policy_version=recorded.policy_version
         )
+        if self.router.version == recorded.model_version:  # Live evidence is about one model.
+            held = Certificate.from_facts(recorded.certificate) if recorded.certificate else None
+            decide = partial(decide, certificate=held)
         if self.as_recorded:
             return decide(opinion=opinion_in(remote) if remote else None)
         local, tier = decide(), self.router.remote if isinstance(self.router, EquippedRouter) else None

@@ -4,13 +4,12 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from twogear.engine.errors import ConfigError
 from twogear.engine.job.commands import JobRef
-from twogear.engine.rollout import IN_FORCE_SECONDS, Rollout, basis_of
+from twogear.engine.rollout import IN_FORCE_SECONDS, Assurance, Rollout, basis_of
 from twogear.engine.spec.catalog import Definition
 from twogear.faults import log
 from twogear.serving.batcher import shared_by
@@ -19,10 +18,12 @@ from twogear.serving.remote_calibration import Calibrator
 from twogear.serving.remote_tier import EquippedRouter, RemoteTier
 from twogear.store import agents, rollouts
 from twogear.store.database import NO_TENANT, Database
+from twogear.system1.heads.classifier import Opinion
+from twogear.system1.heads.threshold import Certificate
 from twogear.system1.router import Router
 
 REFRESH_SECONDS = IN_FORCE_SECONDS / 2
-_KEPT_ROUTERS = 256
+_KEPT_ROUTERS = 64
 _NO_ROLLOUT = Rollout()
 
 
@@ -32,10 +33,17 @@ class ModelSet:
 
     router: Router
     shadow: bool
-    shadowed_tools: Collection[str]
-    beside: Router | None
-    """The challenger, or in a canary job the champion. Its answer is recorded, and nothing follows from it."""
-    remote: RemoteTier | None = None
+    assurance: Assurance
+    warming_up: bool
+    remote: RemoteTier | None
+    is_from_file: bool
+
+    def certificate_for(self, opinion: Opinion | None) -> Certificate | None:
+        """The live sample speaks for a remote model only beside the agent file's, as which it was scored."""
+        facts = self.assurance.certificate
+        held = Certificate.from_facts(facts) if facts else None
+        is_live = held and held.against != "calibration"
+        return held if opinion is None or (is_live and self.is_from_file) else opinion.certificate
 
 
 class ModelSets:
@@ -45,8 +53,8 @@ class ModelSets:
         """`router` and `shadow` are the agent file's. A promoted model acts unless `mode` forbids it."""
         self.file_router, self.definition = router, definition
         self.registry = Registry(database, encoders=shared_by(database).encoders)
-        self._remote = router.remote if isinstance(router, EquippedRouter) else None
-        self._calibrator = Calibrator(database, self._remote) if self._remote else None
+        self.remote = router.remote if isinstance(router, EquippedRouter) else None
+        self._calibrator = Calibrator(database, self.remote) if self.remote else None
         self.basis = basis_of(definition.tools.values(), router.max_error)
         self._database, self._file_shadows, self._all_shadow = database, shadow, mode == "shadow"
         self._rollouts: dict[str, Rollout] = {}
@@ -59,15 +67,15 @@ class ModelSets:
         cls, database: Database, definition: Definition, router: Router, *, shadow: bool, mode: str | None
     ) -> Self:
         """Stores the router and its definition first, so that all that it decides can be replayed."""
-        lineups = cls(database, definition, router, shadow=shadow, mode=mode)
+        models = cls(database, definition, router, shadow=shadow, mode=mode)
         async with database.transaction(NO_TENANT) as connection:
             await agents.save(connection, definition)
-        await lineups.registry.store(definition.name, router)
+        await models.registry.store(definition.name, router)
         offered = (router.questions, router.entailment) if isinstance(router, EquippedRouter) else ({}, None)
-        await lineups.registry.offer(definition.name, *offered)
-        if lineups._calibrator:
-            await lineups._calibrator.keep_up()
-        return lineups
+        await models.registry.offer(definition.name, *offered)
+        if models._calibrator:
+            await models._calibrator.keep_up()
+        return models
 
     async def refresh(self) -> None:
         """Called every REFRESH_SECONDS, it spares the steps a query of their own."""
@@ -79,17 +87,25 @@ class ModelSets:
         if time.monotonic() - self._read_at > IN_FORCE_SECONDS:
             await self._read(older_than=IN_FORCE_SECONDS)
         rollout = self._rollouts.get(ref.tenant, _NO_ROLLOUT)
-        champion = await self.router(ref.tenant, rollout.champion) or self.file_router
-        challenger = await self.router(ref.tenant, rollout.challenger)
-        router, beside = champion, challenger
-        if challenger and rollout.is_canary(ref.uid):
-            router, beside = challenger, champion
-        shadow = self._file_shadows if router is self.file_router else self._all_shadow
-        return ModelSet(router, shadow, rollout.shadowed.get(router.version, ()), beside, self._remote)
+        version = rollout.challenger if rollout.is_canary(ref.uid) else None
+        router = await self.router(ref.tenant, version) or await self.router(ref.tenant, rollout.champion)
+        router = router or self.file_router
+        from_file = router is self.file_router
+        return ModelSet(
+            router,
+            self._file_shadows if from_file else self._all_shadow,
+            rollout.assurances.get(router.version)
+            or Assurance(asdict(router.certificate) if router.certificate else None),
+            self._file_shadows if rollout.warming_up is None else rollout.warming_up,
+            self.remote,
+            from_file,
+        )
 
     async def router(self, tenant: str, version: str | None) -> Router | None:
         if version is None:
             return None
+        if version == self.file_router.version:
+            return self.file_router
         if (key := (tenant, version)) not in self._routers:
             async with self._loading:
                 if key not in self._routers:

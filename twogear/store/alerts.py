@@ -19,8 +19,13 @@ async def standing(connection: Connection, agent: str, versions: Sequence[str]) 
     return [dict(row) for row in rows]
 
 
-async def sound(connection: Connection, agent: str, version: str, kind: str, message: str) -> None:
-    """`message` holds names and figures only. An alert that already stands is not raised again."""
+async def sound(
+    connection: Connection, agent: str, version: str, kind: str, message: str, *, update: bool = False
+) -> None:
+    """`message` holds names and figures only. An alert that stands is raised again only to `update` its words."""
+    if update:
+        delete = "DELETE FROM alerts WHERE (agent, model_version, kind) = ($1, $2, $3) AND message <> $4"
+        await connection.execute(delete, agent, version, kind, message)
     insert = f"INSERT INTO alerts VALUES ({_TENANT}, $1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING tenant"
     if tenant := await connection.fetchval(insert, agent, version, kind, message):
         about = {"agent": agent, "model_version": version, "alert": kind, "message": message}
@@ -28,13 +33,9 @@ async def sound(connection: Connection, agent: str, version: str, kind: str, mes
         log.warning("Alert for %s, tenant %s: %s", agent, tenant, message)
 
 
-async def withdraw(connection: Connection, agent: str, version: str, kind: str) -> bool:
-    delete = "DELETE FROM alerts WHERE (agent, model_version, kind) = ($1, $2, $3) RETURNING true"
-    return bool(await connection.fetchval(delete, agent, version, kind))
-
-
 async def clear(connection: Connection, agent: str, version: str, kind: str) -> None:
-    if await withdraw(connection, agent, version, kind):
+    delete = "DELETE FROM alerts WHERE (agent, model_version, kind) = ($1, $2, $3) RETURNING true"
+    if await connection.fetchval(delete, agent, version, kind):
         await links.enter(
             connection, "alert_cleared", {"agent": agent, "model_version": version, "alert": kind}
         )

@@ -1,16 +1,14 @@
 """Reading many jobs' records in order: for verification, export, replay and learning."""
 
-import json
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.audit.replay import PastRecord
 from twogear.engine.audit.verification import Heading
-from twogear.engine.job.records import Kind
+from twogear.engine.canonical import loads
 from twogear.store import links
 from twogear.store.database import Database
 
@@ -110,9 +108,8 @@ class History:
 def _past(job: str, link: Link) -> PastRecord:
     content = None
     if link.content or not link.content_digest:
-        content = {}
-        # Damaged content stays empty, and its job then fails to fold.
+        content = {"damaged": True}  # Its job then fails to fold.
         with suppress(ValueError):
-            content = json.loads(link.content or b"{}")
+            content = loads(link.content or b"{}")
     at = link.at.timestamp()
-    return PastRecord(link.tenant, job, link.chain, link.seq, at, cast(Kind, link.kind), link.data, content)
+    return PastRecord(link.tenant, job, link.chain, link.seq, at, link.kind, link.data, content)

@@ -1,189 +1,181 @@
-"""A tenant's labels, and the random sample of System 1's calls."""
+"""A tenant's labels: which call should have come next, as a person or the planner has it."""
 
-import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, cast
+from datetime import datetime
+from typing import Any
 
 import asyncpg
 
-from twogear.engine.audit import feedback
-from twogear.engine.audit.feedback import Observation
-from twogear.engine.errors import Conflict, NotFound
-from twogear.engine.job import decisions
-from twogear.engine.job.commands import JobRef
-from twogear.engine.job.records import Kind, Record
-from twogear.engine.job.state import JobState
-from twogear.engine.job.transitions import apply
-from twogear.engine.policy.roles import Principal
-from twogear.schemas.system1 import AgentState
-from twogear.store import links
+from twogear.engine.canonical import dumps, loads
+from twogear.engine.errors import Conflict
+from twogear.engine.rollout import Draw
 from twogear.store.database import Connection
 
-RECENT_JOBS = 2000
-_RECENT_LABELS = 2000
-# One endless job must not crowd the others out, nor one huge request fill the memory.
-_RECORDS_OF_A_JOB = 200
-_LARGEST_START = 32 * 2**10
+PLANNER = "the planner"
+"""No key's name has a space."""
+
+_TEACHES = "teaches AND draw IS DISTINCT FROM 'random'"
+_STORED = """SELECT labels.number, jobs.id, seq, example, labelled_by, by_planner, draw, labelled_at
+             FROM labels JOIN jobs ON uid = job WHERE labels.agent = $1"""
 
 
 @dataclass(frozen=True)
-class Observed:
-    job: str
-    uid: str
-    number: int
-    goal: str | None
-    """None if it is erased, too large to learn from, or was not asked for."""
-    decision: Observation
+class Labelling:
+    """A label for the decision at `seq` of a job."""
 
-    @property
-    def id(self) -> str:
-        return f"{self.job}:{self.decision.seq}"
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.uid, self.decision.seq
-
-
-async def observed(
-    connection: Connection,
-    agent: str,
-    *,
-    jobs: int = RECENT_JOBS,
-    first_job: int | None = None,
-    goals: bool = True,
-) -> list[Observed]:
-    """Oldest first: of the newest jobs, or of those from the number `first_job` on."""
-    found = await connection.fetch(
-        f"""SELECT uid::text, id, number,
-                (SELECT body FROM content WHERE (chain, seq) = (uid, 0) AND octet_length(body) <= $4) AS start
-            FROM jobs WHERE agent = $1 AND number >= $2
-            ORDER BY number {"DESC" if first_job is None else ""} LIMIT $3""",
-        *(agent, first_job or 0, jobs, _LARGEST_START if goals else 0),
-    )
-    records = await connection.fetch(
-        """SELECT chain::text, seq, kind, data FROM audit
-           WHERE chain = ANY($1::uuid[]) AND seq < $2 AND kind = ANY($3) ORDER BY chain, seq""",
-        *([job["uid"] for job in found], _RECORDS_OF_A_JOB, feedback.KINDS_READ),
-    )
-    by_job = {
-        uid: feedback.observe((row[1], row[2], row[3]) for row in rows)
-        for uid, rows in groupby(records, key=lambda row: row[0])
-    }
-    return [
-        Observed(job["id"], job["uid"], job["number"], json.loads(job["start"] or "{}").get("goal"), each)
-        for job in sorted(found, key=lambda job: job["number"])
-        for each in by_job.get(job["uid"], ())
-    ]
-
-
-async def labelled(connection: Connection, agent: str) -> list[tuple[str | None, dict[str, Any]]]:
-    """The newest labels that a model's answer can be held against: each one's tool, and its decision's data."""
-    rows = await connection.fetch(
-        """SELECT tool, data
-           FROM (SELECT job, seq, tool FROM labels WHERE agent = $1 ORDER BY labelled_at DESC LIMIT $2) label
-           JOIN audit ON (audit.chain, audit.seq) = (label.job, label.seq)
-           WHERE data ? 'candidates' ORDER BY at DESC""",
-        *(agent, _RECENT_LABELS),
-    )
-    return [(tool, data) for tool, data in rows]
-
-
-async def given_to_system1(
-    connection: Connection, ref: JobRef, seq: int | None
-) -> tuple[str, int, AgentState]:
-    """The agent, the position and the input of a job's decision; with no `seq`, of its first."""
-    state = JobState(ref.tenant, ref.uid)
-    async for link in links.read(connection, ref.uid):
-        if link.content is None and link.content_digest:
-            raise Conflict("This job's content is erased, so there is nothing to label. Choose another.")
-        if seq in (None, link.seq) and feedback.chooses_a_tool(link.kind, link.data):
-            return state.agent, link.seq, decisions.agent_state(state)
-        if link.seq == seq:
-            break
-        apply(
-            state,
-            Record(cast(Kind, link.kind), link.data, json.loads(link.content or "{}")),
-            link.at.timestamp(),
-        )
-    raise NotFound(
-        "System 1 chose no tool at that place in the job. `twogear review --list` shows decisions."
-    )
-
-
-# Enough to show a bound of 1%, and few enough that old labels do not hide a new fault for long.
-_RECENT_SAMPLES = 300
+    seq: int
+    row: dict[str, Any]
+    """As in an examples file."""
+    draw: Draw | None
+    first: bool
+    teaches: bool = True
+    """False for the planner's choice in a job that did not end well. That is evidence, and no example."""
 
 
 @dataclass(frozen=True)
 class StoredLabel:
     number: int
     """It stays the same when the label is corrected."""
-    decision: str
+    job: str
+    seq: int
     row: dict[str, Any]
     labelled_by: str
+    by_planner: bool
+    draw: Draw | None
+    labelled_at: datetime
+
+    @property
+    def decision(self) -> str:
+        return f"{self.job}:{self.seq}"
 
 
 @dataclass(frozen=True)
-class Sampled:
-    tool: str
-    right: bool | None
-    """None until it is labelled."""
+class Tally:
+    by_people: int
+    by_planner: int
+    sampled: int
+    teaching: Counter[str | None]
+    """Training rows, by tool."""
+    new: int
+    """Training rows since the last training."""
 
 
-async def save(
-    connection: Connection, who: Principal, agent: str, decision: tuple[str, int], row: dict[str, Any]
-) -> None:
+def _stored(rows: Sequence[asyncpg.Record]) -> list[StoredLabel]:
+    return [StoredLabel(row[0], row[1], row[2], loads(row[3]), *tuple(row)[4:]) for row in rows]
+
+
+_INSERT = """INSERT INTO labels (tenant, agent, job, seq, tool, example, labelled_by, by_planner, draw, first, teaches)
+             VALUES (current_setting('twogear.tenant'), $1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"""
+
+
+def _values(agent: str, job: str, new: Labelling, by: str) -> tuple[Any, ...]:
+    example = dumps(new.row).encode()
+    return agent, job, new.seq, new.row["tool"], example, by, by == PLANNER, new.draw, new.first, new.teaches
+
+
+async def save(connection: Connection, agent: str, job: str, new: Labelling, by: str) -> int:
+    """A person's label, which replaces any other. Returns its number."""
     try:
-        await connection.execute(
-            """INSERT INTO labels (tenant, agent, job, seq, tool, example, labelled_by)
-               VALUES ($1, $2, $3, $4, $5, $6, $7)
-               ON CONFLICT (job, seq) DO UPDATE SET tool = $5, example = $6, labelled_by = $7, labelled_at = DEFAULT""",
-            *(who.tenant, agent, *decision, row["tool"], json.dumps(row).encode(), who.name),
+        number: int = await connection.fetchval(
+            f"""{_INSERT} ON CONFLICT (job, seq) DO UPDATE SET tool = $4, example = $5, labelled_by = $6,
+                    by_planner = false, teaches = true, labelled_at = DEFAULT
+                RETURNING number""",
+            *_values(agent, job, new, by),
         )
     except asyncpg.ForeignKeyViolationError:
         raise Conflict("This job's content has just been erased, so there is nothing to label.") from None
+    return number
 
 
-async def of_agent(connection: Connection, agent: str) -> list[StoredLabel]:
-    """In the order in which they were last given."""
+async def save_planners(connection: Connection, agent: str, job: str, new: Sequence[Labelling]) -> None:
+    """A person's label stays, and a job that has just been erased gets none."""
+    await connection.execute("SAVEPOINT labelling")
+    try:
+        rows = [_values(agent, job, each, PLANNER) for each in new]
+        await connection.executemany(f"{_INSERT} ON CONFLICT DO NOTHING", rows)
+    except asyncpg.ForeignKeyViolationError:
+        await connection.execute("ROLLBACK TO labelling")
+    await connection.execute("RELEASE labelling")
+
+
+async def find(connection: Connection, agent: str, job: str, seq: int) -> StoredLabel | None:
+    rows = await connection.fetch(f"{_STORED} AND (job, seq) = ($2, $3)", agent, job, seq)
+    return next(iter(_stored(rows)), None)
+
+
+async def for_training(connection: Connection, agent: str, most: int) -> list[StoredLabel]:
+    """Every person's, and the planner's newest: `most` first steps, and a quarter as many later ones."""
     rows = await connection.fetch(
-        """SELECT labels.number, jobs.id || ':' || seq, example, labelled_by
-           FROM labels JOIN jobs ON uid = job WHERE labels.agent = $1 ORDER BY labelled_at""",
-        agent,
+        f"""({_STORED} AND {_TEACHES} AND NOT by_planner)
+            UNION ALL ({_STORED} AND {_TEACHES} AND by_planner AND first ORDER BY labels.number DESC LIMIT $2)
+            UNION ALL ({_STORED} AND {_TEACHES} AND by_planner AND NOT first ORDER BY labels.number DESC LIMIT $3)""",
+        *(agent, most, most // 4),
     )
-    return [StoredLabel(number, decision, json.loads(example), by) for number, decision, example, by in rows]
+    return _stored(rows)
 
 
-async def tools_given(connection: Connection, agent: str) -> dict[tuple[str, int], str | None]:
-    rows = await connection.fetch("SELECT job::text, seq, tool FROM labels WHERE agent = $1", agent)
-    return {(job, seq): tool for job, seq, tool in rows}
+async def random_sample(connection: Connection, agent: str, most: int) -> list[StoredLabel]:
+    query = f"{_STORED} AND draw = 'random' ORDER BY labels.number DESC LIMIT $2"
+    return _stored(await connection.fetch(query, agent, most))[::-1]
+
+
+async def page(
+    connection: Connection,
+    agent: str,
+    *,
+    tool: str | None,
+    by_planner: bool | None,
+    before: int | None,
+    limit: int,
+) -> list[StoredLabel]:
+    rows = await connection.fetch(
+        f"""{_STORED} AND ($2::text IS NULL OR tool = $2) AND ($3::boolean IS NULL OR by_planner = $3)
+                AND labels.number < $4 ORDER BY labels.number DESC LIMIT $5""",
+        *(agent, tool, by_planner, before or 2**62, limit),
+    )
+    return _stored(rows)
+
+
+async def names(connection: Connection, numbers: Sequence[int]) -> dict[int, str]:
+    query = "SELECT labels.number, id || ':' || seq FROM labels JOIN jobs ON uid = job WHERE labels.number = ANY($1)"
+    return {row[0]: row[1] for row in await connection.fetch(f"{query} ORDER BY 1", numbers)}
+
+
+async def of_jobs(
+    connection: Connection, jobs: Sequence[str]
+) -> dict[tuple[str, int], tuple[str | None, bool]]:
+    """By decision, the label's tool, and whether it is the planner's."""
+    query = "SELECT job::text, seq, tool, by_planner FROM labels WHERE job = ANY($1::uuid[])"
+    return {(row[0], row[1]): (row[2], row[3]) for row in await connection.fetch(query, jobs)}
 
 
 async def count(connection: Connection, agent: str) -> int:
-    return int(await connection.fetchval("SELECT count(*) FROM labels WHERE agent = $1", agent))
+    """Those that people gave."""
+    query = "SELECT count(*) FROM labels WHERE agent = $1 AND NOT by_planner"
+    return int(await connection.fetchval(query, agent))
 
 
-async def drawn(connection: Connection, jobs: Sequence[str]) -> list[tuple[str, int]]:
-    """Those decisions of these jobs that are in the sample, in the order of their drawing."""
-    query = "SELECT job::text, seq FROM samples WHERE job = ANY($1::uuid[]) ORDER BY number"
-    return [(job, seq) for job, seq in await connection.fetch(query, jobs)]
-
-
-async def draw(connection: Connection, agent: str, chosen: Sequence[Observed]) -> None:
-    await connection.executemany(
-        """INSERT INTO samples (tenant, agent, job, seq, model_version, tool)
-           SELECT tenant, $1, chain, $3, $4, $5 FROM content WHERE (chain, seq) = ($2, 0) ON CONFLICT DO NOTHING""",
-        [(agent, *each.key, each.decision.model_version, each.decision.route) for each in chosen],
+async def newest(connection: Connection, agent: str) -> int:
+    return int(
+        await connection.fetchval("SELECT coalesce(max(number), 0) FROM labels WHERE agent = $1", agent)
     )
 
 
-async def sampled(connection: Connection, agent: str, version: str) -> list[Sampled]:
+async def tally(connection: Connection, agent: str, trained_through: int) -> Tally:
     rows = await connection.fetch(
-        """SELECT samples.tool, CASE WHEN labels.job IS NOT NULL THEN samples.tool IS NOT DISTINCT FROM labels.tool END
-           FROM samples LEFT JOIN labels USING (job, seq)
-           WHERE samples.agent = $1 AND model_version = $2 ORDER BY samples.number DESC LIMIT $3""",
-        *(agent, version, _RECENT_SAMPLES),
+        f"""SELECT tool, count(*) FILTER (WHERE NOT by_planner), count(*) FILTER (WHERE by_planner),
+                count(*) FILTER (WHERE draw = 'random'), count(*) FILTER (WHERE {_TEACHES}),
+                count(*) FILTER (WHERE {_TEACHES} AND number > $2)
+            FROM labels WHERE agent = $1 GROUP BY tool""",
+        *(agent, trained_through),
     )
-    return [Sampled(*row) for row in rows]
+    people, planner, sampled, new = (sum(row[column] for row in rows) for column in (1, 2, 3, 5))
+    return Tally(people, planner, sampled, Counter({row[0]: row[4] for row in rows}), new)
+
+
+async def sampled_jobs(connection: Connection, agent: str, after: int, enough: int) -> int:
+    """It stops counting at `enough`."""
+    query = "SELECT FROM labels WHERE agent = $1 AND number > $2 AND draw = 'random' AND first LIMIT $3"
+    return int(await connection.fetchval(f"SELECT count(*) FROM ({query}) some_rows", agent, after, enough))

@@ -1,14 +1,16 @@
-"""Each tenant's champion and challenger, and the model that the agent file gives."""
+"""Each tenant's champion and challenger, its trainings, and the model that the agent file gives."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, Literal
 
 from twogear.engine.errors import NotFound
-from twogear.engine.rollout import Rollout
+from twogear.engine.rollout import Assurance, Rollout, sample_rate
+from twogear.schemas.learning import Training
 from twogear.store.database import Connection
 
 _TENANT = "current_setting('twogear.tenant')"
+TRAINING_LEASE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class FileModel:
     max_error: float
     mode: str | None
     acts: bool
+    sample: float = 0.05
+    promote: Literal["manual", "auto"] = "manual"
+    certificate: dict[str, Any] | None = None
+    """The calibration file's."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,12 @@ class Standing:
     stored: Rollout
     in_force: Rollout
     """Without the models that were trained for other tools."""
-    judgement: dict[str, Any] | None
+    calibrated: dict[str | None, dict[str, Any] | None]
+    """By version, the calibration file's certificate."""
+    trained_through: int = 0
+    trained_from: str | None = None
+    """The newest label, and the agent file's model, that the last training started from."""
+    training: Training | None = None
 
     @property
     def champion(self) -> str | None:
@@ -43,18 +54,39 @@ class Standing:
         shares = ((champion, 1 - rollout.canary), (rollout.challenger, rollout.canary))
         return {version: share for version, share in shares if version and share}
 
+    @property
+    def sample_rate(self) -> float:
+        warming_up = self.stored.warming_up
+        return sample_rate(
+            self.file.sample, warming_up=not self.file.acts if warming_up is None else warming_up
+        )
+
+    def assurance(self, version: str | None) -> Assurance:
+        return self.stored.assurances.get(version or "") or Assurance(self.calibrated.get(version))
+
 
 async def announce(connection: Connection, agent: str, model: FileModel) -> None:
     await connection.execute(
-        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6)
-           ON CONFLICT (agent) DO UPDATE SET version = $2, basis = $3, max_error = $4, mode = $5, acts = $6""",
+        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+           ON CONFLICT (agent) DO UPDATE SET version = $2, basis = $3, max_error = $4, mode = $5, acts = $6,
+               sample = $7, promote = $8, certificate = $9""",
         *(agent, *astuple(model)),
     )
+    await connection.execute("SELECT mark_rollouts_stale($1)", agent)
+
+
+def _rollout(row: Sequence[Any]) -> Rollout:
+    champion, challenger, canary, assurances, *rest = row
+    by_version = {version: Assurance(**facts) for version, facts in assurances.items()}
+    return Rollout(champion, challenger, canary, by_version, *rest)
 
 
 async def standing(connection: Connection, agent: str, *, to_change: bool = False) -> Standing:
-    query = "SELECT version, basis, max_error, mode, acts FROM file_models WHERE agent = $1"
-    if (found := await connection.fetchrow(query, agent)) is None:
+    found = await connection.fetchrow(
+        "SELECT version, basis, max_error, mode, acts, sample, promote, certificate FROM file_models WHERE agent = $1",
+        agent,
+    )
+    if found is None:
         raise NotFound(f"No worker of this release has served {agent!r} yet. Run a job, or start a worker.")
     file = FileModel(*found)
     if to_change:
@@ -62,48 +94,111 @@ async def standing(connection: Connection, agent: str, *, to_change: bool = Fals
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
         )
     row = await connection.fetchrow(
-        f"""SELECT champion, challenger, canary, shadowed, earlier, judgement
+        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed,
+                trained_through, trained_from, training_by, training_since, training_step
             FROM rollouts WHERE agent = $1 {"FOR UPDATE" if to_change else ""}""",
         agent,
     )
+    calibrated = {file.version: file.certificate}
     if row is None:
-        return Standing(file, Rollout(), Rollout(), None)
-    query = "SELECT version FROM trainings WHERE (agent, basis) = ($1, $2)"
-    usable = {version for (version,) in await connection.fetch(query, agent, file.basis)}
-    stored = Rollout(*tuple(row)[:5])
-    return Standing(file, stored, stored.among(usable), row["judgement"])
+        return Standing(file, Rollout(), Rollout(), calibrated)
+    query = "SELECT version, certificate FROM trainings WHERE (agent, basis) = ($1, $2)"
+    usable = {row[0]: row[1] for row in await connection.fetch(query, agent, file.basis)}
+    stored = _rollout(tuple(row)[:7])
+    through, origin, by, since, step = tuple(row)[7:]
+    training = Training(by=by, started_at=since, step=step) if by else None
+    return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training)
 
 
 async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     """After `standing(to_change=True)`."""
     await connection.execute(
-        """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, shadowed = $5, earlier = $6
+        """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, assurances = $5, warming_up = $6,
+               earlier = $7, vetoed = $8
            WHERE agent = $1""",
-        *(agent, *astuple(rollout)),
+        *(agent, *asdict(rollout).values()),
     )
-
-
-async def save_judgement(connection: Connection, agent: str, judgement: dict[str, Any]) -> None:
-    await connection.execute("UPDATE rollouts SET judgement = $2 WHERE agent = $1", agent, judgement)
 
 
 async def in_force(connection: Connection, agent: str, basis: str) -> dict[str, Rollout]:
     """By tenant."""
-    rows = await connection.fetch("SELECT * FROM rollouts_in_force($1, $2)", agent, basis)
-    return {row[0]: Rollout(*tuple(row)[1:]) for row in rows}
+    rows = await connection.fetch("SELECT * FROM live_rollouts($1, $2)", agent, basis)
+    return {row[0]: _rollout(tuple(row)[1:]) for row in rows}
 
 
-async def save_training(
-    connection: Connection, agent: str, version: str, basis: str, labels: Sequence[int]
-) -> None:
+async def tenants_with_work(connection: Connection, agent: str) -> list[str]:
+    return [row[0] for row in await connection.fetch("SELECT tenants_to_learn_for($1)", agent)]
+
+
+async def mark_stale(connection: Connection, agent: str) -> None:
+    """Have a worker score the models on any new labels, and look whether a training is due."""
     await connection.execute(
-        f"""INSERT INTO trainings VALUES ({_TENANT}, $1, $2, $3, $4)
-            ON CONFLICT (tenant, agent, version) DO UPDATE SET basis = $3, labels = trainings.labels || $4""",
-        *(agent, version, basis, labels),
+        f"""INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1)
+            ON CONFLICT (agent, tenant) DO UPDATE SET stale = true""",
+        agent,
     )
 
 
-async def trained_on(connection: Connection, agent: str, version: str) -> set[int]:
-    """The numbers of the labels."""
-    query = "SELECT labels FROM trainings WHERE (agent, version) = ($1, $2)"
-    return set(await connection.fetchval(query, agent, version) or ())
+async def take_stale(connection: Connection, agent: str) -> bool:
+    update = "UPDATE rollouts SET stale = false WHERE agent = $1 AND stale RETURNING true"
+    return bool(await connection.fetchval(update, agent))
+
+
+async def ask_for_training(connection: Connection, agent: str, by: str) -> None:
+    """After `standing(to_change=True)`. One that is already asked for, or under way, stands."""
+    await connection.execute(
+        """UPDATE rollouts
+           SET training_by = $2, training_since = now(), training_until = now(), training_step = 'Waiting for a worker'
+           WHERE agent = $1 AND training_by IS NULL""",
+        *(agent, by),
+    )
+
+
+async def claim_training(connection: Connection, agent: str) -> str | None:
+    """Who asked for it, if one is asked for and no living worker has it."""
+    by: str | None = await connection.fetchval(
+        """UPDATE rollouts SET training_until = now() + make_interval(secs => $2), training_step = 'Reading the labels'
+           WHERE agent = $1 AND training_until <= now() RETURNING training_by""",
+        *(agent, TRAINING_LEASE_SECONDS),
+    )
+    return by
+
+
+async def report_training(connection: Connection, agent: str, step: str) -> None:
+    """It renews the worker's claim."""
+    await connection.execute(
+        """UPDATE rollouts SET training_until = now() + make_interval(secs => $2), training_step = $3
+           WHERE agent = $1 AND training_by IS NOT NULL""",
+        *(agent, TRAINING_LEASE_SECONDS, step),
+    )
+
+
+async def end_training(connection: Connection, agent: str, through: int, file_version: str) -> None:
+    await connection.execute(
+        """UPDATE rollouts SET training_by = NULL, training_since = NULL, training_step = NULL,
+               training_until = NULL, trained_through = $2, trained_from = $3, stale = true
+           WHERE agent = $1""",
+        *(agent, through, file_version),
+    )
+
+
+async def save_training(
+    connection: Connection,
+    agent: str,
+    version: str,
+    basis: str,
+    labels: Sequence[int],
+    certificate: dict[str, Any] | None,
+) -> None:
+    await connection.execute(
+        f"""INSERT INTO trainings VALUES ({_TENANT}, $1, $2, $3, $4, $5, true)
+            ON CONFLICT (tenant, agent, version) DO UPDATE SET basis = $3, labels = trainings.labels || $4""",
+        *(agent, version, basis, labels, certificate),
+    )
+
+
+async def labels_to_refit(connection: Connection, agent: str, version: str | None) -> set[int] | None:
+    """The numbers of the labels that this model was trained on, if release 0.1 trained it."""
+    query = "SELECT labels FROM trainings WHERE (agent, version) = ($1, $2) AND learned_live IS NULL"
+    numbers = await connection.fetchval(query, agent, version)
+    return None if numbers is None else set(numbers)

@@ -24,10 +24,10 @@ from twogear.agent import Agent
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import FAULT, LEARNING_WORKFLOW, LearningTask, task_queue
 from twogear.faults import log_fault
-from twogear.learning.drift import DriftWatch
-from twogear.learning.retraining import Retrainer
+from twogear.learning.drift import CHECK_SECONDS, DriftWatch
+from twogear.learning.retraining import LOOK_SECONDS, Learner
 from twogear.serving.loading import file_lessons
-from twogear.serving.model_sets import ModelSets
+from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
 
 T = TypeVar("T")
@@ -36,29 +36,37 @@ T = TypeVar("T")
 class LearningActivities:
     """The names of these methods are in stored histories, and never change."""
 
-    def __init__(self, agent: Agent, database: Database, lineups: ModelSets) -> None:
-        self._retrainer = Retrainer(
-            database, lineups, cache(partial(file_lessons, agent, lineups.definition))
-        )
-        self.lineups = lineups
-        self.watch = DriftWatch(database, agent.name, lineups.file_router.encoder)
+    def __init__(self, agent: Agent, database: Database, models: ModelSets) -> None:
+        file_rows = cache(partial(file_lessons, agent, models.definition))
+        self.learner = Learner(database, models, file_rows, agent.spec.policy.confidence_floor)
+        self.watch = DriftWatch(database, agent.name, models.file_router.encoder)
+        self.lineups = models
+
+    def chores(self) -> list[tuple[float, Callable[[], Awaitable[None]], bool]]:
+        """For each: the seconds between its runs, and whether the first waits as long."""
+        return [
+            (REFRESH_SECONDS, self.lineups.refresh, False),
+            (LOOK_SECONDS, self.learner.keep_up, True),
+            (LOOK_SECONDS, self.learner.train_where_due, True),
+            (CHECK_SECONDS, self.watch.check_all, True),
+        ]
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.tenants_with_labels, self.train, self.judge, self.check_drift]
 
     @activity.defn
     async def tenants_with_labels(self, task: LearningTask) -> list[str]:
-        return await _discreetly(self._retrainer.tenants_with_labels())
+        return await _discreetly(self.learner.tenants_with_labels())
 
     @activity.defn
     async def train(self, task: LearningTask) -> str:
         assert task.tenant
-        return await _discreetly(self._retrainer.train(task.tenant, task.by))
+        return await _discreetly(self.learner.train(task.tenant, task.by))
 
     @activity.defn
     async def judge(self, task: LearningTask) -> None:
         assert task.tenant
-        await _discreetly(self._retrainer.judge(task.tenant))
+        await _discreetly(self.learner.catch_up(task.tenant))
 
     @activity.defn
     async def check_drift(self, task: LearningTask) -> None:

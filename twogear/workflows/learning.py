@@ -18,7 +18,7 @@ _RETRIES = RetryPolicy(maximum_attempts=5, non_retryable_error_types=[FAULT])
 class LearningWorkflow:
     @workflow.run
     async def run(self, task: LearningTask) -> str | None:
-        """How a training went. It never promotes: a person does."""
+        """How a training went."""
         if task.tenant is not None:
             return await _for_tenant(task)
         for tenant in await _activity("tenants_with_labels", task):

@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated
 
@@ -18,9 +17,11 @@ from twogear.engine.job.commands import LEARNING_WORKFLOW, LearningTask, task_qu
 from twogear.engine.policy.roles import ADMIN, Principal
 from twogear.engine.rollout import IN_FORCE_SECONDS
 from twogear.engine.spec.fields import Name
-from twogear.learning.status import current_judgement, status
+from twogear.learning import assessment
+from twogear.learning.status import status
 from twogear.schemas.learning import Learning
-from twogear.store import links, rollouts
+from twogear.store import labels, links, rollouts
+from twogear.store.database import Connection
 from twogear.store.rollouts import Standing
 
 router = APIRouter()
@@ -28,16 +29,31 @@ router = APIRouter()
 _PICKUP_SECONDS = 20
 _UNTOUCHED_HISTORY = 2
 _NOT_TRAINED = {
-    "no_labels": "There are no labels to train on. Give some with `twogear review`; one in four is held out.",
-    "in_canary": "The challenger is in a canary. End that first with `twogear promote`, or its --rollback.",
+    "no_labels": "There are no labels to train on yet. They come from reviews, and from the planner's jobs.",
+    "in_canary": "The challenger is in a canary. Promote it or roll it back first.",
 }
+
+
+Version = Annotated[str | None, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
 class ForAgent(Body):
     agent: Name | None = None
 
 
+class Retraining(ForAgent):
+    wait: bool = True
+    """False: answer at once. `training` in the learning status then shows the progress."""
+
+
+class Rollback(ForAgent):
+    model: Version = None
+    """The model to withdraw: the challenger in a canary, else the champion. Any other is refused."""
+
+
 class Promotion(ForAgent):
+    model: Version = None
+    """The challenger that the caller has seen. If another has taken its place, nothing is promoted."""
     canary: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of jobs that the challenger gets. Unset: it becomes the champion."""
 
@@ -105,11 +121,20 @@ async def check_drift(given: ForAgent, who: Caller, service: Shared) -> Response
 
 
 @router.post("/learning/retrain", response_model=Learning)
-async def retrain(given: ForAgent, who: Caller, service: Shared) -> Response:
+async def retrain(given: Retraining, who: Caller, service: Shared) -> Response:
     """Train a challenger on the tenant's labels, and judge it. With nothing new to learn, nothing changes."""
     who.require(ADMIN, "retrain")
     agent = await service.agent(given.agent)
-    await _standing(service, who, agent)
+    standing = await _standing(service, who, agent)
+    if not given.wait:
+        if standing.in_force.canary:
+            raise Conflict(_NOT_TRAINED["in_canary"])
+        async with service.transaction(who) as connection:
+            if not (await labels.tally(connection, agent, 0)).new:
+                raise Conflict(_NOT_TRAINED["no_labels"])
+            await rollouts.standing(connection, agent, to_change=True)
+            await rollouts.ask_for_training(connection, agent, who.name)
+        return await _status(service, who, agent)
     outcome = await _on_a_worker(service, agent, LearningTask("retrain", who.tenant, who.name))
     if outcome in _NOT_TRAINED:
         raise Conflict(_NOT_TRAINED[outcome])
@@ -121,43 +146,71 @@ async def promote(given: Promotion, who: Caller, service: Shared) -> Response:
     """Judge the challenger on today's labels, and promote it if it passes. 409 says why it does not."""
     who.require(ADMIN, "promote a model")
     agent = await service.agent(given.agent)
-    challenger = (await _standing(service, who, agent)).in_force.challenger
-    if challenger is None:
-        raise Conflict(
-            "There is no challenger for the agent's present tools. Train one with `twogear retrain`."
-        )
+    version = given.model or (await _standing(service, who, agent)).in_force.challenger
+    _require_challenger(await _standing(service, who, agent), version)
     await _on_a_worker(service, agent, LearningTask("judge", who.tenant, who.name))
     async with service.transaction(who) as connection:
         standing = await rollouts.standing(connection, agent, to_change=True)
-        judged = current_judgement(standing)
-        if judged is None or judged.challenger != challenger:
-            raise Conflict(
-                "The models changed while the challenger was judged. See `twogear learning`, and try again."
-            )
-        about = {"agent": agent, "model_version": challenger, "replaces": standing.champion, "by": who.name}
-        figures = judged.model_dump(include={"rows", "routed", "wrong"})
-        figures |= {"regressions": len(judged.regressions), "canary": given.canary}
-        if not judged.refusals:
-            rollout = (
-                replace(standing.stored, canary=given.canary) if given.canary else standing.stored.promoted()
-            )
-            await rollouts.change(connection, agent, rollout)
-        await links.enter(connection, "promotion_refused" if judged.refusals else "promoted", about | figures)
-    if judged.refusals:
-        raise Conflict(" ".join([f"The challenger {challenger} is refused.", *judged.refusals]))
+        if standing.champion == version and not given.canary:
+            refusals = []  # Its new evidence has just promoted it.
+        else:
+            _require_challenger(standing, version)
+            refusals = await _promote(connection, agent, standing, who, given.canary)
+    if refusals:
+        raise Conflict(" ".join([f"The challenger {version} is refused.", *refusals]))
     return await _once_in_force(service, who, agent)
 
 
+def _require_challenger(standing: Standing, version: str | None) -> None:
+    if (challenger := standing.in_force.challenger) is None:
+        raise Conflict("There is no challenger for the agent's present tools. Train one first.")
+    if challenger != version:
+        raise Conflict(
+            f"The challenger is now {challenger}, not {version}, so nothing was promoted. "
+            "Look at its evidence, and decide again."
+        )
+
+
+async def _promote(
+    connection: Connection, agent: str, standing: Standing, who: Principal, canary: float | None
+) -> list[str]:
+    """The reasons for a refusal, if any."""
+    champion, challenger = await assessment.load(connection, agent, standing)
+    assert challenger is not None
+    judged = await assessment.judge(connection, agent, standing, champion, challenger)
+    if judged.refusals:
+        about = {
+            "agent": agent,
+            "model_version": challenger.version,
+            "replaces": standing.champion,
+            "by": who.name,
+        }
+        figures = judged.model_dump(include={"rows", "routed", "wrong"})
+        figures |= {"regressions": len(judged.regressions), "canary": canary}
+        await links.enter(connection, "promotion_refused", about | figures)
+    else:
+        await assessment.promote(
+            connection, agent, standing.stored, standing.champion, challenger, by=who.name, canary=canary
+        )
+    return judged.refusals
+
+
 @router.post("/learning/rollback", response_model=Learning)
-async def roll_back(given: ForAgent, who: Caller, service: Shared) -> Response:
+async def roll_back(given: Rollback, who: Caller, service: Shared) -> Response:
     """End the canary, or else go back to the champion before this one. It needs no worker."""
     who.require(ADMIN, "roll a model back")
     agent = await service.agent(given.agent)
     async with service.transaction(who) as connection:
         before = (await rollouts.standing(connection, agent, to_change=True)).stored
+        withdrawn = before.challenger if before.canary else before.champion
+        if given.model not in (None, withdrawn):
+            raise Conflict(
+                f"The model {given.model} is not the one to roll back now, so nothing was changed. "
+                "Look at the models again: someone may have promoted or rolled back since."
+            )
         after = before.rolled_back()
         await rollouts.change(connection, agent, after)
-        withdrawn = before.challenger if before.canary else before.champion
+        await rollouts.mark_stale(connection, agent)
         about = {"agent": agent, "model_version": withdrawn, "to": after.champion, "by": who.name}
         await links.enter(connection, "rolled_back", about)
     return await _once_in_force(service, who, agent)

@@ -3,30 +3,33 @@
 import asyncio
 import re
 from contextlib import suppress
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, Field
 
+from twogear.api.guards import ExactJson
 from twogear.api.native.jobs import Body
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.effects import excerpt
 from twogear.engine.policy.roles import ADMIN, Principal
 from twogear.engine.rollout import IN_FORCE_SECONDS
 from twogear.engine.spec.catalog import Definition
 from twogear.engine.spec.fields import Name
-from twogear.learning import judging, live_error, review
-from twogear.schemas.learning import Label, LabelExport, ReviewItem, Why
-from twogear.schemas.system1 import AgentState
-from twogear.store import agents, jobs, labels, links, rollouts
+from twogear.engine.templates import excerpt
+from twogear.learning import assessment, evidence, review, rows
+from twogear.schemas.learning import Label, LabelExport, LabelPage, ReviewItem, Why
+from twogear.schemas.system1 import AgentState, Candidate
+from twogear.store import agents, decisions, jobs, labels, links, predictions, rollouts
 from twogear.store.database import Connection
-from twogear.store.labels import Observed
+from twogear.store.decisions import Observed
+from twogear.store.labels import Labelling, StoredLabel
 from twogear.system1.data.toolsfile import entry_of
 
-router = APIRouter()
+router = APIRouter(route_class=ExactJson)
 
 REVIEWER = "reviewer"
 _SHOWN_CHARACTERS = 600
@@ -45,6 +48,10 @@ class NewLabel(Body):
     """A review item's id, or a job's for its first decision."""
     tool: str | None
     args: dict[str, Any] | None = None
+    replace: bool = False
+    """Whether it may replace a different label of another person's."""
+    was: str | None = None
+    """The label's tool as the caller saw it, empty for none. If it has changed since, nothing is stored."""
 
 
 def may_review(who: Principal) -> bool:
@@ -77,7 +84,10 @@ def _item(seen: Observed, why: Why, state: AgentState) -> ReviewItem:
         events=events,
         suggested=tool,
         suggested_by=source,
-        candidates=seen.decision.data.get("candidates", []),
+        candidates=[
+            Candidate(tool=each.tool, probability=each.probability)
+            for each in seen.decision.record.candidates or ()
+        ],
         signals=sorted(seen.decision.signals),
     )
 
@@ -92,30 +102,29 @@ async def offer(wanted: ReviewRequest, who: Principal, service: Service) -> list
     _require_reviewer(who, "review decisions")
     agent = await service.agent(wanted.agent)
     async with service.transaction(who) as connection:
-        acting = (await rollouts.standing(connection, agent)).shares
-        recent, given = (
-            await labels.observed(connection, agent),
-            await labels.tools_given(connection, agent),
-        )
-        drawn = await labels.drawn(connection, [each.uid for each in recent])
-        new, sample = review.draw_sample(recent, drawn, given, acting, wanted.sample)
-        if new:
-            await labels.draw(connection, agent, new)
-        shadowed = any(each.key in given for each in new) and await live_error.enforce_bound(
-            connection, agent
-        )
-    if shadowed:
+        # Under this lock, so that two reviewers who ask at once get different decisions.
+        acting = (await rollouts.standing(connection, agent, to_change=True)).shares
+        others = await decisions.leased_to_others(connection, who.name)
+        recent = await decisions.observed(connection, agent)
+        uids = list({each.uid for each in recent})
+        given, drawn = await labels.of_jobs(connection, uids), await decisions.drawn(connection, uids)
+        free = [each for each in recent if each.key not in others]
+        new, sample = review.draw_sample(free, drawn, given, acting, wanted.sample)
+        chosen: list[tuple[Observed, Why]] = [(each, "sample") for each in sample]
+        by_people = {key: tool for key, (tool, by_planner) in given.items() if not by_planner}
+        offered = others | {each.key for each in sample}
+        chosen += await asyncio.to_thread(review.most_useful, recent, by_people, offered, wanted.useful)
+        await decisions.lease(connection, who.name, [each for each, _ in chosen])
+        await decisions.draw(connection, agent, new)
+        changed = any(each.key in given for each in new) and await assessment.reassess(connection, agent)
+    if changed:
         await asyncio.sleep(IN_FORCE_SECONDS)
-    chosen: list[tuple[Observed, Why]] = [(each, "sample") for each in sample]
-    offered = {each.key for each in sample}
-    chosen += await asyncio.to_thread(review.most_useful, recent, given, offered, wanted.useful)
     items = []
     async with service.transaction(who) as connection:
         for seen, why in chosen:
             with suppress(Conflict):  # Erased meanwhile.
-                ref = JobRef(who.tenant, seen.uid)
-                _, _, state = await labels.given_to_system1(connection, ref, seen.decision.seq)
-                items.append(_item(seen, why, state))
+                asked = await decisions.asked(connection, JobRef(who.tenant, seen.uid), seen.decision.seq)
+                items.append(_item(seen, why, asked.state))
     return items
 
 
@@ -142,34 +151,122 @@ def _check(new: NewLabel, definition: Definition) -> None:
         )
 
 
+def _shown(label: StoredLabel) -> Label:
+    return Label(
+        id=label.decision,
+        tool=label.row["tool"],
+        labelled_by=label.labelled_by,
+        held_out=label.draw == "random",
+        job=label.job,
+        goal=excerpt(label.row["text"], _SHOWN_CHARACTERS),
+        args=label.row.get("args"),
+        after=rows.tools_before(label.row),
+        by_planner=label.by_planner,
+        labelled_at=label.labelled_at,
+    )
+
+
+def _arguments(new: NewLabel, old: StoredLabel | None, who: Principal) -> dict[str, Any] | None:
+    """Confirming a tool keeps the arguments on record. Another person's word is not overwritten unseen."""
+    if old is None:
+        return new.args
+    same_tool, args = old.row["tool"] == new.tool, old.row.get("args")
+    if new.was not in (None, old.row["tool"] or ""):
+        raise Conflict(
+            f"{old.labelled_by} has changed this label to {old.row['tool'] or 'no tool'} since you saw it, "
+            "so yours was not stored. Look at it again."
+        )
+    differs = not same_tool or (None not in (new.args, args) and new.args != args)
+    if differs and not (new.replace or old.by_planner or old.labelled_by == who.name):
+        raise Conflict(
+            f"{old.labelled_by} has already labelled this decision as {old.row['tool'] or 'needing no tool'}"
+            f"{', with other arguments' if same_tool else ''}. If that is wrong, replace their label."
+        )
+    return args if same_tool and new.args is None else new.args
+
+
 @router.post("/labels", response_model=Label)
 async def give_label(new: NewLabel, who: Caller, service: Shared) -> Response:
-    """Say which tool should have come next. It replaces an earlier label, and may return tools to shadow."""
+    """Say which tool should have come next. It overrides the planner's choice, and may withdraw a tool."""
     _require_reviewer(who, "label decisions")
     async with service.transaction(who) as connection:
         job, ref, seq = await _locate(connection, new.id)
-        agent, seq, state = await labels.given_to_system1(connection, ref, seq)
-        _check(new, await _definition(connection, agent))
-        await labels.save(connection, who, agent, (ref.uid, seq), judging.row_for(state, new.tool, new.args))
-        shadowed = await live_error.enforce_bound(connection, agent)
+        asked = await decisions.asked(connection, ref, seq)
+        agent, seq = asked.agent, asked.seq
+        _check(new, definition := await _definition(connection, agent))
+        await rollouts.standing(connection, agent, to_change=True)
+        old = await labels.find(connection, agent, ref.uid, seq)
+        row = rows.row_for(asked.state, new.tool, _arguments(new, old, who))
+        for_a_check = (ref.uid, seq) in await decisions.drawn(connection, [ref.uid])
+        labelling = Labelling(seq, row, asked.sampled or ("check" if for_a_check else None), asked.first)
+        number = await labels.save(connection, agent, ref.uid, labelling, who.name)
+        await predictions.compare_again(
+            connection, number, partial(rows.agrees, rows.example_of(row), definition.tools)
+        )
+        await rollouts.mark_stale(connection, agent)
+        stored = await labels.find(connection, agent, ref.uid, seq)
         about = {"agent": agent, "uid": ref.uid, "job": job, "seq": seq, "tool": new.tool, "by": who.name}
         await links.enter(connection, "labelled", about)
-    if shadowed:
+        changed = old is not None and await assessment.reassess(connection, agent)
+    if changed:
         await asyncio.sleep(IN_FORCE_SECONDS)
-    held_out = judging.is_held_out(judging.wording_of(state.objective))
-    return reply(Label(id=f"{job}:{seq}", tool=new.tool, labelled_by=who.name, held_out=held_out))
+    assert stored is not None
+    return reply(_shown(stored))
+
+
+@router.get("/labels/list", response_model=LabelPage)
+async def list_labels(
+    who: Caller,
+    service: Shared,
+    agent: str | None = None,
+    tool: Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")] = None,
+    by: Literal["people", "planner"] | None = None,
+    before: Annotated[int | None, Query(ge=1, lt=2**62)] = None,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+) -> Response:
+    """Labels to look through and correct, newest first."""
+    return reply(await label_page(who, service, agent=agent, tool=tool, by=by, before=before, limit=limit))
+
+
+async def label_page(
+    who: Principal,
+    service: Service,
+    agent: str | None = None,
+    tool: str | None = None,
+    by: Literal["people", "planner"] | None = None,
+    before: int | None = None,
+    limit: int = 50,
+) -> LabelPage:
+    _require_reviewer(who, "see labels")
+    name, by_planner = await service.agent(agent), by == "planner" if by else None
+    async with service.transaction(who) as connection:
+        found = await labels.page(
+            connection, name, tool=tool, by_planner=by_planner, before=before, limit=limit + 1
+        )
+    return LabelPage(
+        labels=list(map(_shown, found[:limit])), next=found[limit - 1].number if found[limit:] else None
+    )
 
 
 @router.get("/labels", response_model=LabelExport)
 async def export_labels(who: Caller, service: Shared, agent: str | None = None) -> Response:
     _require_reviewer(who, "export labels")
     name = await service.agent(agent)
-    async with service.transaction(who) as connection:
-        tools, stored = (await _definition(connection, name)).tools, await labels.of_agent(connection, name)
-    rows: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
-    for each in await asyncio.to_thread(judging.usable, stored, tools):
-        notes = {"decision": each.label.decision, "labelled_by": each.label.labelled_by}
-        rows[each.held_out].append(each.label.row | notes)
+    async with service.database.transaction(who.tenant, "snapshot") as connection:
+        tools = (await _definition(connection, name)).tools
+        training = await labels.for_training(connection, name, evidence.MOST_TRAINING_ROWS)
+        sample = await labels.random_sample(connection, name, evidence.MOST_TRAINING_ROWS)
+
+    def exported(stored: list[StoredLabel]) -> list[dict[str, Any]]:
+        return [
+            each.row
+            | {"decision": each.decision, "labelled_by": each.labelled_by}
+            | ({"by_planner": True} if each.by_planner else {})
+            for each in stored
+            if each.row["tool"] is None or each.row["tool"] in tools
+        ]
+
+    examples = exported(await asyncio.to_thread(rows.newest_of_each, training))
     return reply(
-        {"tools": list(map(entry_of, tools.values())), "examples": rows[False], "regression": rows[True]}
+        {"tools": list(map(entry_of, tools.values())), "examples": examples, "regression": exported(sample)}
     )

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from twogear.engine.job.records import Source
+from twogear.engine.job.encoding import Record
+from twogear.engine.job.records import Answered, CallResult, Decided, Judged, Source
 
 Signal = Literal[
     "tool_failure", "schema_violation", "correction", "policy_block", "latency_overshoot", "override"
 ]
-KINDS_READ = ("decision", "verdict", "result", "answered")
+KINDS_READ = tuple(kind.KIND for kind in (Decided, Judged, CallResult, Answered))
 
 _PLAUSIBLE = 0.2
 _SCHEMA_REASONS = ("invalid_arguments", "invalid_argument", "unknown_tool")
@@ -20,7 +21,7 @@ class Observation:
     """One choice of the next tool, and what came of it until System 1 was asked again."""
 
     seq: int
-    data: dict[str, Any]
+    record: Decided
     after: tuple[str, ...]
     """The tools that had answered by then."""
     first: bool
@@ -31,22 +32,14 @@ class Observation:
     signals: set[Signal] = field(default_factory=set)
 
     @property
-    def model_version(self) -> str | None:
-        return self.data.get("model_version")
-
-    @property
     def route(self) -> str | None:
         """The tool that System 1 was sure of, in shadow too."""
-        return self.data.get("tool")
-
-    @property
-    def confidence(self) -> float:
-        return float(self.data["confidence"])
+        return self.record.tool
 
     @property
     def escalated(self) -> bool:
-        """Shadowing alone does not count: it says nothing of the traffic."""
-        return not (self.taken or (self.route and self.data.get("shadow")))
+        """Shadowing or a check alone does not count: it says nothing of the traffic."""
+        return not (self.taken or (self.route and (self.record.shadow or self.record.sampled)))
 
     @property
     def overruled(self) -> bool:
@@ -55,75 +48,66 @@ class Observation:
     @property
     def suggestion(self) -> tuple[Source, str | None]:
         """What a reviewer is asked to confirm, and whose it is."""
-        likely = (
-            each["tool"] for each in self.data.get("candidates", ()) if each["probability"] >= _PLAUSIBLE
-        )
+        likely = (each.tool for each in self.record.candidates or () if each.probability >= _PLAUSIBLE)
         return self.instead or ("system1", self.route or next(likely, None))
 
     @property
     def disputed(self) -> bool:
-        other = self.data.get("beside", {}).get("tool")
-        if self.route is None:
-            return bool(other and self.instead and self.instead[1] != other)
-        return (
-            bool(self.taken and self.signals - {"latency_overshoot"})
-            or self.suggestion[1] != self.route
-            or other not in (None, self.route)
-        )
+        has_signal = self.taken and self.signals - {"latency_overshoot"}
+        return self.route is not None and (bool(has_signal) or self.suggestion[1] != self.route)
 
 
-def chooses_a_tool(kind: str, data: dict[str, Any]) -> bool:
+def chooses_a_tool(record: Decided) -> bool:
     """Not a playbook's pick, and not a mere screening of text for the planner."""
-    by_system1 = kind == "decision" and data["source"] == "system1"
-    return by_system1 and data["output"] in ("calls", "escalate") and not data.get("screening")
+    return record.source == "system1" and record.output in ("calls", "escalate") and not record.screening
 
 
-def observe(records: Iterable[tuple[int, str, dict[str, Any]]]) -> list[Observation]:
-    """Takes the position, kind and data of one job's records, in order."""
+def observe(records: Iterable[tuple[int, Record]]) -> list[Observation]:
+    """Takes one job's records with their positions, in order."""
     found: list[Observation] = []
     answered: tuple[str, ...] = ()
-    for seq, kind, data in records:
-        if chooses_a_tool(kind, data):
-            found.append(Observation(seq, data, answered, not found, data["output"] == "calls"))
-        if kind == "result" and data["outcome"] in ("ok", "failed"):
-            answered += (data["tool"],)
+    for seq, record in records:
+        if isinstance(record, Decided) and chooses_a_tool(record):
+            found.append(Observation(seq, record, answered, not found, record.output == "calls"))
+        if isinstance(record, CallResult) and record.outcome in ("ok", "failed"):
+            answered += (record.tool,)
         if found:
-            found[-1].signals.update(_signals(kind, data))
-            _follow(found[-1], kind, data)
+            found[-1].signals.update(_signals(record))
+            _follow(found[-1], record)
     return found
 
 
-def _follow(seen: Observation, kind: str, data: dict[str, Any]) -> None:
-    if kind == "verdict" and data["source"] == "system1" and data["outcome"] == "escalate":
-        seen.taken = False
-    elif seen.taken or seen.instead or data.get("source") not in ("system2", "human"):
-        return
-    elif kind == "verdict" and data["tool"]:
-        seen.instead = (data["source"], data["tool"])
-    elif kind == "decision" and data["output"] == "answer":
-        seen.instead = (data["source"], None)
+def _follow(seen: Observation, record: Record) -> None:
+    match record:
+        case Judged(source="system1", outcome="escalate"):
+            seen.taken = False
+        case _ if seen.taken or seen.instead:
+            pass
+        case Judged(source="system2" | "human", tool=str()):
+            seen.instead = (record.source, record.tool)
+        case Decided(source="system2" | "human", output="answer"):
+            seen.instead = (record.source, None)
 
 
-def _signals(kind: str, data: dict[str, Any]) -> Iterable[Signal]:
-    match kind:
-        case "decision" if data["output"] == "malformed":
+def _signals(record: Record) -> Iterable[Signal]:
+    match record:
+        case Decided(output="malformed"):
             yield "schema_violation"
-        case "decision" if data["source"] == "system1" and data["escalation_reason"] == "latency_budget":
+        case Decided(source="system1", escalation_reason="latency_budget"):
             yield "latency_overshoot"
-        case "decision" if data["source"] == "system1" and data["escalation_reason"] in _SCHEMA_REASONS:
+        case Decided(source="system1") if record.escalation_reason in _SCHEMA_REASONS:
             yield "schema_violation"
-        case "verdict":
-            if data["reason"] in _SCHEMA_REASONS or data.get("repaired"):
+        case Judged():
+            if record.reason in _SCHEMA_REASONS or record.repaired:
                 yield "schema_violation"
-            if data["outcome"] == "block" and data["reason"] not in _SCHEMA_REASONS:
+            if record.outcome == "block" and record.reason not in _SCHEMA_REASONS:
                 yield "policy_block"
-        case "result":
-            if data["outcome"] in ("failed", "unknown"):
+        case CallResult():
+            if record.outcome in ("failed", "unknown"):
                 yield "tool_failure"
-            if data.get("cause") == "timeout":
+            if record.cause == "timeout":
                 yield "latency_overshoot"
-        case "answered" if data["kind"] == "approval":
-            if data["action"] == "reject":
-                yield "override"
-            elif data["edited"]:
-                yield "correction"
+        case Answered(kind="approval", action="reject"):
+            yield "override"
+        case Answered(kind="approval", edited=True):
+            yield "correction"

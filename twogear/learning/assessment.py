@@ -1,0 +1,207 @@
+"""Holding a tenant's models against today's labels, and acting on the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from twogear.engine.rollout import Assurance, Rollout
+from twogear.learning import evidence
+from twogear.learning.evidence import Scored
+from twogear.schemas.learning import Judgement
+from twogear.store import alerts, labels, links, predictions, rollouts
+from twogear.store.database import Connection
+from twogear.store.predictions import StoredPrediction
+from twogear.store.rollouts import Standing
+from twogear.system1.heads.threshold import Certificate, Trial
+
+AUTOMATIC = "automatic"
+"""Who is on record for what nobody asked for."""
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Assessed:
+    version: str
+    scored: Sequence[Scored]
+    assurance: Assurance
+
+
+def _scored(stored: StoredPrediction) -> Scored:
+    call = None
+    if stored.tool is not None and stored.right is not None:
+        call = Trial(stored.tool, stored.confidence, stored.right, stored.inferred, stored.follow_up)
+    return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first)
+
+
+async def load(
+    connection: Connection, agent: str, standing: Standing
+) -> tuple[Assessed | None, Assessed | None]:
+    """The champion and the challenger, under the assurance that is in force."""
+
+    async def one(version: str | None) -> Assessed | None:
+        if version is None or standing.file.version is None:
+            return None
+        assurance = standing.assurance(version)
+        stored = await predictions.of_model(connection, agent, version, assurance)
+        return Assessed(version, [_scored(each) for each in stored], assurance)
+
+    return await one(standing.champion), await one(standing.in_force.challenger)
+
+
+async def reassess(connection: Connection, agent: str, *, scored_all: bool = False) -> bool:
+    """Certify, withdraw and promote as the evidence now stands. True if that changes who may call what.
+
+    Only a worker that has `scored_all` of the labels starts a new test, or promotes.
+    """
+    standing = await rollouts.standing(connection, agent, to_change=True)
+    rollout, file = standing.stored, standing.file
+
+    def anew(model: Assessed | None) -> Assessed | None:
+        if model is None:
+            return None
+        facts = standing.calibrated.get(model.version)
+        calibrated = Certificate.from_facts(facts) if facts else None
+        now = evidence.assess(model.scored, model.assurance, file.max_error, calibrated, may_test=scored_all)
+        return replace(model, assurance=now)
+
+    champion, challenger = map(anew, await load(connection, agent, standing))
+    if champion is None:
+        return False
+    models, changed = [each for each in (champion, challenger) if each], False
+    for model in models:
+        rollout = rollout.assuring(model.version, model.assurance)
+        if (facts := _facts(model.assurance)) != _facts(standing.assurance(model.version)):
+            changed = True
+            about = {"agent": agent, "model_version": model.version}
+            await links.enter(connection, "assurance_changed", about | facts)
+        await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
+
+    acts = champion.version in standing.shares
+    from_file = acts and not standing.in_force.champion
+    size = await labels.sampled_jobs(connection, agent, champion.assurance.since, evidence.WARM_UP_ROWS)
+    warming_up = evidence.is_warming_up(size, champion.scored, champion.assurance, acts_from_file=from_file)
+    rollout = replace(rollout, warming_up=warming_up)
+    await rollouts.change(connection, agent, rollout)
+    if (
+        scored_all
+        and challenger
+        and file.promote == "auto"
+        and not (rollout.canary or rollout.vetoed == challenger.version)
+        and evidence.may_take_over(
+            challenger.scored, challenger.assurance, champion.scored if acts else [], champion.assurance
+        )
+    ):
+        await promote(connection, agent, rollout, champion.version, challenger, by=AUTOMATIC)
+        return True
+    return changed
+
+
+async def promote(
+    connection: Connection,
+    agent: str,
+    rollout: Rollout,
+    replaces: str | None,
+    challenger: Assessed,
+    *,
+    by: str,
+    canary: float | None = None,
+) -> None:
+    await rollouts.change(
+        connection, agent, replace(rollout, canary=canary) if canary else rollout.promoted()
+    )
+    await rollouts.mark_stale(connection, agent)
+    about = {"agent": agent, "model_version": challenger.version, "replaces": replaces, "by": by}
+    await links.enter(connection, "promoted", about | {"canary": canary} | _facts(challenger.assurance))
+
+
+def _facts(assurance: Assurance) -> dict[str, Any]:
+    certificate = assurance.certificate or {}
+    figures = {key: certificate.get(key) for key in ("threshold", "against", "calls", "wrong")}
+    return figures | {"withdrawn": assurance.withdrawn}
+
+
+async def _keep_alert(
+    connection: Connection, agent: str, model: Assessed, max_error: float, *, acts: bool
+) -> None:
+    assurance, bound, lines = model.assurance, f"{max_error * 100:g}%", []
+    if assurance.withdrawn:
+        tools = ", ".join(assurance.withdrawn)
+        lines.append(
+            f"Checks showed more than {bound} wrong calls of {tools}, so System 1 no longer makes them."
+        )
+    if assurance.revoked:
+        lines.append(
+            f"The live sample showed more than {bound} wrong calls, so the certificate is void, "
+            "and System 1 takes familiar requests only."
+        )
+    if lines and acts:
+        message = " ".join(
+            [*lines, "It takes the work back once new checks agree with it, or a new model is promoted."]
+        )
+        await alerts.sound(connection, agent, model.version, "error_bound", message, update=True)
+    else:
+        await alerts.clear(connection, agent, model.version, "error_bound")
+
+
+async def judge(
+    connection: Connection, agent: str, standing: Standing, champion: Assessed | None, challenger: Assessed
+) -> Judgement:
+    """For a person who thinks of promoting it. It compares the two on the sample and on people's labels."""
+    if champion and not (standing.in_force.champion or standing.file.acts):
+        champion = None
+    since, max_error = challenger.assurance.since, standing.file.max_error
+    rows = {
+        each.number: each
+        for each in challenger.scored
+        if not each.by_planner or (each.draw == "random" and each.number > since)
+    }
+    new = evidence.taken(rows.values(), challenger.assurance)
+    old = (
+        evidence.taken((each for each in champion.scored if each.number in rows), champion.assurance)
+        if champion
+        else {}
+    )
+    mistakes = [number for number, call in new.items() if not call.right]
+    names = await labels.names(connection, mistakes)
+    regressions = [
+        names[each] for each in mistakes if each in old and old[each].right and not rows[each].by_planner
+    ]
+
+    refusals, certified = [], challenger.assurance.certificate is not None
+    if not certified:
+        if len(mistakes) > max_error * len(new):
+            refusals.append(
+                f"It breaks the error bound of {max_error * 100:g}%: {len(mistakes)} of its {len(new)} calls on "
+                f"unseen labels are wrong ({_some(list(names.values()))}). Check those labels, and train again."
+            )
+        elif regressions:
+            refusals.append(
+                f"It is wrong where the champion is right, by people's labels ({_some(regressions)}). "
+                "Check those labels, and train again."
+            )
+        if champion and champion.assurance.certificate:
+            refusals.append(
+                "The champion is certified, and the challenger is not yet. Wait for more of the sample."
+            )
+    pending = [
+        await predictions.count_unscored(connection, agent, each.version)
+        for each in (champion, challenger)
+        if each
+    ]
+    return Judgement(
+        challenger=challenger.version,
+        champion=champion.version if champion else None,
+        rows=len(rows),
+        routed=len(new),
+        wrong=len(mistakes),
+        champion_routed=len(old),
+        champion_wrong=sum(not call.right for call in old.values()),
+        certified=certified,
+        regressions=regressions,
+        refusals=refusals,
+        pending=max(pending),
+    )
+
+
+def _some(decisions: list[str]) -> str:
+    return ", ".join(decisions[:_NAMED]) + (", ..." if len(decisions) > _NAMED else "")

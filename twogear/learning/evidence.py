@@ -1,0 +1,251 @@
+"""The rules of learning from traffic: what certifies a model, what withdraws it, and when the next is due.
+
+All of it is pure. Workers apply it to what Postgres holds, and the stream benchmark to a list.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+from twogear.engine.rollout import Assurance, Draw
+from twogear.system1.heads.threshold import ASSURANCE, Against, Certificate, Trial, calls_needed, certify
+
+WARM_UP_ROWS = 800
+FIRST_TRAINING_ROWS = 100
+MOST_TRAINING_ROWS = 10_000
+
+_TRAINING_GROWTH = 0.25
+_TEST_GROWTH = 1.5
+_LARGEST_TEST = 5000
+_FIRST_TESTS_SHARE = 0.8
+_RISES, _FALL = (1.5, 3.5, 20.0), 0.2
+"""The errors that are watched for, as multiples of the bound's odds: at 5%, they are 7, 16, 51 and 1%."""
+_ALARM = math.log(500)
+_SUSPICION = 0.5
+_CLEARED = math.log(20)
+_CHEAP_SHARE, _ROWS_TO_KNOW_SHARE = 0.2, 20
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A model's answer to a labelled decision that it was not trained on."""
+
+    number: int
+    draw: Draw | None
+    """None: a person chose to label it."""
+    call: Trial | None
+    """What it would call under a certificate. None: nothing."""
+    familiar: bool = False
+    """Whether it would make that call with no certificate."""
+    by_planner: bool = True
+    first: bool = True
+    """Whether this is its job's first decision."""
+
+    def taken(self, certificate: Certificate | None) -> Trial | None:
+        return self.call if self.familiar else self.covered(certificate)
+
+    def covered(self, certificate: Certificate | None) -> Trial | None:
+        call = self.call
+        if call is None or certificate is None:
+            return None
+        covers = certificate.covers(
+            call.tool, call.confidence, inferred=call.inferred, follow_up=call.follow_up
+        )
+        return call if covers else None
+
+
+def certificate_of(assurance: Assurance) -> Certificate | None:
+    return Certificate.from_facts(assurance.certificate) if assurance.certificate else None
+
+
+def taken(scored: Iterable[Scored], assurance: Assurance) -> dict[int, Trial]:
+    """By number, the calls that the model makes under this assurance."""
+    certificate = certificate_of(assurance)
+    calls = ((each.number, each.taken(certificate)) for each in scored)
+    return {number: call for number, call in calls if call and call.tool not in assurance.withdrawn}
+
+
+def sample_of(scored: Iterable[Scored], start: int, end: float = math.inf) -> list[Scored]:
+    return [each for each in scored if each.draw == "random" and start < each.number <= end]
+
+
+def _trials(sample: Iterable[Scored]) -> list[Trial]:
+    return [each.call for each in sample if each.call]
+
+
+def _level(test: int) -> float:
+    """These add up to 5% over all of a model's tests, however many there are.
+
+    The first gets most, because a challenger is born with the whole sample so far to be tested on.
+    """
+    share = (1 - _FIRST_TESTS_SHARE) / (test * (test + 1)) if test else _FIRST_TESTS_SHARE
+    return (1 - ASSURANCE) * share
+
+
+def _against(sample: Sequence[Scored]) -> Against:
+    sources = {each.by_planner for each in sample if each.call}
+    return "planner_and_people" if len(sources) > 1 else "planner" if True in sources else "people"
+
+
+def next_test_at(assurance: Assurance, max_error: float) -> int:
+    """It depends on the number of calls alone. Testing whenever the results look good would be invalid."""
+    earlier = [calls for low, _, calls in assurance.tests if low == assurance.since]
+    return math.ceil(max(4 / max_error, _TEST_GROWTH * max(earlier, default=0)))
+
+
+def assess(
+    scored: Sequence[Scored],
+    before: Assurance,
+    max_error: float,
+    calibrated: Certificate | None = None,
+    *,
+    may_test: bool = True,
+) -> Assurance:
+    """Takes a model's evidence in order of number, and its calibration file's certificate.
+
+    Of `before`, only the ranges count. The tests' results are worked out again, so that a corrected label
+    changes the outcome. `may_test` says that no evidence is still to be scored.
+    """
+    if max_error >= 1:
+        return Assurance(start=before.start)
+    now = _under_tests(scored, before.start, before.tests, max_error, calibrated)
+    sample = sample_of(scored, now.since)
+    calls, on_file = len(_trials(sample)), calibrated and not now.changed_at
+    if may_test and not on_file and next_test_at(now, max_error) <= min(calls, _LARGEST_TEST):
+        tests = [*now.tests, [now.since, sample[-1].number, calls]]
+        return _under_tests(scored, before.start, tests, max_error, calibrated)
+    return now
+
+
+def _under_tests(
+    scored: Sequence[Scored],
+    start: int,
+    tests: list[list[int]],
+    max_error: float,
+    calibrated: Certificate | None,
+) -> Assurance:
+    since, held = (tests[-1][0], None) if tests else (start, calibrated)
+    for index, (low, high, _) in enumerate(tests):
+        sample = sample_of(scored, low, high) if low == since else []
+        found = certify(_trials(sample), max_error, _against(sample), _level(index))
+        if found and (held is None or found.threshold <= held.threshold):
+            held = found
+
+    checked = [each for each in scored if each.draw and each.number > start]
+    changed_at, watches = since if since > start else 0, _watch_tools(checked, held, max_error)
+    # Tools that failed by themselves are dealt with. This catches an error that is spread over many.
+    overall = _Cusum(max_error)
+    for each in sample_of(checked, since):
+        call = each.covered(held)
+        if call and not watches[call.tool].has_failed and overall.add(call.right):
+            held, changed_at, watches = None, each.number, _watch_tools(checked, None, max_error)
+            break
+    withdrawn = sorted(tool for tool, watch in watches.items() if watch.withdrawn)
+    suspect = sorted(tool for tool, watch in watches.items() if watch.suspect)
+    return Assurance(asdict(held) if held else None, withdrawn, suspect, start, changed_at, tests)
+
+
+def _evidence_for(odds: float, max_error: float, *, right: bool) -> float:
+    """The log-likelihood ratio of one call, for an error with `odds` times the odds of `max_error`."""
+    return math.log((1 if right else odds) / (1 - max_error + max_error * odds))
+
+
+class _Cusum:
+    """Page's test for a rise in the error, which is made to be looked at after every call."""
+
+    def __init__(self, max_error: float) -> None:
+        self._steps = {
+            right: [_evidence_for(odds, max_error, right=right) for odds in _RISES] for right in (True, False)
+        }
+        self.sums = [0.0] * len(_RISES)
+
+    def add(self, right: bool) -> bool:
+        """Whether it sounds the alarm."""
+        if right and not any(self.sums):
+            return False
+        self.sums = [max(0.0, old + step) for old, step in zip(self.sums, self._steps[right], strict=True)]
+        return max(self.sums) >= _ALARM
+
+
+class _Watch:
+    """One tool: withdrawn at an alarm, and let back once the calls since then show a low error."""
+
+    def __init__(self, max_error: float) -> None:
+        self._max_error, self._rise, self._fall = max_error, _Cusum(max_error), 0.0
+        self.withdrawn = self.has_failed = False
+
+    def add(self, right: bool) -> None:
+        if self.withdrawn:
+            self._fall = max(0.0, self._fall + _evidence_for(_FALL, self._max_error, right=right))
+            self.withdrawn = self._fall < _CLEARED
+        elif self._rise.add(right):
+            self._rise, self._fall = _Cusum(self._max_error), 0.0
+            self.withdrawn = self.has_failed = True
+
+    @property
+    def suspect(self) -> bool:
+        return self._rise.sums[-1] > _SUSPICION
+
+    @property
+    def calls_to_clear(self) -> int:
+        return math.ceil((_CLEARED - self._fall) / _evidence_for(_FALL, self._max_error, right=True))
+
+
+def _watch_tools(
+    checked: Iterable[Scored], certificate: Certificate | None, max_error: float
+) -> dict[str, _Watch]:
+    watches: dict[str, _Watch] = defaultdict(lambda: _Watch(max_error))
+    for each in checked:
+        if call := each.taken(certificate):
+            watches[call.tool].add(call.right)
+    return watches
+
+
+def calls_to_clear(scored: Sequence[Scored], assurance: Assurance, max_error: float) -> dict[str, int]:
+    """For each withdrawn tool, how many right calls in a row would let it back."""
+    if not assurance.withdrawn:
+        return {}
+    checked = (each for each in scored if each.draw and each.number > assurance.start)
+    watches = _watch_tools(checked, certificate_of(assurance), max_error)
+    return {tool: watches[tool].calls_to_clear for tool in assurance.withdrawn}
+
+
+def calls_to_certify(scored: Sequence[Scored], assurance: Assurance, max_error: float) -> int:
+    """The fewest further sampled calls that could certify this model."""
+    trials = _trials(sample_of(scored, assurance.since))
+    until_test = next_test_at(assurance, max_error) - len(trials)
+    return max(until_test, calls_needed(trials, max_error, _level(len(assurance.tests))), 1)
+
+
+def is_warming_up(size: int, scored: Sequence[Scored], champion: Assurance, *, acts_from_file: bool) -> bool:
+    """`size` counts the sampled jobs since the traffic last changed.
+
+    A faster sample gets to a certificate sooner, but it must not take much from the model that the user built.
+    """
+    sample = [each for each in sample_of(scored, champion.since) if each.first]
+    if acts_from_file and (
+        len(sample) < _ROWS_TO_KNOW_SHARE or len(taken(sample, champion)) > _CHEAP_SHARE * len(sample)
+    ):
+        return False
+    return size < WARM_UP_ROWS
+
+
+def rows_until_training(total: int, new: int, champion: Assurance) -> int:
+    """Of `total` training rows, `new` came since the last training. A champion in trouble is relieved sooner."""
+    old = total - new
+    if champion.withdrawn or champion.revoked:
+        old = min(old, MOST_TRAINING_ROWS)
+    return max(math.ceil(max(FIRST_TRAINING_ROWS, _TRAINING_GROWTH * old)) - new, 0)
+
+
+def may_take_over(
+    challenger: Sequence[Scored], its: Assurance, champion: Sequence[Scored], champions: Assurance
+) -> bool:
+    """Under `promote: auto`: it is certified, and makes at least as many right calls on the same sample."""
+    both = {each.number for each in sample_of(challenger, its.since)} & {each.number for each in champion}
+
+    def right(scored: Sequence[Scored], assurance: Assurance) -> int:
+        return sum(call.right for number, call in taken(scored, assurance).items() if number in both)
+
+    return its.certificate is not None and right(challenger, its) >= right(champion, champions)
