@@ -575,3 +575,17 @@ def test_a_price_is_the_files_or_the_list_price_or_unknown():
     assert price("models/gemini-2.5-pro", google, 300_000)[2] >= price("gemini-2.5-pro", google)[2] > 0
     assert price("gpt-4o", price={"input": 0}) == (0, None, 0)
     assert price("our-own", gateway) is price("mistral:7b", gateway) is price("our-own") is None
+
+
+async def test_a_message_and_the_conversations_results_outlive_the_turns_that_make_room(llm, api):
+    turns = [Turn("system2", answer="Paid in full."), Turn("user", message="Pay half.")]
+    turns += [routed(n, "x" * 9000) for n in range(2)] + [Turn("user", message="And hurry.")]
+    earlier = [Exchange("", "get_order", {"n": n}, f"result {n} " * 100) for n in range(9)]
+    await plan(llm, replace(BRIEF, turns=turns, earlier_calls=earlier), api=api, context_tokens=2000)
+    seen = llm.requests[-1]
+    assert (
+        "Pay half." in seen.system and "And hurry." in seen.system and seen.made == [("get_order", {"n": 1})]
+    )
+    assert "result 8" in seen.items[1]["content"] and "result 0" not in seen.items[1]["content"]
+    await plan(llm, replace(BRIEF, turns=turns[:2]), api=api)
+    assert "not sent, because the user had more to say: Paid in full." in llm.requests[-1].system

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from twogear.engine.job.transcript import Exchange, Message, Turn
@@ -24,7 +25,10 @@ class Brief:
     candidates: Sequence[Candidate] = ()
     earlier: Sequence[Message] = ()
     """The conversation before this job."""
+    earlier_calls: Sequence[Exchange] = ()
+    """The calls that the conversation's earlier jobs made."""
     caller_instructions: str = ""
+    now: datetime | None = None
     output: dict[str, Any] | None = None
     """The JSON Schema that the answer must fit."""
 

@@ -16,10 +16,6 @@ def nano_usd(usd: float) -> int:
     return round(usd * _NANO)
 
 
-def llm_cost(price: Price, input_tokens: int, output_tokens: int) -> float:
-    return round((input_tokens * price.input + output_tokens * price.output) / 1e6, 9)
-
-
 class Drawn(NamedTuple):
     """What jobs have taken from a budget that they share."""
 
@@ -90,7 +86,7 @@ class Usage:
             - self.nano_usd
             - others.nano_usd
             - others.reserved_nano_usd
-            - nano_usd(llm_cost(price, input_tokens, 0))
+            - nano_usd(price.of(input_tokens, 0))
         )
         if price.output:
             allowance = min(allowance, int(spare / (price.output * _NANO / 1e6)))

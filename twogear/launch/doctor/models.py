@@ -1,4 +1,4 @@
-"""Checks of System 1, its device, and the LLM."""
+"""Checks of System 1 and its device."""
 
 import asyncio
 import copy
@@ -10,7 +10,6 @@ from pathlib import Path
 from twogear.agent import Agent
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Definition
-from twogear.engine.spec.providers import System2Spec
 from twogear.launch.doctor.findings import Finding, fault
 from twogear.serving.loading import load_system1
 from twogear.serving.remote_client import RemoteClient
@@ -19,10 +18,6 @@ from twogear.system1.bundle import Bundle
 from twogear.system1.encoder.download import DEFAULT_ENCODER, is_at_hand
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.encoder.placement import place, why_no_gpu
-from twogear.system2.planner import Brief, Planner
-
-_LLM_SECONDS = 30
-_LLM_TOKENS = 16
 
 
 def examine_system1(agent: Agent, definition: Definition | None, settings: Settings) -> Iterator[Finding]:
@@ -96,24 +91,3 @@ def examine_remote(agent: Agent, definition: Definition | None) -> Iterator[Find
         yield Finding("remote", "fault", f"The remote System 1 fails: {reply.cause}. Check `system1.remote`.")
     else:
         yield Finding("remote", "ok", f"The remote System 1 answers as {reply.served_by}.")
-
-
-def examine_llm(spec: System2Spec | None) -> Iterator[Finding]:
-    if spec is None:
-        yield Finding("llm", "ok", "None is configured, so escalations wait in the inbox for a person.")
-        return
-    asyncio.run(_ask(spec))
-    yield Finding("llm", "ok", f"{spec.model} answers.")
-    if not spec.price:
-        cause = "`system2.price` is not set, so `budget.cost_usd` does not limit the LLM."
-        yield Finding("llm", "warning", f"{cause} Unless the model is free, set its price.")
-
-
-async def _ask(spec: System2Spec) -> None:
-    """One short request, as a job sends it. A list of models would prove neither the key nor the parameters."""
-    planner = Planner(spec)
-    try:
-        request = planner.prepare(Brief(instructions="", goal="Reply with OK."))
-        await planner.send(request, max_output_tokens=_LLM_TOKENS, timeout=min(spec.timeout, _LLM_SECONDS))
-    finally:
-        await planner.close()
