@@ -73,14 +73,13 @@ async def view(connection: Connection, ref: JobRef) -> dict[str, Any]:
 
 
 async def newest(
-    connection: Connection, *, status: str | None, before: str | None, limit: int
+    connection: Connection, *, status: str | None, before: str | None, limit: int, session: str | None = None
 ) -> list[dict[str, Any]]:
     # Under row-level security, `coalesce` bounds an index scan only from inside a subquery.
     which = "number < (SELECT coalesce((SELECT number FROM jobs WHERE id = $2), 9223372036854775807))"
-    which += " AND status = $3" if status else ""
-    views = await _views(
-        connection, f"{which} ORDER BY number DESC LIMIT $1", limit, before, *filter(None, [status])
-    )
+    given = {column: value for column, value in (("status", status), ("session", session)) if value}
+    which += "".join(f" AND {column} = ${place}" for place, column in enumerate(given, 3))
+    views = await _views(connection, f"{which} ORDER BY number DESC LIMIT $1", limit, before, *given.values())
     return [job | {"goal": job["goal"] and job["goal"][:_GOAL_PREVIEW]} for job in views]
 
 
