@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.post_room import post_room
-from tests.support.world import World
+from tests.support.world import with_system1
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 _NO_BACKGROUND_TRAFFIC = [
@@ -30,9 +30,8 @@ def chromium():
 
 
 @pytest.fixture(scope="module")
-def room(chromium, services, tmp_path_factory):
-    with World(services, tmp_path_factory.mktemp("browser")) as world:
-        yield post_room(world, system1={})
+def room(chromium, module_world):
+    return post_room(module_world, system1=with_system1()["system1"])
 
 
 # Playwright keeps an event loop running in this thread, so it starts after the world and ends before it.
@@ -46,12 +45,14 @@ def browser(chromium, room):
 @pytest.fixture
 def page(browser, room):
     """Fails its test if a script throws, the content security policy is broken, or another site is asked."""
-    context, faults = browser.new_context(base_url=room.stack.url), []
+    context, faults = browser.new_context(base_url=room.stack.url, timezone_id="America/Los_Angeles"), []
     page = context.new_page()
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    page.on("request", lambda request: request.url.startswith(room.stack.url) or faults.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url)
+    )
     yield page
     context.close()
     assert faults == []

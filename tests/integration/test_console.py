@@ -1,5 +1,6 @@
 """The console over HTTP: who gets in, what each route lets them reach, and what it finds and exports."""
 
+import html
 import json
 import re
 from contextlib import closing
@@ -9,7 +10,7 @@ import pytest
 from tests.support.browsing import Browser
 from tests.support.commands import Shell
 from tests.support.post_room import MARKUP, PARCEL, calling, post_room
-from tests.support.world import KEY, World
+from tests.support.world import KEY, World, until
 from twogear.api import console
 from twogear.api.console import jobs as jobs_page
 from twogear.launch.stack import LocalStack
@@ -124,6 +125,103 @@ def test_roles_apply_and_the_first_answer_counts(room):
     assert "Rejected by fay" in finance.get(path).text
 
 
+def test_a_key_that_only_reads_sees_every_page_and_no_button(room):
+    job = room.person("desk", tenant="reader").run(calling("ship", **PARCEL))
+    browser = Browser(
+        room.stack.url, room.client.keys_create("auditor", roles=["admin"], tenant="reader", only="read")
+    )
+    for path in ("/", "/jobs", f"/jobs/{job.id}", "/calls", "/learning", "/review", "/labels", "/overview"):
+        page = browser.get(path)
+        assert page.status_code == 200 and set(re.findall(r'method="post" action="([^"?]+)', page.text)) <= {
+            "/sign-out",
+            f"/inbox/{job.pending[0].id}",
+        }
+    assert "<fieldset disabled>" in browser.get("/").text
+    assert browser.submit(f"/inbox/{job.pending[0].id}", action="approve").status_code == 403
+
+
+def test_an_approval_counts_only_for_the_edit_and_the_warnings_that_the_page_showed(room):
+    desk, (_, browser) = room.person("desk", tenant="stale"), join(room, "ann", tenant="stale")
+    job = desk.run(calling("credit", order_id="A-1"))
+    path = f"/inbox/{job.pending[0].id}"
+    _, cents = re.findall(r'name="(arg-\w+)"', browser.get(path).text)
+
+    def hidden(name, page):
+        return re.search(rf'name="{name}" value="([^"]*)"', page.text)[1]
+
+    shown = hidden("shown", browser.submit(path, action="draft", **{cents: "20"}))
+    for unseen in ({}, {"shown": shown}):
+        assert "Credit $20.00 for" in browser.submit(path, action="edit", **{cents: "2000"}, **unseen).text
+    desk.run(calling("credit", order_id="A-1"))
+    assert "An identical call has come up" in browser.submit(path, action="approve").text
+    assert not room.sql("SELECT * FROM audit WHERE tenant = 'stale' AND kind = 'answered'")
+    assert browser.submit(path, action="approve", told=hidden("told", browser.get(path))).status_code == 303
+
+
+def test_an_edit_that_needs_a_new_preview_comes_back_before_it_runs(room):
+    desk, (_, browser) = room.person("desk", tenant="anew"), join(room, "ann", tenant="anew")
+    job = desk.run(calling("credit", order_id="A-1"))
+    path = f"/inbox/{job.pending[0].id}"
+    order, _ = re.findall(r'name="(arg-\w+)"', browser.get(path).text)
+    draft = browser.submit(path, action="draft", **{order: "B-2"}).text
+    assert "asked again" in draft
+    browser.submit(
+        path, action="edit", shown=re.search(r'name="shown" value="(\w+)"', draft)[1], **{order: "B-2"}
+    )
+
+    assert desk.wait(job.id).pending and ("B-2", None) not in room.bank.payments
+    assert re.search(r"needs a person again.*Credit \$649.00 for order B-2", browser.get(path).text, re.S)
+
+
+def test_a_quorum_children_waits_and_a_result_show_on_the_pages_and_in_the_report(world):
+    pay = {"tool": "refund", "args": {"order_id": "{{inputs.order}}", "cents": 5}}
+    each = {"id": "paid", "playbook": "pay", "for_each": "{{inputs.orders}}", "inputs": {"order": "{{item}}"}}
+    playbooks = {
+        "pay": {"description": "Pay", "inputs": {"order": {"type": "string"}}, "steps": [pay]},
+        "pay_all": {
+            "description": "Pay all",
+            "inputs": {"orders": {"type": "array"}},
+            "steps": [{"id": "go", "wait": {"event": "go", "timeout": "3d"}}, each],
+            "result": {"note": "{{go.note}}"},
+        },
+    }
+    world.start(refund={"approval": {"count": 2}}, playbooks=playbooks)
+    desk = world.person("desk")
+    ann, bob = (join(world, name, tenant="default")[1] for name in ("ann", "bob"))
+    desk.run(playbook="pay_all", inputs={"orders": ["A-1"]}, id="all")
+    assert "It waits for an event" in ann.get("/jobs", params={"status": "held"}).text
+    assert desk.report().held == {"event": 1}
+    desk.send("all", "go", data={"note": "Fine"})
+    (item,) = until(desk.inbox)
+
+    ann.submit(f"/inbox/{item.id}", action="approve")
+    assert "Approved so far by ann" in bob.get("/").text and ann.listed("/")[0] == []
+    bob.submit(f"/inbox/{item.id}", action="approve")
+    desk.wait("all", until="ended")
+
+    page = html.unescape(ann.get("/jobs/all").text)
+    assert all(
+        text in page for text in ('Waits for the event "go"', '"note": "Fine"', f'href="/jobs/{item.job}"')
+    )
+    assert '<dt>Parent</dt><dd><a href="/jobs/all">' in ann.get(f"/jobs/{item.job}").text
+    assert [(call.approved_by, call.outcome) for call in desk.audit_calls(approved_by="ann")] == [
+        (["ann", "bob"], "ok")
+    ]
+    assert desk.report().events == {"wait_begun": 1, "event": 1, "child_started": 1}
+
+
+def test_a_browser_gets_a_page_in_plain_words_where_a_program_gets_json(room):
+    browser = Browser(room.stack.url, KEY)
+    for path in ("/nowhere", "/jobs/none", "/inbox/none", "/calls?since=soon", "/overview?agent=none"):
+        page = browser.get(path, headers={"Accept": "text/html"})
+        assert page.status_code in (404, 422) and "Go to the" in page.text and "twogear " not in page.text, (
+            path
+        )
+    assert (
+        browser.get("/nowhere").json() == browser.get("/api/nowhere", headers={"Accept": "text/html"}).json()
+    )
+
+
 def test_an_unknown_outcome_is_resolved(room, monkeypatch):
     client, (_, browser) = room.person("desk", tenant="doubt"), join(room, "fay", "finance", tenant="doubt")
     monkeypatch.setattr(room.bank, "after", lambda: 1 / 0)
@@ -144,7 +242,11 @@ def test_an_escalation_is_answered_with_a_call_from_the_tools_form(world):
     (field,) = re.findall(r'name="(arg-\w+)"', browser.get(path, params={"call": "find_refund"}).text)
 
     assert browser.submit(path, action="call", tool="get_order", **{field: "12"}).status_code == 303
-    browser.submit(f"/inbox/{client.wait(job.id).pending[0].id}", action="answer", text="Here.")
+    (sequel,) = client.wait(job.id).pending
+    page = browser.get(path).text
+    assert f'action="/inbox/{sequel.id}"' in page and "What is the final answer?" in page
+    assert '<option value="get_order" selected' not in page
+    browser.submit(f"/inbox/{sequel.id}", action="answer", text="Here.")
     assert (client.wait(job.id).output, world.bank.lookups) == ("Here.", ["12"])
 
 

@@ -3,9 +3,11 @@
 import csv
 import io
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
+from tests.support import snapshots
 from tests.support.browsing import Browser
 from tests.support.commands import Shell
 from tests.support.post_room import PARCEL, calling, post_room
@@ -219,3 +221,29 @@ def test_retention_erases_what_ended_long_ago_and_chains_still_verify(world, mon
     assert {each.data["by"] for each in client.audit_show() if each.kind == "job_erased"} == {"retention"}
     for (table,) in world.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'twogear'"):
         assert "personal" not in str(world.sql(f"SELECT * FROM {table}")).lower(), table
+
+
+def test_what_release_0_1_stored_is_listed_searched_and_counted(world):
+    release = Path(__file__).parents[1] / "fixtures" / "releases" / "0.1"
+
+    snapshots.restore(release / "database.zip", world.settings.database_url)
+    client, browser = world.start(worker=False), Browser(world.stack.url, KEY)
+
+    assert {(call.job, call.tool, *call.approved_by, call.outcome) for call in client.audit_calls()} >= {
+        ("routed", "get_order", "ok"),
+        ("approval", "refund", "waiting"),
+        ("playbook", "refund", "waiting"),
+        ("unknown", "refund", "treasurer", "unknown"),
+        ("blocked", "refund", "blocked"),
+    }
+    assert [call.job for call in client.audit_calls(approved_by="treasurer")] == ["unknown"]
+    assert browser.listed("/", show="all")[0] == [item.id for item in client.inbox()]
+    assert browser.listed("/", q="a-7")[0] == [client.show("approval").pending[0].id]
+    for job in client.jobs():
+        page = browser.get(f"/jobs/{job.id}").text
+        assert ">Verified<" in page and "damaged" not in page, job.id
+        assert all(browser.get(f"/inbox/{item.id}").status_code == 200 for item in job.pending)
+    report = client.report()
+    assert report.llm_calls == sum(
+        each.kind == "llm_reserved" for job in client.jobs() for each in client.audit_show(job.id)
+    )

@@ -52,7 +52,9 @@ def record_lines(stored: "AuditRecord") -> Iterator[str]:
         return
     note = record.message if isinstance(record, records.Judged) else said.note
     quote = None if said.tone == "good" else said.quote
-    detail = ": ".join(filter(None, [" ".join([said.title, "; ".join(said.calls)]).strip(), note, quote]))
+    until = f"until {said.until.astimezone():%Y-%m-%d %H:%M:%S %Z}" if said.until else None
+    title = " ".join(filter(None, [said.title, "; ".join(said.calls), said.job, until]))
+    detail = ": ".join(filter(None, [title, note, quote]))
     figures = f"  [{', '.join(said.figures)}]" if said.figures else ""
     yield f"{said.who:>9}  {_advised(one_line(detail, _WIDTH), said.code)}{figures}"
 
@@ -68,6 +70,8 @@ def _indented(text: str) -> str:
 
 def item_lines(item: "Item") -> Iterator[str]:
     yield f"{item.id}  {item.kind.replace('_', ' ')} for job {item.job}"
+    if item.summary:
+        yield f"  does     {_indented(item.summary)}"
     if item.tool:
         # In full: a person must see all that they decide on.
         yield f"  call     {call_text(item.tool, item.args)}"
@@ -80,6 +84,10 @@ def item_lines(item: "Item") -> Iterator[str]:
         yield f"  hint     If this error always means that nothing changed, add it to `harmless_errors` of {item.tool}."
     if item.candidates:
         yield f"  guesses  {', '.join(f'{each.tool} {each.probability:.0%}' for each in item.candidates[:3])}"
+    for twin in item.identical[1:]:  # The message names the first.
+        yield f"  warning  {words.say(twin.state, 'identical')}, in job {twin.job}"
+    if item.count > 1:
+        yield f"  quorum   {len(item.approved_by)} of {item.count}  {', '.join(item.approved_by)}".rstrip()
     if item.role:
         yield f"  role     {item.role}"
     if item.expires_at:
@@ -99,6 +107,9 @@ def summary_lines(job: "Job") -> Iterator[str]:
         yield _indented(job.error)
     if job.held:
         yield f"Held: {_advised(words.say(job.held, 'held'), job.held)}."
+    for how, writes in (("Undone", job.undone), ("Not undone, and still in effect", job.not_undone)):
+        if writes:
+            yield f"{how}: {', '.join(f'{each.tool} (step {each.step})' for each in writes)}."
     if job.unresolved_step:
         yield f"Step {job.unresolved_step} may or may not have taken effect. Check it by hand."
     for item in job.pending:

@@ -15,7 +15,7 @@ router = page_router()
 
 _PAGE = 50
 _LARGEST_CONTENT = 64 * 2**10
-_SOURCES = tuple(dict.fromkeys([*get_args(Source), "external"]))
+_SOURCES = get_args(Source)
 
 
 async def _filter(

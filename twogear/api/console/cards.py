@@ -10,16 +10,20 @@ from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.audit.describe import Entry, entries
 from twogear.engine.audit.words import plain, say
 from twogear.engine.canonical import version_of
-from twogear.engine.errors import InvalidRequest
+from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.engine.job.answers import summary_after
 from twogear.engine.job.records import Answered, Asked, CallResult, Decided, Expired, Judged, Started
 from twogear.engine.spec.catalog import Definition, Tool
-from twogear.schemas.api import Item
+from twogear.schemas.api import Item, Job
 from twogear.store import inbox, links
 from twogear.store.database import Connection
-from twogear.store.reporting import calls, search, waiting
+from twogear.store.reporting import calls, search
 
 LARGEST_CONTENT = 256 * 2**10
 """Larger contents are left in the database. The signed export has them."""
+_ASKED_AGAIN = (
+    "What this would do has to be looked up first. You are shown that, and asked again, before it runs."
+)
 _RECORDS_READ = 40
 _STEPS_SHOWN = 5
 
@@ -44,6 +48,7 @@ class Decision:
     words: str
     args: dict[str, Any] | None
     """As they were approved, if they were edited."""
+    summary: str | None
     outcome: str | None
     """Of the call."""
     since: list[Entry]
@@ -57,6 +62,8 @@ class Card:
     """The call's, or for an escalation the one whose form is shown."""
     fields: list[forms.Field]
     start: Started | None
+    before: Job | None
+    """In its conversation."""
     recent: list[Entry]
     has_earlier: bool
     has_called: bool
@@ -69,14 +76,27 @@ class Card:
     decision: Decision | None
     sequel: str | None
     """The item that the job has come to wait on since this one was decided."""
-    summary: str | None = None
-    quorum: str | None = None
-    duplicates: tuple[Any, ...] = ()
+    summary: str | None
+    """Of the call as it was approved, once it is."""
+    roles: list[str]
+    """The viewer needs one of these, if there are any."""
+    lacks_role: bool
+
+    @property
+    def told(self) -> list[str]:
+        """Stands for the identical calls that the card shows."""
+        return [version_of(dict(each)) for each in self.item.identical]
+
+    @property
+    def message(self) -> str:
+        """Without its note of an identical call, which the card shows live."""
+        message = self.item.message or ""
+        return message.rpartition(". An identical call ")[0] if self.item.identical else message
 
     @property
     def why(self) -> str:
         if self.item.kind == "approval":
-            return plain(self.item.message or "")
+            return plain(self.message)
         if self.item.kind == "unknown_outcome":
             return "The call was sent, and no clear answer came back."
         if self.has_called:
@@ -87,9 +107,17 @@ class Card:
 def _is_news(entry: Entry) -> bool:
     """To someone who decides an item. A call's result implies that a playbook made it and the gate let it."""
     match entry.record:
-        case Started() | Asked() | Decided(output="step") | Judged(outcome="allow" | "approval"):
+        case Started() | Asked() | Decided(output="step") | Decided(purpose="preview"):
+            return False
+        case Judged(outcome="allow" | "approval"):
             return False
     return not entry.says.routine
+
+
+def _exclusion(item: Item, name: str) -> str | None:
+    if name in item.approved_by:
+        return "You have approved this. It waits for someone else."
+    return "You asked for this call, so someone else has to approve it." if name in item.not_by else None
 
 
 async def _read(connection: Connection, uid: str, start: int, count: int) -> list[Entry]:
@@ -100,12 +128,13 @@ async def _decision(connection: Connection, entry: inbox.Entry, item: Item) -> D
     read = await _read(connection, entry.job.uid, entry.seq + 1, _RECORDS_READ)
     read = list(takewhile(lambda each: not isinstance(each.record, Asked), read))
     answers = [each for each in read if isinstance(each.record, Answered | Expired)]
-    edits = [each.record.args for each in answers if isinstance(each.record, Answered) and each.record.edited]
+    edits = [each.record for each in answers if isinstance(each.record, Answered) and each.record.edited]
     of_call = item.step is not None and item.kind in ("approval", "unknown_outcome")
     return Decision(
         entry.outcome or "",
         answers[0].says.title if answers else say(entry.outcome, "outcome"),
-        edits[0] if edits else None,
+        edits[0].args if edits else None,
+        edits[0].summary if edits else item.summary,
         await calls.outcome(connection, entry.job.uid, item.step or 0) if of_call else None,
         [each for each in read if _is_news(each) and each not in answers][:_STEPS_SHOWN],
     )
@@ -119,13 +148,14 @@ async def card(
     chosen: str | None = None,
     edit: Draft | None = None,
 ) -> Card:
-    entry, item = await inbox.entry(connection, item_id), await waiting.item(connection, item_id)
+    entry = await inbox.entry(connection, item_id)
+    item = Item(**(await inbox.pending(connection, item=item_id, decided=True))[0])
     uid, first = entry.job.uid, max(0, entry.seq - _RECORDS_READ)
     version = await search.pinned_version(connection, uid)
     assert version is not None  # A job asks nothing before it is pinned.
     definition = await visit.service.versions.definition(connection, version)
     read = await _read(connection, uid, first, entry.seq - first + 1)
-    start, asked = (read if first == 0 else await _read(connection, uid, 0, 1))[0].record, read[-1].record
+    start = (read if first == 0 else await _read(connection, uid, 0, 1))[0].record
     steps = list(filter(_is_news, read))
     proposals = [it for each in read if isinstance(it := each.record, Decided) and it.output == "calls"]
     called = proposals[-1] if item.kind == "escalation" and proposals else None
@@ -137,7 +167,12 @@ async def card(
     tool = definition.tools.get(
         item.tool or chosen or next((name for name in offered if name not in tried), "")
     )
-    own = isinstance(asked, Asked) and visit.who.name in asked.not_by and not visit.who.local
+    terms = [it.terms for each in read if isinstance(it := each.record, Judged) and it.terms]
+    others = (
+        [each.role for each in terms[-1].quorums if each.role] if terms and item.kind == "approval" else []
+    )
+    decision = await _decision(connection, entry, item) if entry.outcome else None
+    roles = list(dict.fromkeys([item.role, *others])) if item.role else []
     later = await inbox.pending(connection, jobs=[uid]) if entry.outcome else []
     return Card(
         item,
@@ -145,13 +180,17 @@ async def card(
         tool,
         forms.fields_of(tool.descriptor.input_schema, item.args or {}) if tool else [],
         start if isinstance(start, Started) else None,
+        await search.turn_before(connection, entry.job),
         steps[-_STEPS_SHOWN:],
         has_earlier=first > 0 or len(steps) > _STEPS_SHOWN,
         has_called=bool(called and called.by and succeeded),
         guesses=[] if called else [(each.tool, each.probability) for each in item.candidates or ()][:3],
-        excluded="You asked for this call, so someone else has to approve it." if own else None,
+        excluded=_exclusion(item, visit.who.name),
         edit=edit,
-        decision=await _decision(connection, entry, item) if entry.outcome else None,
+        decision=decision,
+        summary=decision.summary if decision else item.summary,
+        roles=roles,
+        lacks_role=bool(roles) and not any(map(visit.who.has, roles)),
         sequel=later[0]["id"] if later else None,
     )
 
@@ -165,4 +204,11 @@ async def draft(visit: Visit, card: Card, changes: dict[str, Any]) -> Draft:
     }
     if fault := argument_fault(args, card.tool.descriptor.input_schema):
         raise InvalidRequest(f"The tool would refuse this: {fault}. Correct it; the item still waits.")
-    return Draft(args, None, None, visit.form)
+    ref = await visit.service.job(visit.who, card.item.job)
+    async with visit.service.journal.edit(ref, by_workflow=False) as edit:
+        state = edit.job.state
+        if not (state.item and state.item.id == card.item.id):
+            raise Conflict("Someone else has just decided this, so your change was not sent.")
+        summary = summary_after(state, card.definition, changes)
+    is_unsure = summary is None and card.tool.rules.preview is not None
+    return Draft(args, summary, _ASKED_AGAIN if is_unsure else None, visit.form)

@@ -104,7 +104,7 @@ async def answer(item_id: str, visit: Visitor, wanted: Wanted) -> Response:
         given["text"] = visit.field("text")
     elif button == "done" and (result := visit.field("result")):
         given["result"] = forms.parse_json(result, 'The result cannot be read. Write it like {"paid": 1900}.')
-    if given["action"] == "approve" and len(card.duplicates) > int(visit.field("told") or 0):
+    if given["action"] == "approve" and not set(card.told) <= set(visit.form.get("told", "").split()):
         raise InvalidRequest(
             "An identical call has come up since this card was shown, so nothing was approved. "
             "Read the warning on the card, and then decide."

@@ -30,6 +30,7 @@ from twogear.store.reporting.search import Search
 router = page_router()
 
 _PAGE = 50
+_CHILDREN_SHOWN = 20
 _BEFORE_CITED = 10
 _EXPORTED_AT_ONCE = 1000
 _SOURCES = get_args(Source)
@@ -155,12 +156,16 @@ async def show_job(
         if state == seen:
             return Response(status_code=204)
         job = Job(**await jobs.view(connection, ref))
+        before = await search.turn_before(connection, ref)
+        children = await search.named(connection, *job.children[:_CHILDREN_SHOWN])
         read = await links.page(connection, ref.uid, start, LARGEST_CONTENT)
         if read and read[-1].seq < record < job.records:
             read = await links.page(connection, ref.uid, start := record - _BEFORE_CITED, LARGEST_CONTENT)
     return await visit.page(
         "job",
         job=job,
+        before=before,
+        children=children[::-1],
         state=state,
         start=start,
         cited=record or None,

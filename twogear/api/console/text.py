@@ -71,7 +71,7 @@ def uncapital(text: str) -> str:
 def headline(item: Item) -> str:
     """An item in a list."""
     if item.kind in ("approval", "unknown_outcome"):
-        return getattr(item, "summary", None) or f"{item.tool}: {words.pairs(item.args or {})}"
+        return item.summary or f"{item.tool}: {words.pairs(item.args or {})}"
     return (item.message if item.kind == "question" else item.goal) or ""
 
 

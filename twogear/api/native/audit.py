@@ -18,6 +18,7 @@ from twogear.engine.audit.export import Exporter
 from twogear.engine.audit.verification import Broken, Verifier
 from twogear.engine.canonical import loads
 from twogear.engine.invisible import exact_json
+from twogear.engine.job.records import Source
 from twogear.engine.policy.roles import ADMIN, OPERATOR, Principal
 from twogear.schemas.api import AuditRecord, Job, RecordPage, Verification, to_json
 from twogear.schemas.insights import CallOutcome, CallRecord
@@ -129,7 +130,7 @@ async def list_calls(
     service: Shared,
     tool: str | None = None,
     approved_by: str | None = None,
-    source: Literal["code", "system1", "system2", "human", "external"] | None = None,
+    source: Source | None = None,
     outcome: CallOutcome | None = None,
     since: Moment = None,
     until: Moment = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Literal
 
 from twogear.engine.audit.chain import Link
@@ -18,6 +19,17 @@ _VERDICTS: dict[str, tuple[str, Tone]] = {
     "approval": ("Held {} for approval", "warn"),
     "escalate": ("Passed {} on", ""),
     "block": ("Blocked {}", "bad"),
+}
+_PURPOSES = {
+    None: "Proposed",
+    "preview": "Looks up what the call would do, with",
+    "recheck": "Reads again, after the wait,",
+    "undo": "Undoes a write with",
+}
+_SURPRISES = {
+    None: None,
+    "repeated": "Another attempt took effect too, so it has happened twice. Put it right in the other system",
+    "thought_failed": "The job went on as if it had not. Check the other system",
 }
 _RESULTS: dict[str, tuple[str, Tone]] = {
     "ok": ("succeeded", "good"),
@@ -43,6 +55,8 @@ class Description:
     """The reason as it is on record, for those who look it up."""
     candidates: list[tuple[str, float]] = field(default_factory=list)
     figures: list[str] = field(default_factory=list)
+    until: datetime | None = None
+    """The end of a wait."""
     job: str | None = None
     """Another job that this is about."""
     routine: bool = False
@@ -62,9 +76,9 @@ def _decision(it: r.Decided, options: list[list[str]]) -> Description:
     match it.output:
         case "calls" | "step":
             calls = [call_text(call.tool, call.args) for call in it.calls]
-            said = replace(
-                said, title="Proposed" if calls else f"Proposed {it.tool or 'a call'}", calls=calls
-            )
+            verb = _PURPOSES[it.purpose]
+            said = replace(said, title=verb if calls else f"{verb} {it.tool or 'a call'}", calls=calls)
+            said = replace(said, who="Job", source="") if it.purpose else said
         case "value":
             value = [] if it.value is None else [exact_json(it.value)]
             said = replace(said, title="Wrote" if it.source == "system2" else "Chose", calls=value)
@@ -110,6 +124,9 @@ def _answered(it: r.Answered) -> Description:
     title = f"{say(it.action, 'outcome')} by {it.by}{', with changes' if it.edited else ''}"
     quote, calls = "\n".join(filter(None, [it.text, it.reason])), [pairs(it.args)] if it.args else []
     said = Description("Person", title, "bad" if it.action == "reject" else "", "human", calls, quote=quote)
+    said = replace(said, quote="\n".join(filter(None, [it.summary, quote])))
+    if it.pending:
+        return replace(said, note="More approvals are needed")
     if it.edited and it.digest is None:
         return replace(said, title=f"Edited by {it.by}", note="Someone else has to approve the edit")
     return said
@@ -117,13 +134,27 @@ def _answered(it: r.Answered) -> Description:
 
 def _ended(it: r.Ended) -> Description:
     if it.status != "completed":
-        why = say(it.stop_reason, "reason")
+        undoing = (("Undone", it.undone), ("Not undone, and still in effect", it.not_undone))
+        writes = [f"{how}: {', '.join(each.tool for each in done)}" for how, done in undoing if done]
+        why = ". ".join([say(it.stop_reason, "reason"), *writes])
         return Description(
             "Job", say(it.status, "status"), "bad", note=why, quote=it.error, code=it.stop_reason
         )
     by = {"code": " by the agent's own reply", "system2": " by the LLM", "human": " by a person"}
     title = f"Completed{by.get(it.completed_by or '', '')}{', and verified' if it.verified else ''}"
     return Description("Job", title, "good", quote=it.output)
+
+
+def _wait(it: r.WaitBegun) -> Description:
+    what = "for a time" if it.event is None else f"for the event {exact_json(it.event)}"
+    until = None if it.until is None else datetime.fromtimestamp(it.until, UTC)
+    return Description("Job", "Waits" if it.event is None and until else f"Waits {what}", "warn", until=until)
+
+
+def _late(it: r.LateResult) -> Description:
+    title = f"Attempt {it.attempt} at {it.tool} answered late: it {'succeeded' if it.outcome == 'ok' else 'failed'}"
+    quote = it.error or (None if it.result is None else gist(it.result))
+    return Description("Tool", title, "bad" if it.surprise else "", note=_SURPRISES[it.surprise], quote=quote)
 
 
 def _describe(it: Record, options: list[list[str]]) -> Description:
@@ -141,11 +172,17 @@ def _describe(it: Record, options: list[list[str]]) -> Description:
         case r.Judged():
             return _verdict(it)
         case r.Rejudged():
-            return Description("Gate", "Judges the call again, since its terms have changed")
+            why = (
+                "another job has made the same call" if it.stale or it.has_twin else "its terms have changed"
+            )
+            return Description("Gate", f"Judges the call again, since {why}")
         case r.Asked():
             title = f"Sent to the inbox: {say(it.kind, 'kind').lower()}"
-            question = it.message if it.kind == "question" else None
-            return Description("Job", title, quote=question, routine=it.kind == "approval")
+            title += f", {len(it.approved_by)} of {it.count} given" if it.count > 1 else ""
+            quote = it.message if it.kind == "question" else it.summary
+            return Description(
+                "Job", title, quote=quote, routine=it.kind == "approval" and not (quote or it.count > 1)
+            )
         case r.Answered():
             return _answered(it)
         case r.Expired():
@@ -160,6 +197,43 @@ def _describe(it: Record, options: list[list[str]]) -> Description:
             return Description("Tool", title, quote=it.text, routine=it.event == "question")
         case r.CallResult():
             return _result(it)
+        case r.Progressed():
+            return Description("Tool", f"{it.tool} reports", quote=it.text)
+        case r.LateResult():
+            return _late(it)
+        case r.WaitBegun():
+            return _wait(it)
+        case r.WaitEnded():
+            return Description("Job", "The event has come" if it.outcome == "event" else "The time is up")
+        case r.EventReceived():
+            quote = None if it.payload is None else gist(it.payload)
+            return Description("Job", f"Got the event {exact_json(it.name)} from {it.by}", quote=quote)
+        case r.Steered():
+            return Description("Person", f"Message from {it.by}", source="human", quote=it.text)
+        case r.ChildrenBegun():
+            title = f"{it.playbook} starts {count(len(it.calls), 'child job') if it.calls else 'child jobs'}"
+            return Description("Playbook", title, figures=[f"{it.parallel} at a time"])
+        case r.ChildStarted():
+            return Description("Job", f"{'Retried' if it.again else 'Started'} the child job", job=it.job)
+        case r.ChildEnded(status="completed"):
+            return Description("Job", "A child job completed:", "good", job=it.job)
+        case r.ChildEnded():
+            why = say(it.stop_reason, "reason")
+            return Description("Job", f"A child job ended as {it.status}:", "bad", note=why, job=it.job)
+        case r.ChildrenEnded():
+            return Description("Playbook", "The child jobs have ended")
+        case r.UndoBegun():
+            return Description("Job", "Undoes its writes, newest first", "warn")
+        case r.Retried():
+            limits = f"New limits: {gist(it.budget)}" if it.budget else None
+            return Description("Person", f"Retried by {it.by}", source="human", note=limits)
+        case r.Restored():
+            note = (
+                "The job may have done more than its records say, so a person is asked before its next write"
+            )
+            return Description("Job", "The database was restored from a backup", "warn", note=note)
+        case r.Remembered():
+            return Description("Job", "Left its results to the jobs that follow it", routine=True)
         case r.Checking():
             return Description("Check", "Looking", calls=[call_text(it.tool, it.args)])
         case r.Checked():
@@ -170,7 +244,7 @@ def _describe(it: Record, options: list[list[str]]) -> Description:
             return Description("Playbook", "Skipped a step", routine=True)
         case r.ValueNeeded():
             return Description("Playbook", f"Needs a value for {it.argument or 'its question'}", routine=True)
-        case r.PlaybookEnded(outcome="handed_over"):
+        case r.PlaybookEnded(outcome="handed_over" | "failed"):
             why = say(it.reason, "reason")
             return Description("Playbook", f"{it.playbook} stopped early", "warn", note=why, code=it.reason)
         case r.PlaybookEnded():

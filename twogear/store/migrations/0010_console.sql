@@ -71,11 +71,14 @@ BEGIN
             approved_by = CASE WHEN calls.digest = excluded.digest THEN calls.approved_by ELSE '{}' END
         RETURNING * INTO call;
     ELSIF record.kind = 'answered' AND data ->> 'kind' = 'approval' AND data ->> 'action' = 'approve' THEN
-        UPDATE calls SET digest = data ->> 'digest',
-            approved_by = CASE WHEN digest = data ->> 'digest' THEN approved_by ELSE '{}' END
+        UPDATE calls SET digest = data ->> 'digest', approved_by = CASE
+            WHEN data ->> 'digest' IS NULL THEN '{}'
+            WHEN digest = data ->> 'digest' THEN array_remove(approved_by, data ->> 'by') || (data ->> 'by')
+            ELSE ARRAY[data ->> 'by'] END
         WHERE (job, step) = (record.chain, this_step);
-        UPDATE calls SET approved_by = array_remove(approved_by, data ->> 'by') || (data ->> 'by')
-        WHERE (job, step) = (record.chain, this_step) AND digest IS NOT NULL RETURNING * INTO call;
+    ELSIF record.kind = 'asked' AND data ->> 'kind' = 'approval' THEN
+        UPDATE calls SET approved_by = ARRAY(SELECT jsonb_array_elements_text(data -> 'approved_by'))
+        WHERE (job, step) = (record.chain, this_step);
     ELSIF record.kind = 'expired' OR (record.kind = 'answered' AND data ->> 'kind' = 'approval') THEN
         UPDATE calls SET outcome = CASE record.kind WHEN 'expired' THEN 'expired' ELSE 'rejected' END
         WHERE job = record.chain AND outcome = 'waiting';
@@ -83,6 +86,8 @@ BEGIN
         UPDATE calls SET outcome = CASE WHEN data ->> 'outcome' IN ('ok', 'failed') THEN data ->> 'outcome' ELSE 'unknown' END
         -- One attempt that took effect is enough, whatever the others said.
         WHERE (job, step) = (record.chain, this_step) AND outcome <> 'ok';
+    ELSIF record.kind = 'wait_begun' OR (record.kind = 'late_result' AND data ->> 'outcome' = 'ok') THEN
+        UPDATE calls SET outcome = 'ok' WHERE (job, step) = (record.chain, this_step);
     ELSIF record.kind = 'playbook_ended' THEN
         UPDATE calls SET outcome = CASE data ->> 'outcome' WHEN 'done' THEN 'ok' ELSE 'failed' END
         WHERE job = record.chain AND tool = data ->> 'playbook' AND outcome = 'running';
@@ -90,7 +95,7 @@ BEGIN
         UPDATE calls SET outcome = CASE WHEN step::text = data ->> 'unresolved_step' THEN 'unknown' ELSE 'cancelled' END
         WHERE job = record.chain AND outcome IN ('waiting', 'running');
     END IF;
-    IF call.approved_by <> '{}' OR data ->> 'outcome' = 'approval' OR record.kind = 'answered' THEN
+    IF call.approved_by <> '{}' OR record.kind IN ('asked', 'answered') THEN
         DELETE FROM approvers WHERE (job, step) = (record.chain, this_step);
         INSERT INTO approvers SELECT tenant, unnest(approved_by), at, job, step FROM calls
         WHERE (job, step) = (record.chain, this_step);
@@ -146,21 +151,24 @@ CREATE FUNCTION figures_of(of_job uuid) RETURNS SETOF job_figures LANGUAGE sql S
         count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval')::int,
         count(*) FILTER (WHERE kind = 'answered' AND data ->> 'kind' = 'approval'
             AND (data ->> 'action' = 'reject' OR data ->> 'edited' = 'true'))::int,
-        coalesce(bool_or(kind IN ('asked', 'held')), false),
+        coalesce(bool_or(kind IN ('asked', 'held', 'wait_begun', 'children_begun', 'retried')), false),
         array_agg(ms) FILTER (WHERE decider = 'system1' AND data ->> 'model_version' <> ''),
         array_agg(ms) FILTER (WHERE decider = 'system2' AND data ->> 'model_version' <> ''),
         array_agg(ms) FILTER (WHERE kind = 'result' AND ms IS NOT NULL),
-        array_agg(kind) FILTER (WHERE kind IN ('held'))
+        array_agg(kind) FILTER (
+            WHERE kind IN ('held', 'wait_begun', 'event', 'steered', 'child_started', 'undo_begun', 'retried', 'late_result'))
     FROM (
         SELECT *, CASE kind WHEN 'decision' THEN data ->> 'source' END AS decider, (data ->> 'latency_ms')::real AS ms
         FROM audit WHERE chain = of_job) records
 $$;
 
-CREATE FUNCTION index_record() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE FUNCTION index_record() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
 BEGIN
     PERFORM index_call(NEW);
-    IF NEW.kind = 'ended' THEN
-        DELETE FROM job_figures WHERE job = NEW.chain;  -- A job that is retried ends again.
+    -- A job that is retried ends again, and a late result may follow the end, even with content to erase.
+    IF NEW.kind IN ('ended', 'late_result') THEN
+        DELETE FROM job_figures WHERE job = NEW.chain;
         INSERT INTO job_figures SELECT * FROM figures_of(NEW.chain);
     END IF;
     RETURN NULL;
@@ -206,7 +214,8 @@ BEGIN
     FROM audit WHERE (chain, seq) = (item.job, item.seq);
 END $$;
 
-CREATE FUNCTION follow_inbox() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE FUNCTION follow_inbox() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
 BEGIN
     DELETE FROM waiting_items WHERE id = NEW.id;
     IF NEW.outcome IS NULL THEN
@@ -217,7 +226,8 @@ END $$;
 
 -- First the triggers, whose locks keep writers out, and then what is already on record.
 CREATE TRIGGER index_record AFTER INSERT ON audit FOR EACH ROW
-WHEN (NEW.kind IN ('verdict', 'answered', 'expired', 'result', 'playbook_ended', 'ended'))
+WHEN (NEW.kind IN (
+    'verdict', 'asked', 'answered', 'expired', 'result', 'late_result', 'wait_begun', 'playbook_ended', 'ended'))
 EXECUTE FUNCTION index_record();
 CREATE TRIGGER follow_inbox AFTER INSERT OR UPDATE OF outcome, seq ON inbox FOR EACH ROW
 EXECUTE FUNCTION follow_inbox();
@@ -229,7 +239,7 @@ DECLARE
 BEGIN
     FOR past IN
         SELECT audit.* FROM audit JOIN jobs ON uid = chain
-        WHERE kind IN ('verdict', 'answered', 'expired', 'result', 'playbook_ended', 'ended') ORDER BY chain, seq
+        WHERE kind IN ('verdict', 'asked', 'answered', 'expired', 'result', 'playbook_ended', 'ended') ORDER BY chain, seq
     LOOP
         PERFORM index_call(past);
     END LOOP;
@@ -245,5 +255,8 @@ BEGIN
     END LOOP;
 END $$;
 
-GRANT SELECT, INSERT, UPDATE ON people, calls TO twogear_app;
-GRANT SELECT, INSERT, UPDATE, DELETE ON approvers, job_figures, waiting_items TO twogear_app;
+-- Only the triggers write to the indexes, so Twogear can no more hide a call than remove its record.
+REVOKE ALL ON FUNCTION index_record, follow_inbox, index_call, index_item FROM PUBLIC;
+GRANT SELECT ON calls, approvers, job_figures, waiting_items TO twogear_app;
+GRANT UPDATE (unerased_since) ON job_figures TO twogear_app;
+GRANT SELECT, INSERT, UPDATE ON people TO twogear_app;

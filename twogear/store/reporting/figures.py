@@ -103,7 +103,7 @@ async def report(connection: Connection, agent: str, since: datetime | None) -> 
         since=since,
         jobs=jobs,
         jobs_without_llm=counted["without_llm"],
-        steps=steps,
+        steps={source: count for source, count in steps.items() if count or source != "external"},
         latency={
             part: Latency(count=int(count), p50_ms=round(spread[0], 1), p95_ms=round(spread[1], 1))
             for part, (count, *spread) in ((part, counted[f"{part}_latency"]) for part in _TIMES)

@@ -8,7 +8,9 @@ from typing import Any
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.audit.verification import Heading, Verifier
-from twogear.store import links
+from twogear.engine.job.commands import JobRef
+from twogear.schemas.api import Job
+from twogear.store import jobs, links
 from twogear.store.database import Connection
 from twogear.store.reporting.calls import Parameters
 
@@ -81,9 +83,9 @@ def _goal(start: bytes | None) -> str | None:
     return json.loads(f'"{found[0]}"', strict=False) if found else None
 
 
-async def named(connection: Connection, job_id: str) -> list[dict[str, Any]]:
-    """The job with just this id, however old it is."""
-    return await _rows(connection, "SELECT * FROM jobs WHERE id = $1", job_id)
+async def named(connection: Connection, *ids: str) -> list[dict[str, Any]]:
+    """The jobs with just these ids, however old they are."""
+    return await _rows(connection, "SELECT * FROM jobs WHERE id = ANY ($1)", ids)
 
 
 async def search(connection: Connection, wanted: Search, before: int | None, limit: int) -> Found:
@@ -111,13 +113,13 @@ async def search(connection: Connection, wanted: Search, before: int | None, lim
             WHERE CASE WHEN (name || ' ' || text) COLLATE "C" ~* ALL ({every}) THEN
                 (name || ' ' || regexp_replace(text, {bound(_NOT_THE_USERS)}, '', 'g')) COLLATE "C" ~* ALL ({every}) END
             ORDER BY number DESC"""
-    jobs = await _rows(connection, f"{source} LIMIT {limit + 1:d}", *bound)
-    if len(jobs) > limit:
-        return Found(jobs[:limit], jobs[limit - 1]["number"])
+    found = await _rows(connection, f"{source} LIMIT {limit + 1:d}", *bound)
+    if len(found) > limit:
+        return Found(found[:limit], found[limit - 1]["number"])
     last = f"{chosen} OFFSET {SEARCHED_AT_ONCE - 1} LIMIT 1"
     if patterns and (end := await connection.fetchrow(last, *bound[:filters])):
-        return Found(jobs, end["number"], end["created_at"])
-    return Found(jobs, None)
+        return Found(found, end["number"], end["created_at"])
+    return Found(found, None)
 
 
 async def verify_job(connection: Connection, uid: str) -> None:
@@ -140,3 +142,13 @@ async def pinned_version(connection: Connection, uid: str) -> str | None:
         uid,
     )
     return version
+
+
+async def turn_before(connection: Connection, ref: JobRef) -> Job | None:
+    """The job before this one in its conversation."""
+    uid = await connection.fetchval(
+        """SELECT earlier.uid::text FROM jobs JOIN jobs earlier USING (conversation)
+           WHERE jobs.uid = $1 AND earlier.number < jobs.number ORDER BY earlier.number DESC LIMIT 1""",
+        ref.uid,
+    )
+    return Job(**await jobs.view(connection, JobRef(ref.tenant, uid))) if uid else None

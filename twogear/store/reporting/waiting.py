@@ -29,7 +29,7 @@ def _tests(wanted: Filter, bound: Parameters) -> str:
         if EVERY_ROLE not in who.roles:
             roles = [*who.roles, *filter(who.has, [ADMIN])]
             tests.append(f"(role IS NULL OR role = ANY ({bound(roles)}))")
-        tests.append("false" if who.only else "true" if who.local else f"{bound(who.name)} <> ALL (not_by)")
+        tests.append("false" if who.only else f"{bound(who.name)} <> ALL (not_by)")
     for word in wanted.words.lower().split():
         if word.isascii():
             tests.append(f"strpos(text, {bound(word)}) > 0")
@@ -64,15 +64,3 @@ async def page(
         each["id"]: Item(**each) for each in await inbox.pending(connection, jobs=[row[1] for row in rows])
     }
     return [items[row["id"]] for row in rows if row["id"] in items]
-
-
-async def item(connection: Connection, item_id: str) -> Item:
-    """Whether it still waits or not."""
-    row = await connection.fetchrow(
-        """SELECT inbox.id, jobs.id, agent, at, data, body FROM inbox JOIN jobs ON uid = job
-           JOIN audit ON (audit.chain, audit.seq) = (job, inbox.seq)
-           LEFT JOIN content ON (content.chain, content.seq) = (job, inbox.seq) WHERE inbox.id = $1""",
-        item_id,
-    )
-    assert row is not None
-    return Item(**inbox._item(*row))
