@@ -1,9 +1,10 @@
-"""A large catalog's shortlist gives what comparing every tool gives."""
+"""The tool head's shortlist and the reweighted certificate, on drawn numbers."""
 
 import numpy as np
 import pytest
 
 from twogear.system1.heads import tools
+from twogear.system1.heads.threshold import Traffic, lowest_threshold
 from twogear.system1.heads.tools import Head
 
 TOOLS = 300
@@ -33,3 +34,15 @@ def test_the_shortlist_keeps_the_choice_and_its_evidence(monkeypatch, none_has_r
     assert (shortlisted.label == whole.label).all() and (shortlisted.fits == whole.fits).all()
     assert np.abs(shortlisted.probabilities - whole.probabilities).max() < 0.02
     assert np.abs(shortlisted.evidence[:, 1::2] - whole.evidence[:, 1::2]).max() < 1e-4
+
+
+def test_a_reweighted_sample_certifies_a_model_just_above_the_bound_in_at_most_5_percent():
+    draw, traffic, passed = np.random.default_rng(0), Traffic(0.2, 2000, 100), [0, 0]
+    for _ in range(400):
+        # A tenth of the rows with no tool are taken, which are 0.02 of all requests beside 0.8 with a tool.
+        in_scope = np.arange(2000 + draw.binomial(100, 0.1)) < 2000
+        confidence = draw.uniform(0.9, 1, len(in_scope)) ** 0.2
+        for case, error in enumerate([(0.051 * 0.82 - 0.02) / 0.8, 0]):
+            right = in_scope & (draw.random(len(in_scope)) >= error)
+            passed[case] += bool(lowest_threshold(confidence, right, 0.05, reweighted=(traffic, in_scope)))
+    assert passed[0] <= 20 and passed[1] >= 200

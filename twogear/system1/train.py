@@ -82,6 +82,9 @@ def fit_classifier(encoder: Encoder, data: TrainingSet, progress: Progress = sil
     share, in_scope, emphasis = data.out_of_scope, truth < len(tools), np.ones(len(truth))
     if share and in_scope.any() and not in_scope.all():
         emphasis = np.where(in_scope, (1 - share) / in_scope.mean(), share / (1 - in_scope.mean()))
+        emphasis *= (
+            emphasis.sum() / (emphasis**2).sum()
+        )  # Ten rows weighted up are still ten rows of evidence.
     risks = [str(tool.rules.risk) for tool in tools]
     calibration = Calibration.fit(np.vstack(evidence), truth == guess, [risks[at] for at in guess], emphasis)
     return ToolClassifier([tool.name for tool in tools], risks, head, calibration)

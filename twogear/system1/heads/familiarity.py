@@ -25,7 +25,7 @@ from twogear.system1.data.negatives import BACKGROUND, NAMES, NOT_NAMES
 from twogear.system1.encoder.model import Encoder, Floats, TokenVectors
 from twogear.system1.tensors import Arrays
 
-NEAR_AN_EXAMPLE = 0.75
+NEAR_AN_EXAMPLE = 0.7
 """A request that is further than this from every example is not worth comparing token by token."""
 _WORST_MATCH, _MEAN_MATCH = 0.65, 0.85
 _SAME_TOKEN = 0.97

@@ -31,6 +31,8 @@ _AGAINST = {
 _GRID = (0.999, 0.995, 0.99, 0.98, *(step / 100 for step in range(97, 49, -1)))
 # Few calls may reach the top of the grid, so the sequence also starts further down.
 _STARTS = {0.999: 0.05, 0.99: 0.15, 0.95: 0.4, 0.9: 0.3, 0.5: 0.1}
+# A reweighted test needs thousands of rows, so the top is well filled, and it can spare little of its level.
+_REWEIGHTED_STARTS = {0.99: 0.8, 0.95: 0.1, 0.9: 0.1}
 _FEWEST_OF_A_KIND = 10
 
 
@@ -141,7 +143,7 @@ def lowest_threshold(
     sides = map(np.sort, (confidence, confidence[~right], confidence[~in_scope]))
     counts = ((len(side) - np.searchsorted(side, _GRID)).tolist() for side in sides)
     for threshold, count, errors, strays in zip(_GRID, *counts, strict=True):
-        share += _STARTS.get(threshold, 0.0)
+        share += (_REWEIGHTED_STARTS if traffic else _STARTS).get(threshold, 0.0)
         if not (share and _passes(errors, count, max_error, share * level, traffic, strays)):
             share = 0.0
         elif count > reached or threshold >= _SURE:  # It claims no low range in which it saw nothing.
