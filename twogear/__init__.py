@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from twogear.agent import Agent
+    from twogear.client.activities import temporal_activities
     from twogear.client.api import Client
     from twogear.client.async_api import AsyncClient
     from twogear.engine.errors import ToolError, TwogearError
@@ -22,6 +23,7 @@ __all__ = [
     "System1",
     "ToolError",
     "TwogearError",
+    "temporal_activities",
     "tool",
 ]
 
@@ -36,6 +38,7 @@ _HOMES = {
     "System1": "twogear.standalone",
     "ToolError": "twogear.engine.errors",
     "TwogearError": "twogear.engine.errors",
+    "temporal_activities": "twogear.client.activities",
     "tool": "twogear.tools.python.declaration",
 }
 

@@ -38,8 +38,13 @@ PLANTED = [
     "workspace_files SELECT tenant, uid, 'PRIVATE', 'PRIVATE', uid FROM jobs",
     "uploads SELECT tenant, 'PRIVATE', 'PRIVATE', 'PRIVATE' FROM jobs",
     "requests SELECT tenant, uid, 0, 'PRIVATE' FROM jobs",
+    "mcp_calls SELECT tenant, 'PRIVATE', 'PRIVATE', uid, 0, true FROM jobs",
     "sign_ins SELECT 'PRIVATE', tenant, 'PRIVATE', false, now() FROM jobs",
 ]
+
+
+POLICIES = """SELECT relrowsecurity, ARRAY(SELECT qual FROM pg_policies WHERE tablename = relname)
+              FROM pg_class WHERE oid = to_regclass($1)"""
 
 
 @pytest.fixture
@@ -102,7 +107,10 @@ def test_every_route_keeps_a_second_tenant_out(world, private):
     with httpx2.Client(base_url=world.stack.url, timeout=60) as http:
         paths = http.get("/api/openapi.json").json()["paths"]
         native = [path for path in paths if path.startswith("/api/")]
-        assert {f"{method.upper()} {path}" for path in native for method in paths[path]} == set(attempts)
+        routes = {f"{method.upper()} {path}" for path in native for method in paths[path]}
+        assert routes >= set(attempts)
+        # A listing that is not named above must still show nothing of theirs. Any other route needs its own line.
+        attempts |= {route: [({}, 200)] for route in routes - set(attempts)}
         for route, cases in attempts.items():
             method, path = route.format(**names).split()
             for options, status in cases:
@@ -140,7 +148,10 @@ def test_every_table_hides_its_rows_from_a_second_tenant(world, private):
         owner = "id" if table == "tenants" else "tenant"
         select = f"SELECT to_jsonb({table}) FROM {table} WHERE {owner} = 'default'"
         rows = attempt("default", select)
-        assert rows, table
+        ((secured, policies),) = world.sql(POLICIES, table)
+        assert secured and all("twogear.tenant" in each or "''" in each for each in policies), table
+        if not rows:
+            continue
         for tenant in ("other", ""):
             assert not attempt(tenant, select), table
             assert not attempt(

@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twogear import telemetry
-from twogear.api import console, health, systemone, uhp
+from twogear.api import console, health, mcp, systemone, uhp
 from twogear.api.guards import NegotiateVersion, RequestGuard
-from twogear.api.native import audit, control, insight, jobs, promotion, review
+from twogear.api.native import audit, calls, control, insight, jobs, promotion, review
 from twogear.api.refusals import Refused, refusal, speaks_protocol
 from twogear.api.service import Service
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError
@@ -39,8 +39,9 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(RequestGuard)
     app.add_middleware(_QuietFaults)
     app.add_middleware(NegotiateVersion)
-    for routes in (jobs, audit, control, insight, review, promotion):
+    for routes in (jobs, calls, audit, control, insight, review, promotion):
         app.include_router(routes.router, prefix="/api")
+    app.include_router(mcp.router)
     for part in (systemone, uhp, console, health):
         part.install(app)
 

@@ -5,7 +5,7 @@ import hmac
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
@@ -20,10 +20,10 @@ from twogear.api.watcher import Watcher
 from twogear.engine.errors import InvalidRequest, NotFound, Unauthenticated, Unavailable
 from twogear.engine.job.commands import JobRef
 from twogear.engine.policy.roles import Principal
+from twogear.engine.spec.catalog import Definition
 from twogear.schemas.api import to_json
 from twogear.settings import Settings
 from twogear.store import agents, jobs, keys
-from twogear.store.agents import Versions
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.journal import Edit, Journal
 
@@ -37,12 +37,12 @@ class Service:
     default_agent: str | None = None
     local_key: tuple[str, Principal] | None = None
     """The local stack's key. It lives in this process, not in the database."""
-    versions: Versions = field(default_factory=Versions)
 
     def __post_init__(self) -> None:
         if self.local_key:
             self.local_key = self.local_key[0], replace(self.local_key[1], local=True)
-        self.journal = Journal(self.database)
+        self.journal = Journal(self.database, self.wake)
+        self.versions = self.journal.versions
         self.watcher = Watcher(self.database)
         self.rate_limiter = RateLimiter(self.settings.rate_limit)
         self.long_reads = asyncio.Semaphore(2)
@@ -83,6 +83,13 @@ class Service:
             )
         return name or self._agents[0]
 
+    async def definition(self, connection: Connection, agent: str) -> Definition:
+        """As the agent's newest worker registered it."""
+        version = await connection.fetchval("SELECT version FROM agents WHERE name = $1", agent)
+        if version is None:
+            raise NotFound(f"No worker has registered {agent!r}. Start `twogear worker --agent PATH`.")
+        return await self.versions.definition(connection, version)
+
     async def job(self, who: Principal, job_id: str) -> JobRef:
         async with self.transaction(who) as connection:
             return await jobs.find(connection, job_id)
@@ -97,7 +104,7 @@ class Service:
             yield edit
         await self.wake(edit.job.state.agent, ref, about, ended=edit.job.state.ended)
 
-    async def wake(self, agent: str, ref: JobRef, about: str, *, ended: bool = False) -> None:
+    async def wake(self, agent: str, ref: JobRef, about: str, ended: bool = False) -> None:
         # The change is already stored, with a note that has the reconciler resend a lost signal.
         if self.temporal:
             with suppress(Unavailable):
@@ -129,6 +136,11 @@ Caller = Annotated[Principal, Depends(_caller)]
 
 def reply(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
+
+
+async def large_reply(value: Any, status: int = 200) -> Response:
+    """For what may hold a tool's whole result, which would keep the loop from other callers."""
+    return await asyncio.to_thread(reply, value, status)
 
 
 def storable_name(text: str) -> str:

@@ -22,6 +22,7 @@ _SLOWEST_TICKS = 8
 class Progress:
     records: int
     status: str
+    """A parent counts as running while a descendant is."""
 
 
 Wanted = Callable[[Progress], bool]
@@ -93,7 +94,8 @@ class Watcher:
         """Any thread may call this: a process can run several stacks, each on a loop of its own."""
         state = job.state
         if state.uid in self._waiters and self._polling:
-            progress = Progress(state.records, state.status)
+            # Only the query can tell when all of a parent's children wait.
+            progress = Progress(state.records, "running" if state.held == "children" else state.status)
             self._polling.get_loop().call_soon_threadsafe(self._tell, state.uid, progress, True)
 
     def _tell(self, uid: str, progress: Progress, from_here: bool = False) -> None:
@@ -118,7 +120,10 @@ class Watcher:
                 await asyncio.sleep(1)
 
     async def _look_at(self, uids: list[str]) -> None:
+        for uid, progress in (await self.progress(uids)).items():
+            self._tell(uid, progress)
+
+    async def progress(self, uids: list[str]) -> dict[str, Progress]:
         async with self._database.transaction(NO_TENANT) as connection:
             rows = await connection.fetch("SELECT uid::text, records, status FROM job_progress($1)", uids)
-        for uid, records, status in rows:
-            self._tell(uid, Progress(records, status))
+        return {uid: Progress(records, status) for uid, records, status in rows}

@@ -68,6 +68,9 @@ class Client:
 
     close = _blocking(AsyncClient.close)
     run = _blocking(AsyncClient.run)
+    call = _blocking(AsyncClient.call)
+    send = _blocking(AsyncClient.send)
+    retry = _blocking(AsyncClient.retry)
     wait = _blocking(AsyncClient.wait)
     show = _blocking(AsyncClient.show)
     jobs = _blocking(AsyncClient.jobs)

@@ -1,5 +1,6 @@
 """The Python client. It does what the command line does, through the same API."""
 
+import math
 import os
 import secrets
 import time
@@ -26,6 +27,7 @@ from twogear.schemas.api import (
     RecordPage,
     Verification,
 )
+from twogear.schemas.calls import CallState
 from twogear.schemas.insights import CallRecord, Draft, Replay, Report
 from twogear.schemas.learning import Label, LabelExport, Learning, ReviewItem
 from twogear.settings import read_settings
@@ -44,6 +46,10 @@ def _segment(name: str) -> str:
     if not name.strip(". ") or "/" in name:
         raise NotFound(f"{name!r} is no job's, item's or key's name. Is a shell variable unset?")
     return quote(name, safe="", errors="replace")
+
+
+def _path(job: str | Job) -> str:
+    return f"/jobs/{_segment(job.id if isinstance(job, Job) else job)}"
 
 
 def _has_reached(status: str | None, until: Until) -> bool:
@@ -85,43 +91,92 @@ class AsyncClient:
 
     async def run(
         self,
-        goal: str,
+        goal: str | None = None,
         *,
+        playbook: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
         id: str | None = None,
         context: Mapping[str, Any] | None = None,
         detach: bool = False,
     ) -> Job:
-        """Start a job, and return it once it has ended or waits; with `detach`, at once."""
+        """Start a job with a goal or a playbook, and return it once it has ended or waits; with `detach`, at once."""
+        order = {"goal": goal, "playbook": playbook, "inputs": None if inputs is None else dict(inputs)}
+        job = await self._start(order, id, context, wait=None if detach or self._on_record else _WAIT_SECONDS)
+        return job if detach else await self._follow(job, 0)
+
+    async def call(
+        self,
+        tool: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        session: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        wait: float | None = None,
+    ) -> CallState:
+        """Pass an outside agent's call through the gate. The same `id` again starts nothing, and gives its state.
+
+        It returns once the call has ended or waits. With `wait`, once it has ended or after that many seconds.
+        """
         body = {
-            "goal": goal,
-            "id": id or f"job_{secrets.token_hex(8)}",  # With an id, the request is safe to send again.
+            "tool": tool,
+            "args": dict(args or {}),
+            "id": secrets.token_hex(8) if id is None else id,
+            "session": session,
             "context": dict(context or {}),
             "agent": await self._io.run(self._endpoint.prepare_to_run),
         }
-        wait = None if detach or self._on_record else _WAIT_SECONDS
-        job = Job(**await self._insist("POST", "/jobs", body, wait=wait, first=True))
-        return job if detach else await self._follow(job, 0)
+        deadline, first = time.monotonic() + (math.inf if wait is None else wait), True
+        while True:
+            left = None if wait is None else max(0, min(deadline - time.monotonic(), _WAIT_SECONDS))
+            call = CallState(**await self._insist("POST", "/calls", body | {"wait": left}, first=first))
+            if call.ended or not time.monotonic() < deadline or (wait is None and call.status == "waiting"):
+                return call
+            first = False
+
+    async def send(
+        self,
+        job_id: str | Job,
+        name: str | None = None,
+        data: Any = None,
+        *,
+        text: str | None = None,
+        id: str | None = None,
+    ) -> Job:
+        """Send a job the event `name` with `data`, or steer its planner with `text`. One `id` counts once."""
+        body = {"name": name, "data": data, "text": text, "id": secrets.token_hex(8) if id is None else id}
+        return await self._see_through(
+            await self._insist("POST", f"{_path(job_id)}/events", body, first=True)
+        )
+
+    async def retry(self, job_id: str | Job, *, budget: Mapping[str, Any] | None = None) -> Job:
+        """Go on with a failed or stopped job, repeating no write. `budget` sets new limits for the whole job."""
+        body = {"budget": dict(budget or {})}
+        return await self._see_through(await self._io.send("POST", f"{_path(job_id)}/retry", body))
 
     async def wait(self, job_id: str | Job, until: Until = "paused") -> Job:
         """Follow a job until it has ended or waits. With `until="ended"`, also through its waits."""
         if until not in ("paused", "ended"):
             raise InvalidRequest(f"until={until!r} is no state to wait for. Use 'paused' or 'ended'.")
-        return await self._follow(await self.show(job_id if isinstance(job_id, str) else job_id.id), 0, until)
+        return await self._follow(await self.show(job_id), 0, until)
 
-    async def show(self, job_id: str) -> Job:
-        return Job(**await self._io.send("GET", f"/jobs/{_segment(job_id)}"))
+    async def show(self, job_id: str | Job) -> Job:
+        return Job(**await self._io.send("GET", _path(job_id)))
 
     async def jobs(
-        self, *, status: str | None = None, before: str | None = None, limit: int = 100
+        self,
+        *,
+        status: str | None = None,
+        session: str | None = None,
+        before: str | None = None,
+        limit: int = 100,
     ) -> list[Job]:
         """Newest first. For the next page, pass the last job's id as `before`."""
-        return [
-            Job(**job)
-            for job in await self._io.send("GET", "/jobs", status=status, before=before, limit=limit)
-        ]
+        page = await self._io.send("GET", "/jobs", status=status, session=session, before=before, limit=limit)
+        return [Job(**job) for job in page]
 
-    async def cancel(self, job_id: str) -> Job:
-        return await self._see_through(await self._io.send("POST", f"/jobs/{_segment(job_id)}/cancel"))
+    async def cancel(self, job_id: str | Job) -> Job:
+        return await self._see_through(await self._io.send("POST", f"{_path(job_id)}/cancel"))
 
     async def inbox(self) -> list[Item]:
         items: list[Item] = []
@@ -167,7 +222,7 @@ class AsyncClient:
 
     async def audit_show(self, job_id: str | None = None, *, full: bool = True) -> AsyncIterator[AuditRecord]:
         """A job's records, or the tenant's register. Without `full`, large contents are left out."""
-        path = "/audit/register" if job_id is None else f"/jobs/{_segment(job_id)}/records"
+        path = "/audit/register" if job_id is None else f"{_path(job_id)}/records"
         start = 0
         while True:
             page = RecordPage(**await self._io.send("GET", path, start=start, full=full))
@@ -219,7 +274,7 @@ class AsyncClient:
         await self._io.run(copy)
 
     async def audit_erase(self, job_id: str) -> Job:
-        return Job(**await self._io.send("DELETE", f"/jobs/{_segment(job_id)}/content"))
+        return Job(**await self._io.send("DELETE", f"{_path(job_id)}/content"))
 
     async def replay(
         self,
@@ -253,9 +308,19 @@ class AsyncClient:
         body = {"agent": await self._agent(), "useful": useful, "sample": sample}
         return [ReviewItem(**item) for item in await self._io.send("POST", "/review", body)]
 
-    async def label(self, decision: str, tool: str | None, *, args: Mapping[str, Any] | None = None) -> Label:
-        """Say which tool should have come next, if any. `decision` is a review item's id, or a job's."""
-        body = {"id": decision, "tool": tool, "args": None if args is None else dict(args)}
+    async def label(
+        self, decision: str, tool: str | None, *, args: Mapping[str, Any] | None = None, replace: bool = False
+    ) -> Label:
+        """Say which tool should have come next, if any. `decision` is a review item's id, or a job's.
+
+        It overrules another person's label only with `replace`.
+        """
+        body = {
+            "id": decision,
+            "tool": tool,
+            "args": None if args is None else dict(args),
+            "replace": replace,
+        }
         return Label(**await self._io.send("POST", "/labels", body))
 
     async def labels(self) -> LabelExport:
@@ -271,13 +336,13 @@ class AsyncClient:
         """Train a challenger on the labels, and wait until it is judged. It only shadows."""
         return await self._learn("retrain")
 
-    async def promote(self, *, canary: float | None = None) -> Learning:
-        """Give the challenger every job, or the share `canary`. A refusal is an error that says why."""
-        return await self._learn("promote", canary=canary)
+    async def promote(self, *, canary: float | None = None, model: str | None = None) -> Learning:
+        """Give the challenger every job, or the share `canary`. With `model`, only if that is its version."""
+        return await self._learn("promote", canary=canary, model=model)
 
-    async def rollback(self) -> Learning:
-        """End the canary, or else go back to the former champion."""
-        return Learning(**await self._io.send("POST", "/learning/rollback", {"agent": await self._agent()}))
+    async def rollback(self, *, model: str | None = None) -> Learning:
+        """End the canary, or else go back to the former champion. With `model`, only to withdraw that one."""
+        return await self._learn("rollback", model=model)
 
     async def halt(
         self, *, tenant: str | None = None, tool: str | None = None, system1: bool = False
@@ -362,6 +427,16 @@ class AsyncClient:
     async def _decide(self, item: str, **answer: Any) -> Job:
         return await self._see_through(await self._io.send("POST", f"/inbox/{_segment(item)}", answer))
 
+    async def _start(
+        self, order: dict[str, Any], id: str | None, context: Mapping[str, Any] | None, **query: Any
+    ) -> Job:
+        body = {name: value for name, value in order.items() if value is not None} | {
+            "id": id or f"job_{secrets.token_hex(8)}",  # With an id, the request is safe to send again.
+            "context": dict(context or {}),
+            "agent": await self._io.run(self._endpoint.prepare_to_run),
+        }
+        return Job(**await self._insist("POST", "/jobs", body, first=True, **query))
+
     async def _agent(self) -> str | None:
         return await self._io.run(self._endpoint.agent_name)
 
@@ -395,16 +470,16 @@ class AsyncClient:
 
     async def _follow(self, job: Job, start: int, until: Until = "paused") -> Job:
         """`on_record` is told of the records from `start` on."""
-        name, path, warned = job.agent, f"/jobs/{_segment(job.id)}", False
-        if not _has_reached(job.status, until) and not await self._io.run(
-            lambda: self._endpoint.prepare_to_continue(name)
-        ):
+        name, path, warned = job.agent, _path(job), False
+        reached = _has_reached(job.status, until) and job.held != "children"
+        if not reached and not await self._io.run(lambda: self._endpoint.prepare_to_continue(name)):
             return job
-        while not _has_reached(job.status, until) or (self._on_record and start < job.records):
+        while not reached or (self._on_record and start < job.records):
             if self._on_record:
                 start = await self._tell_records(self._on_record, path, start, until)
             wait = None if self._on_record else _WAIT_SECONDS
-            job = Job(**await self._insist("GET", path, wait=wait, until=until))
+            job = Job(**(shown := await self._insist("GET", path, wait=wait, until=until)))
+            reached = _has_reached(job.status, until) and not shown.get("children_running")
             if job.status == "running" and job.records == 1 and not warned:
                 log.warning(
                     "No worker has taken job %s yet. Is `twogear worker` running for %s?", job.id, name

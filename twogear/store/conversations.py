@@ -1,14 +1,11 @@
 """Conversations: series of jobs that share their earlier turns and a workspace."""
 
-import json
 from dataclasses import dataclass
 from datetime import datetime
 
 from twogear.engine.canonical import loads
-from twogear.engine.job.conversation import after
 from twogear.engine.job.encoding import decode
 from twogear.engine.job.records import Started, Status
-from twogear.engine.job.transcript import Message
 from twogear.store.database import Connection
 
 _TITLE_CHARACTERS = 80
@@ -29,7 +26,8 @@ class Conversation:
 
 async def _select(connection: Connection, which: str, *values: object) -> list[Conversation]:
     rows = await connection.fetch(
-        f"""SELECT first.uid::text, agent, (SELECT body FROM content WHERE (chain, seq) = (first.uid, 0)),
+        f"""SELECT first.uid::text, agent, (SELECT data FROM audit WHERE (chain, seq) = (first.uid, 0)),
+                (SELECT body FROM content WHERE (chain, seq) = (first.uid, 0)),
                 created_at, latest.uid::text, latest.status,
                 EXISTS (SELECT FROM inbox WHERE job = latest.uid AND outcome IS NULL),
                 (SELECT at FROM audit WHERE (chain, seq) = (latest.uid, latest.records - 1))
@@ -39,11 +37,10 @@ async def _select(connection: Connection, which: str, *values: object) -> list[C
             ORDER BY first.number DESC""",
         *values,
     )
-    return [Conversation(row[0], row[1], _title(row[2]), *tuple(row)[3:]) for row in rows]
-
-
-def _title(start: bytes | None) -> str | None:
-    return str(json.loads(start)["goal"][:_TITLE_CHARACTERS]) if start else None
+    return [
+        Conversation(uid, agent, _started(data, body).goal[:_TITLE_CHARACTERS] if body else None, *rest)
+        for uid, agent, data, body, *rest in rows
+    ]
 
 
 async def find(connection: Connection, conversation: str) -> Conversation | None:
@@ -59,17 +56,17 @@ async def newest(
     return await _select(connection, which, agent, before, limit)
 
 
-async def so_far(connection: Connection, conversation: str) -> tuple[list[Message], dict[str, object]]:
-    """What has been said, and the context of the last job. Jobs that are erased count for nothing."""
-    rows = await connection.fetch(
-        """SELECT kind, data, CASE WHEN kind IN ('started', 'verdict', 'asked', 'answered', 'ended')
-               OR data ->> 'event' = 'ended' THEN
-               (SELECT body FROM content WHERE (chain, seq) = (audit.chain, audit.seq)) END
-           FROM audit WHERE chain = (
-               SELECT uid FROM jobs JOIN content ON (chain, seq) = (uid, 0)
-               WHERE conversation = $1 AND ended_at IS NOT NULL ORDER BY number DESC LIMIT 1)
-           ORDER BY seq""",
+async def last_context(connection: Connection, conversation: str) -> dict[str, object]:
+    """That of the last job that has ended and is not erased."""
+    row = await connection.fetchrow(
+        """SELECT data, body FROM jobs JOIN content ON (chain, seq) = (uid, 0) JOIN audit USING (chain, seq)
+           WHERE conversation = $1 AND ended_at IS NOT NULL ORDER BY number DESC LIMIT 1""",
         conversation,
     )
-    records = [decode(kind, data, loads(body) if body else None) for kind, data, body in rows]
-    return (after(records), records[0].context) if records and isinstance(records[0], Started) else ([], {})
+    return _started(*row).context if row else {}
+
+
+def _started(data: dict[str, object], body: bytes) -> Started:
+    started = decode(Started.KIND, data, loads(body))
+    assert isinstance(started, Started)
+    return started

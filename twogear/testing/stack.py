@@ -4,22 +4,32 @@ import copy
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
 
 from twogear.agent import Agent
 from twogear.client.api import Client
+from twogear.engine.errors import ConfigError
+from twogear.engine.spec.fields import Seconds
 from twogear.launch.stack import LocalStack
 from twogear.settings import Settings, read_settings
+from twogear.testing.clock import Clock
+
+_SECONDS: TypeAdapter[float] = TypeAdapter(Seconds)
 
 
 class StackClient(Client):
     """A client whose answers return once the job has ended or waits again. `local_stack` makes it."""
 
-    def __init__(self, url: str, api_key: str, agent: Agent, held: ExitStack) -> None:
+    def __init__(
+        self, url: str, api_key: str, agent: Agent, held: ExitStack, skip: Callable[[float], None]
+    ) -> None:
         super().__init__(url, api_key, agent=agent)
-        self._url, self._agent, self._held = url, agent, held
+        self._url, self._agent, self._held, self._skip = url, agent, held, skip
         self._client._always_follows = True
         held.callback(self.close)
 
@@ -28,7 +38,18 @@ class StackClient(Client):
     ) -> "StackClient":
         """Somebody else, with a new key."""
         key = self.keys_create(name, roles=roles, tenant=tenant, scope=scope)
-        return StackClient(self._url, key, self._agent, self._held)
+        return StackClient(self._url, key, self._agent, self._held, self._skip)
+
+    def skip(self, time: str | float | timedelta) -> None:
+        """Let this much time pass for every job's waits and approvals: `"3d"`, seconds or a timedelta.
+
+        It returns once each job has ended or waits again.
+        """
+        try:
+            seconds = _SECONDS.validate_python(time.total_seconds() if isinstance(time, timedelta) else time)
+        except ValidationError:
+            raise ConfigError(f"{time!r} is no length of time. Write it like 90s, 15m, 2h or 3d.") from None
+        self._skip(seconds)
 
 
 @contextmanager
@@ -47,4 +68,7 @@ def local_stack(agent: "Agent | str | os.PathLike[str]" = ".") -> Iterator[Stack
         settings = Settings.model_construct(home=home, **kept)
         stack = held.enter_context(closing(LocalStack(settings, secrets.token_urlsafe(32))))
         stack.serve(agent=loaded)
-        yield StackClient(stack.url, stack.key, loaded, held)
+        clock = Clock(stack._service)
+        yield StackClient(
+            stack.url, stack.key, loaded, held, lambda seconds: stack._call(clock.skip(seconds))
+        )

@@ -4,18 +4,19 @@ import base64
 import mimetypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote_to_bytes
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from twogear.api.refusals import Refused, too_large
 from twogear.api.uhp import ids
+from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.canonical import dumps
 from twogear.engine.errors import InvalidRequest
 from twogear.engine.job.answers import Answer
 from twogear.engine.job.conversation import with_attachments
-from twogear.engine.job.records import Action, ItemKind
+from twogear.engine.job.records import Action, Asked, ItemKind
 from twogear.engine.job.transcript import Message
 from twogear.engine.limits import MAX_FILE_BYTES, confined
 
@@ -31,36 +32,37 @@ _OPTIONS: dict[ItemKind, dict[str, tuple[Action, str]]] = {
 }
 
 
-def _prompt(data: dict[str, Any], content: dict[str, Any]) -> str:
+def _prompt(asked: Asked) -> str:
     # As ASCII, so that no character in an argument can hide or reorder what is being approved.
-    call, message = f"{data.get('tool')}({dumps(content.get('args'))})", content.get("message") or ""
-    match data["kind"]:
+    call, message = f"{asked.tool}({dumps(asked.args)})", asked.message or ""
+    match asked.kind:
         case "approval":
-            role = f" It takes the role {data['role']}." if data["role"] else ""
-            return f"Approve {call}? It waits because {message}.{role}"
+            summary = f" In short: {dumps(asked.summary)}." if asked.summary else ""
+            role = f" It takes the role {asked.role}." if asked.role else ""
+            count = f" It has {len(asked.approved_by)} of {asked.count} approvals." if asked.count > 1 else ""
+            return f"Approve {call}?{summary} It waits because {message}.{role}{count}"
         case "unknown_outcome":
             return f"Did {call} take effect? {message}"
         case "quarantine":
             return f"Release this task from quarantine?\n{message}"
         case "escalation":
-            return f"A person must take this task over ({data['reason']}). What is its final answer? {message}".strip()
-    return str(message)
+            return f"A person must take this task over ({asked.reason}). What is its final answer? {message}".strip()
+    return message
 
 
-def input_request(data: dict[str, Any], content: dict[str, Any]) -> dict[str, Any]:
-    """The output item for an `asked` record."""
-    options = _OPTIONS.get(data["kind"], {})
-    about = {"item": data["item"], "kind": data["kind"], "role": data["role"]}
+def input_request(asked: Asked) -> dict[str, Any]:
+    options = _OPTIONS.get(asked.kind, {})
+    about = ("item", "kind", "role", "tool", "args", "summary")
     item: dict[str, Any] = {
-        "id": ids.input_request(data["item"]),
+        "id": ids.input_request(asked.item),
         "type": "input_request",
         "kind": "confirm" if "yes" in options else "choice" if options else "free_text",
-        "prompt": _prompt(data, content),
-        "twogear": about | {"tool": data.get("tool"), "args": content.get("args")},
+        "prompt": _prompt(asked),
+        "twogear": {name: getattr(asked, name) for name in about},
     }
     if options:
         item["options"] = [{"id": option, "label": label} for option, (_, label) in options.items()]
-    return item if data["expires_at"] is None else item | {"expires_at": int(data["expires_at"])}
+    return item if asked.expires_at is None else item | {"expires_at": int(asked.expires_at)}
 
 
 def as_answer(kind: ItemKind, given: str, text: str, files: Sequence[str]) -> Answer:
@@ -99,6 +101,19 @@ class Metadata(BaseModel):
     """The job's context. Unset: that of the session's last job."""
 
 
+class Format(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class Text(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    format: Format | None = None
+
+
 class NewTask(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
@@ -109,6 +124,7 @@ class NewTask(BaseModel):
     background: bool | None = None
     previous_response_id: str | None = None
     instructions: str | None = None
+    text: Text | None = None
     store: bool | None = None
     max_output_tokens: Limit | None = None
     max_step: Limit | None = None
@@ -146,6 +162,19 @@ class Input:
 
 def invalid(param: str, problem: str) -> Refused:
     return Refused(400, "invalid_input", f"{param} {problem}", param=param)
+
+
+def output_schema(text: Text | None) -> dict[str, Any] | None:
+    """What `text.format` asks the answer to fit."""
+    if not (text and text.format) or text.format.type == "text":
+        return None
+    if text.format.type == "json_object":
+        return {"type": "object"}
+    if (schema := text.format.json_schema) is None:
+        raise invalid("text.format.schema", "is missing. Send the JSON Schema that the answer must fit.")
+    if fault := schema_fault(schema):
+        raise invalid("text.format.schema", f"is no usable JSON Schema: {fault}. Correct it.")
+    return schema
 
 
 def file_name(name: str, param: str) -> str:

@@ -11,7 +11,6 @@ from twogear.api.uhp.inputs import input_request
 from twogear.engine.audit.chain import Link
 from twogear.engine.canonical import dumps
 from twogear.engine.job import records as r
-from twogear.engine.job.encoding import encode
 from twogear.engine.limits import WRITTEN
 from twogear.store.responses import Stretch
 
@@ -126,7 +125,7 @@ class Projection:
             case r.Held():
                 self._reasoning(f"The job is held: {record.reason.replace('_', ' ')}.")
             case r.Asked():
-                request = input_request(*encode(record))
+                request = input_request(record)
                 self._message(request["prompt"])
                 self._whole(request)
                 self._end(link, "incomplete", incomplete_details={"reason": "input_required"})

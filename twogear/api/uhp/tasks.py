@@ -15,7 +15,16 @@ from twogear.api.service import Service
 from twogear.api.uhp import harnesses, ids
 from twogear.api.uhp.following import no_response
 from twogear.api.uhp.harnesses import Harness
-from twogear.api.uhp.inputs import Attachment, Input, Metadata, NewTask, as_answer, invalid, read_input
+from twogear.api.uhp.inputs import (
+    Attachment,
+    Input,
+    Metadata,
+    NewTask,
+    as_answer,
+    invalid,
+    output_schema,
+    read_input,
+)
 from twogear.engine.canonical import digest
 from twogear.engine.errors import NotFound, TwogearError
 from twogear.engine.job import machine
@@ -64,7 +73,7 @@ async def put(connection: Connection, conversation: str, job_uid: str, path: str
 
 _VOIDING_SECONDS = 30.0
 _FOR_THE_PLANNER = ("instructions", "max_output_tokens")
-_FOR_A_NEW_JOB = (*_FOR_THE_PLANNER, "max_step", "timeout_seconds")
+_FOR_A_NEW_JOB = (*_FOR_THE_PLANNER, "max_step", "timeout_seconds", "text")
 _OF_OTHER_CHAPTERS = ("environment", "memory")
 """The protocol gives these a meaning in `metadata`, and an echo would claim that they were used."""
 _SERVERS_METADATA = (
@@ -146,7 +155,7 @@ class _Order:
 
     async def start(self, previous: Stretch | None) -> Stretch:
         new, given, agent = self.new, self.given, self.harness.name
-        paths = await self._paths(previous)
+        paths, schema = await self._paths(previous), await asyncio.to_thread(output_schema, new.text)
         if not given.text and not paths:
             raise invalid("input", "does not end with a message of the user's. Say what the task should do.")
         voided = await self._void_pending(previous.conversation) if previous else None
@@ -159,16 +168,17 @@ class _Order:
         async with self.service.journal.starting(self.who, ref, job_id, agent, conversation) as start:
             if start is None:
                 raise _busy()
-            earlier, context = (
-                await conversations.so_far(start.connection, conversation) if previous else ([], {})
-            )
+            context = self.metadata.context
+            if context is None and previous:
+                context = await conversations.last_context(start.connection, conversation)
             await self._store(start.connection, conversation, ref, 0, paths, request)
             start.goal = given.text or "See the attached files."
-            start.context = context if self.metadata.context is None else self.metadata.context
+            start.context = context or {}
             start.task = Task(
-                earlier=remembered([*earlier, *given.earlier]),
+                earlier=remembered(given.earlier),
                 instructions="\n\n".join(filter(None, [new.instructions, *given.instructions])),
                 files=paths,
+                output=schema,
             )
             start.limits = Limits(
                 rounds=new.max_step, seconds=new.timeout_seconds, output_tokens=new.max_output_tokens
@@ -267,6 +277,7 @@ class _Order:
             *(key for key in without_effect if getattr(new, key) is not None),
         ]
         ignored += [f"metadata.{key}" for key in _OF_OTHER_CHAPTERS if metadata.pop(key, None) is not None]
+        ignored += [f"text.{key}" for key in (new.text and new.text.model_extra) or ()]
         if new.store is False:
             ignored.append("store")  # Every job is on record.
         if ignored:
