@@ -8,24 +8,30 @@ from temporalio.service import RPCError
 
 from twogear.activities.runtime import Runtime
 from twogear.faults import log
-from twogear.learning.drift import CHECK_SECONDS
-from twogear.serving.model_sets import REFRESH_SECONDS
 from twogear.store.job_workers import SIGN_OF_LIFE_SECONDS
 from twogear.store.reporting import retention
 from twogear.worker import reconciler
 from twogear.worker.learning import LearningActivities, schedule_retraining
+from twogear.worker.schedules import Scheduler
 from twogear.worker.upkeep import PURGE_SECONDS, Upkeep
 from twogear.worker.webhook import announce
 
 _SCHEDULE_RETRY_SECONDS = 300
 
 
-async def run(runtime: Runtime, client: Client, upkeep: Upkeep, learning: LearningActivities | None) -> None:
+async def run(
+    runtime: Runtime,
+    client: Client,
+    upkeep: Upkeep,
+    scheduler: Scheduler,
+    learning: LearningActivities | None,
+) -> None:
     spec, database, every = runtime.spec, runtime.journal.database, reconciler.every
     chores = [
         reconciler.Reconciler(runtime, client).run(),
         every(SIGN_OF_LIFE_SECONDS, upkeep.check_in, wait_first=True),
         every(PURGE_SECONDS, upkeep.purge_uploads),
+        every(5, scheduler.follow_file),
         _schedule_retraining(client, spec.name, spec.system1.retrain if learning else None),
     ]
     if spec.webhook:
@@ -34,8 +40,7 @@ async def run(runtime: Runtime, client: Client, upkeep: Upkeep, learning: Learni
         erase = partial(retention.erase_old, database, spec.name, spec.retention)
         chores.append(every(retention.CHECK_SECONDS, erase))
     if learning:
-        chores.append(every(REFRESH_SECONDS, learning.lineups.refresh))
-        chores.append(every(CHECK_SECONDS, learning.watch.check_all, wait_first=True))
+        chores += [every(seconds, chore, wait_first=wait) for seconds, chore, wait in learning.chores()]
     await asyncio.gather(*chores)
 
 

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
 from temporalio.client import Client
 from temporalio.service import RPCError
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from twogear.activities import plan
 from twogear.activities.boundary import JobActivities
@@ -17,7 +18,8 @@ from twogear.activities.driver import Driver
 from twogear.activities.execute import Executor
 from twogear.activities.runtime import Runtime
 from twogear.agent import Agent
-from twogear.engine.job.commands import task_queue
+from twogear.engine.errors import Unavailable
+from twogear.engine.job.commands import JobRef, task_queue
 from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
 from twogear.engine.policy.rules import Policy
 from twogear.engine.rollout import basis_of
@@ -32,7 +34,7 @@ from twogear.store.rollouts import FileModel
 from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router
 from twogear.system2.planner import Planner
-from twogear.temporal import Running, deployment, running
+from twogear.temporal import Running, deployment, running, wake
 from twogear.tools import workspace
 from twogear.tools.outcome import PROGRESS_FACTOR
 from twogear.tools.toolbox import Toolbox
@@ -40,9 +42,11 @@ from twogear.worker import chores
 from twogear.worker.fairness import TEMPORAL_SLOTS, FairTurns
 from twogear.worker.learning import LearningActivities
 from twogear.worker.offloading import offloading
+from twogear.worker.schedules import Scheduler
 from twogear.worker.upkeep import Upkeep
 from twogear.workflows.job import JobWorkflow
 from twogear.workflows.learning import LearningWorkflow
+from twogear.workflows.schedule import TickWorkflow
 
 _AGENT_FILE = Principal(DEFAULT_TENANT, "agent file")
 
@@ -70,13 +74,20 @@ async def _register_model(
     spec = agent.spec.system1
     max_error, version = (router.max_error, router.version) if router else (spec.max_error, None)
     basis = basis_of(definition.tools.values(), max_error)
-    lineups = (
+    models = (
         await ModelSets.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
     )
     async with database.transaction(NO_TENANT) as connection:
-        model = FileModel(version, basis, max_error, spec.mode, acts=bool(router) and not shadow)
+        acts, held = bool(router) and not shadow, router.certificate if router else None
+        certificate = asdict(held) if held else None
+        model = FileModel(version, basis, max_error, spec.mode, acts, spec.sample, spec.promote, certificate)
         await rollouts.announce(connection, agent.name, model)
-    return lineups
+    return models
+
+
+async def _signal(client: Client, agent: str, ref: JobRef, about: str, ended: bool) -> None:
+    with suppress(Unavailable):  # The change is stored with a note, so the reconciler resends a lost signal.
+        await wake(client, agent, ref, about, ended=ended)
 
 
 @asynccontextmanager
@@ -94,15 +105,16 @@ async def job_worker(
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         stack.push_async_callback(close_system1, router)
         await stack.enter_async_context(offloading(agent, router, database))
-        lineups = await _register_model(database, agent, definition, router, shadow=shadow)
-        learning = LearningActivities(agent, database, lineups) if lineups else None
+        models = await _register_model(database, agent, definition, router, shadow=shadow)
+        learning = LearningActivities(agent, database, models) if models else None
         if shadow and agent.spec.system1.mode is None:
             explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
         if planner:
             stack.push_async_callback(planner.close)
-        runtime = Runtime(agent.spec, definition, definition.version, Journal(database))
-        decider, executor = Decider(runtime, lineups.of if lineups else None), Executor(runtime, toolbox)
+        journal = Journal(database, partial(_signal, temporal))
+        runtime = Runtime(agent.spec, definition, definition.version, journal)
+        decider, executor = Decider(runtime, models.of if models else None), Executor(runtime, toolbox)
         driver = Driver(
             runtime,
             {
@@ -117,12 +129,15 @@ async def job_worker(
         stack.push_async_callback(upkeep.check_out)
         with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
             await upkeep.check_in()
+        scheduler = Scheduler(agent.spec, journal, temporal, is_local=settings.temporal_address is None)
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),
-            workflows=[JobWorkflow, *([LearningWorkflow] if learning else [])],
-            activities=[*activities.all(), *(learning.all() if learning else [])],
+            workflows=[JobWorkflow, TickWorkflow, *([LearningWorkflow] if learning else [])],
+            activities=[*activities.all(), scheduler.tick, *(learning.all() if learning else [])],
             interceptors=[FairTurns()],
+            # The sandbox imports the workflow anew for each job. The replay tests run it in one instead.
+            workflow_runner=UnsandboxedWorkflowRunner(),
             deployment_config=deployment(agent.name),
             max_cached_workflows=300,
             # Enough to keep a worker busy, and few enough that none times out while it queues.
@@ -133,5 +148,7 @@ async def job_worker(
             # A write that is cut off has an unknown outcome, so calls in flight get their whole time.
             graceful_shutdown_timeout=timedelta(seconds=longest_call * PROGRESS_FACTOR + 5),
         )
-        async with running(worker, chores.run(runtime, temporal, upkeep, learning), explanation) as state:
+        async with running(
+            worker, chores.run(runtime, temporal, upkeep, scheduler, learning), explanation
+        ) as state:
             yield state

@@ -54,3 +54,6 @@ class Upkeep:
                     await restores.compare(
                         self._database, self._agent, ref, workflow.start_time, workflow.close_time
                     )
+        running = await self._client.count_workflows(f"{ours} AND ExecutionStatus = 'Running'")
+        async with self._database.transaction(NO_TENANT) as connection:
+            await connection.execute("SELECT wake_forgotten_jobs($1, $2)", self._agent, running.count)

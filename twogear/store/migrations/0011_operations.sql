@@ -75,6 +75,16 @@ LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     RETURNING tenant, job, seq
 $$;
 
+-- If Temporal runs fewer workflows than there are jobs that wait, it has lost some, and their timers with them.
+CREATE FUNCTION wake_forgotten_jobs(of_agent text, workflows bigint) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    WITH waiting AS (
+        SELECT uid FROM jobs WHERE tenant IN (SELECT id FROM tenants) AND status = 'waiting' AND agent = of_agent)
+    UPDATE jobs SET wake_at = now()
+    WHERE (SELECT count(*) FROM waiting) > workflows
+        AND uid IN (SELECT uid FROM jobs WHERE uid IN (SELECT uid FROM waiting) FOR NO KEY UPDATE SKIP LOCKED)
+$$;
+
 CREATE FUNCTION purge_uploads(kept_for interval) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     DELETE FROM uploads WHERE tenant IN (SELECT id FROM tenants) AND created_at < now() - kept_for
@@ -83,7 +93,9 @@ $$;
 -- Temporal goes on listing a worker for minutes after it has gone, so each says here that it is alive.
 CREATE TABLE job_workers (id uuid PRIMARY KEY, agent text NOT NULL, seen_at timestamptz NOT NULL);
 
-REVOKE ALL ON FUNCTION mark_open_jobs_restored, note_ending, take_endings, purge_uploads FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION mark_open_jobs_restored, note_ending, take_endings, purge_uploads TO twogear_app;
+REVOKE ALL ON FUNCTION mark_open_jobs_restored, note_ending, take_endings, wake_forgotten_jobs, purge_uploads
+    FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION mark_open_jobs_restored, note_ending, take_endings, wake_forgotten_jobs, purge_uploads
+    TO twogear_app;
 GRANT SELECT, UPDATE ON installation TO twogear_app;
 GRANT SELECT, INSERT, UPDATE, DELETE ON schedules, unannounced_endings, job_workers TO twogear_app;

@@ -1,0 +1,106 @@
+"""Schedules, on Temporal's own."""
+
+import asyncio
+import itertools
+import uuid
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleBackfill,
+    ScheduleOverlapPolicy,
+    ScheduleState,
+)
+from temporalio.service import RPCError
+
+from tests.support.world import refund, until
+from twogear.engine.spec import schedules
+from twogear.worker import calendars
+
+NEW_YEAR = datetime(datetime.now(UTC).year + 2, 1, 1, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("cron", "zone"),
+    [
+        ("30 2 * * *", "Europe/Oslo"),  # The clocks skip it in spring, and repeat it in autumn.
+        ("30 1,2 * * *", "America/New_York"),
+        ("0 9 13 * FRI", "America/New_York"),
+        ("0 18 L * *", "Asia/Kolkata"),
+        ("15 0 * 3-9 7#2", "America/Santiago"),
+    ],
+)
+async def test_a_year_of_temporals_ticks_is_a_year_of_crons(services, cron, zone):
+    wanted = schedules.Schedule(cron=cron, timezone=zone, goal="Pay")
+    client, end = await Client.connect(services.temporal_address), NEW_YEAR + timedelta(days=365)
+    action = ScheduleActionStartWorkflow("none", id="none", task_queue="none")
+    spec = calendars.temporal_spec(wanted, datetime.now(UTC))
+    handle = await client.create_schedule(
+        str(uuid.uuid4()), Schedule(action, spec, state=ScheduleState(paused=True))
+    )
+    request = ListScheduleMatchingTimesRequest(
+        namespace=client.namespace, schedule_id=handle.id, start_time=NEW_YEAR, end_time=end
+    )
+    try:
+        matching = await client.workflow_service.list_schedule_matching_times(request)
+    finally:
+        await handle.delete()
+
+    ticks = [time.ToDatetime(UTC) for time in matching.start_time]
+    crons = itertools.takewhile(lambda time: time < end, wanted.ticks_from(NEW_YEAR))
+    assert sorted({calendars.cron_time(wanted, tick) for tick in ticks} - {None}) == [
+        time.astimezone(UTC) for time in crons
+    ]
+
+
+def on_schedule(world, use):
+    async def run():
+        client = await Client.connect(world.settings.temporal_address)
+        return await use(client.get_schedule_handle(f"twogear-schedule/{world.name}/yearly"))
+
+    return asyncio.run(run())
+
+
+def zone_of(world):
+    try:
+        return on_schedule(world, lambda handle: handle.describe()).schedule.spec.time_zone_name
+    except RPCError:
+        return None
+
+
+def tick(world, *years):
+    """Has Temporal act as if these New Years had come."""
+    for year in years:
+        at, hour = datetime(year, 1, 1, tzinfo=UTC), timedelta(hours=12)
+        period = ScheduleBackfill(at - hour, at + hour, ScheduleOverlapPolicy.BUFFER_ALL)
+        on_schedule(world, lambda handle, period=period: handle.backfill(period))
+
+
+def test_each_tick_starts_one_job_never_two_at_once_and_the_file_is_followed(world, caplog):
+    yearly = {"cron": "@yearly", "goal": "Refund", "context": {"desk": "night"}}
+    world.start(refund(), schedules={"yearly": yearly})
+    until(lambda: zone_of(world) == "UTC")
+    world.stop()
+
+    tick(world, 2001, 2001, 2002)  # While no worker runs, and one of them twice.
+    client = world.start(schedules={"yearly": yearly})
+    (first,) = until(client.inbox)
+    assert [job.id for job in client.jobs()] == [f"{world.name}:yearly:20010101T000000Z"]
+    client.approve(first.id)
+    (second,) = until(lambda: [item for item in client.inbox() if item.id != first.id])
+    earlier, later = client.show(first.job), client.show(second.job)
+    assert later.id.endswith("20020101T000000Z") and later.created_at >= earlier.ended_at
+    assert world.records(later, "started")[0].content["context"] == {"desk": "night"}
+
+    on_schedule(world, lambda handle: handle.trigger())
+    until(lambda: "its last job was still open" in caplog.text)
+    assert (len(client.jobs()), len(world.bank.payments)) == (2, 1)
+
+    world.start(schedules={"yearly": yearly | {"timezone": "Europe/Oslo"}})
+    until(lambda: zone_of(world) == "Europe/Oslo")
+    world.start()
+    until(lambda: zone_of(world) is None and not world.sql("SELECT FROM schedules"))

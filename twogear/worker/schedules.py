@@ -1,0 +1,132 @@
+"""An agent's schedules: keeping Temporal's in step with the file, and starting a job for each tick."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from prometheus_client import Counter
+from temporalio import activity
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleOverlapPolicy,
+    SchedulePolicy,
+    ScheduleUpdate,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from twogear import temporal
+from twogear.engine.errors import Unavailable
+from twogear.engine.job.commands import task_queue
+from twogear.engine.policy.roles import Principal
+from twogear.engine.spec.agent import AgentSpec
+from twogear.faults import log, log_fault
+from twogear.store import schedules
+from twogear.store.database import NO_TENANT
+from twogear.store.journal import Journal
+from twogear.telemetry.metrics import REGISTRY
+from twogear.worker import calendars
+from twogear.workflows.schedule import TICK_WORKFLOW, Tick, TickOutcome
+
+_skipped = Counter(
+    "twogear_skipped_ticks", "Ticks that started no job.", ["agent", "schedule"], registry=REGISTRY
+)
+
+
+async def set_schedule(client: Client, name: str, wanted: Schedule | None) -> None:
+    """Create, change or delete a schedule of Temporal's. One that somebody paused stays paused."""
+    handle = client.get_schedule_handle(name)
+    if wanted is None:
+        try:
+            await handle.delete()
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+        return
+    try:
+        await client.create_schedule(name, wanted)
+    except ScheduleAlreadyRunningError:
+        await handle.update(lambda old: ScheduleUpdate(replace(wanted, state=old.description.schedule.state)))
+
+
+class Scheduler:
+    def __init__(self, spec: AgentSpec, journal: Journal, client: Client, *, is_local: bool) -> None:
+        self._agent, self._wanted = spec.name, spec.schedules
+        self._journal, self._database, self._client = journal, journal.database, client
+        # A local stack is off most of the time, and should not begin with all that it has slept through.
+        self._catch_up = timedelta(minutes=10) if is_local else timedelta(days=7)
+        self._is_in_step = False
+        for name in self._wanted:
+            _skipped.labels(self._agent, name)  # Prometheus cannot see the rise of a series that begins at 1.
+
+    async def follow_file(self) -> None:
+        """Does nothing once it has succeeded."""
+        if self._is_in_step:
+            return
+        async with self._database.transaction(NO_TENANT) as connection:
+            # Noted before Temporal is told, so that no crash leaves a schedule that nobody knows of.
+            await schedules.add(connection, self._agent, self._wanted)
+            known = await schedules.names(connection, self._agent)
+        for name in sorted(known):
+            await self._set(name)
+        self._is_in_step = True
+
+    async def _set(self, name: str) -> None:
+        key, wanted = f"twogear-schedule/{self._agent}/{name}", None
+        if schedule := self._wanted.get(name):
+            wanted = Schedule(
+                ScheduleActionStartWorkflow(
+                    TICK_WORKFLOW, Tick(name), id=key, task_queue=task_queue(self._agent)
+                ),
+                calendars.temporal_spec(schedule, datetime.now(UTC)),
+                # Ticks queue up while no worker runs, and are then handled in order.
+                SchedulePolicy(overlap=ScheduleOverlapPolicy.BUFFER_ALL, catchup_window=self._catch_up),
+            )
+        try:
+            await set_schedule(self._client, key, wanted)
+        except RPCError as error:
+            log.warning("Temporal has not taken the schedule %s yet: %s", name, error.message)
+            raise
+        if wanted is None:
+            async with self._database.transaction(NO_TENANT) as connection:
+                await schedules.remove(connection, self._agent, name)
+
+    @activity.defn
+    async def tick(self, tick: Tick) -> TickOutcome:
+        """Its name is in stored histories, and never changes."""
+        assert tick.at is not None
+        try:
+            return await self._handle(tick.schedule, datetime.fromtimestamp(int(tick.at), UTC))
+        except (Unavailable, RPCError):
+            return "later"
+        except Exception as error:
+            log_fault(f"The schedule {tick.schedule}", error)
+            return "later"
+
+    async def _handle(self, name: str, tick: datetime) -> TickOutcome:
+        schedule = self._wanted.get(name)
+        if schedule is None:
+            async with self._database.transaction(NO_TENANT) as connection:
+                if name in await schedules.names(connection, self._agent):
+                    return "later"  # During a deploy, a worker with the newer file will know it.
+            await self._set(name)
+            return "skipped"
+        if (at := calendars.cron_time(schedule, tick)) is None:
+            return "skipped"
+        async with self._database.transaction(schedule.tenant) as connection:
+            standing = await schedules.standing(connection, self._agent, name, at)
+        if standing == "behind":
+            return "later"
+        if standing in ("overlaps", "no_tenant"):
+            cause = "its last job was still open" if standing == "overlaps" else "its tenant has no key yet"
+            log.warning("The schedule %s starts no job for %s: %s.", name, at.isoformat(), cause)
+            _skipped.labels(self._agent, name).inc()
+            return "skipped"
+        who, job_id = Principal(schedule.tenant, f"schedule:{name}"), schedules.job_id(self._agent, name, at)
+        task = (schedule.goal or "", schedule.context)
+        if ref := await self._journal.start(
+            who, job_id, self._agent, *task, playbook=schedule.playbook, inputs=schedule.inputs
+        ):
+            await temporal.wake(self._client, self._agent, ref, "schedule", ended=False)
+        return "started"
