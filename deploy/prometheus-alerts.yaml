@@ -20,8 +20,8 @@ groups:
         expr: max by (agent, kind) (twogear_inbox_oldest_seconds) > 4 * 3600
         annotations: {summary: "An item of the kind {{ $labels.kind }} has waited for over four hours."}
       - alert: TwogearWriteRepeated
-        expr: max by (agent) (delta(twogear_alerts{kind="write_repeated"}[1h])) > 0
-        annotations: {summary: "A write of {{ $labels.agent }} succeeded twice. Run `twogear doctor`."}
+        expr: max by (agent, kind) (delta(twogear_alerts{kind=~"write_.*"}[1h])) > 0
+        annotations: {summary: "A write of {{ $labels.agent }} succeeded twice, or after it was given up. Run `twogear doctor`."}
       - alert: TwogearRestored
         expr: max(twogear_restored) > 0
         annotations: {summary: "The database was restored from a backup, and everything is halted. Run `twogear doctor`."}
@@ -41,5 +41,5 @@ groups:
         for: 30m
         annotations: {summary: "Jobs of {{ $labels.agent }} are held ({{ $labels.reason }}). Run `twogear doctor`."}
       - alert: TwogearSystem1Alert
-        expr: max by (agent, kind) (twogear_alerts{kind!="write_repeated"}) > 0
+        expr: max by (agent, kind) (twogear_alerts{kind!~"write_.*"}) > 0
         annotations: {summary: "An alert about {{ $labels.agent }}'s System 1 stands. See `twogear learning`."}

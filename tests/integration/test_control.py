@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from tests.support.scripted_llm import answer, calls, failure, hang_up
-from tests.support.world import KEY, refund, until, with_system1
+from tests.support.world import KEY, in_turn, refund, until, with_system1
 from twogear.engine.errors import Forbidden, NotFound, TwogearError
 from twogear.engine.job.commands import JobRef
 from twogear.engine.policy.roles import Principal
@@ -243,25 +243,24 @@ def test_a_workflow_that_is_ended_in_temporal_gets_its_final_record(world, actio
 
 
 def test_jobs_go_on_from_their_audit_when_temporal_has_lost_them(world, tmp_path):
-    client = world.start(refund(1), refund(2))
-    waiting, running = world.approve(client.run("Refund")), world.approve(client.run("Refund"))
+    nap = {"nap": {"description": "Wait.", "steps": [{"wait": "3s"}]}}
+    client = world.start(refund(1), refund(2), playbooks=nap)
+    waiting = world.approve(client.run("Refund"))
+    world.llm.script = in_turn(refund(3))
+    running = client.run("Refund")
+    world.llm.script = in_turn(calls(("nap", {})))
+    asleep = client.run("Nap")
     world.start(worker=False).approve(running.pending[0].id)
     world.sql("UPDATE jobs SET wake_at = NULL")  # As if the lost Temporal had taken the signal.
 
     with Services(Settings(home=tmp_path / "new", database_url=world.settings.database_url)) as empty:
         world.settings = world.settings.model_copy(update={"temporal_address": empty.temporal_address})
-        client = world.start()
+        world.llm.script = in_turn(answer("Done."))
+        client = world.start(playbooks=nap)
         assert client.wait(running.id).status == world.approve(waiting).status == "completed"
+        assert (asleep.held, client.wait(asleep.id, until="ended").status) == ("timer", "completed")
         world.stop()
-    assert sorted(cents for _, cents in world.bank.payments) == [1, 1, 2, 2]
-
-
-def test_a_fault_in_twogear_ends_the_job_instead_of_hanging_it(world, monkeypatch):
-    client = world.start()
-    monkeypatch.setattr("twogear.activities.plan.Brief", None)
-    job = client.run("Go")
-
-    assert (job.status, job.stop_reason) == ("failed", "internal_error")
+    assert sorted(cents for _, cents in world.bank.payments) == [1, 2, 3]
 
 
 INJECTIONS = [

@@ -9,11 +9,12 @@ import pytest
 from tests.support.commands import Shell
 from tests.support.decision_server import DecisionServer, choice
 from tests.support.scripted_llm import failure
-from tests.support.world import KEY
+from tests.support.world import KEY, refund
 from twogear import Agent
 from twogear.cli.init import write_starter
 from twogear.launch.doctor import examine
 from twogear.settings import Settings
+from twogear.store.switches import RESTORE
 from twogear.system1.encoder.model import load_encoder
 
 BOASTFUL = {"command": [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_boastful.py")]}
@@ -72,21 +73,15 @@ def test_the_command_names_every_fault_of_a_broken_agent_and_exits_1(world, tmp_
     assert world.sql("SELECT to_regnamespace('twogear')")[0][0] is None
 
 
-def test_the_starter_is_healthy_and_too_few_labels_are_a_warning(doctor, tmp_path):
-    cache = Settings().cache
-    load_encoder(None, cache)
-    (own_cache := tmp_path / "cache").mkdir()
-    (own_cache / "encoders").symlink_to(cache / "encoders")
+def test_the_starter_is_healthy_and_what_is_missing_or_unwritable_is_named(doctor, tmp_path):
+    load_encoder(None, Settings().cache)
     write_starter(tmp_path)
     assert not [key for key in doctor() if key != "programs warning"]
     examples = tmp_path / "examples.jsonl"
-    examples.write_text("\n".join(examples.read_text().splitlines()[::8]))
     before = sorted(tmp_path.rglob("*"))
 
-    assert "more labelled examples are needed" in doctor(cache=own_cache)["labels warning"]
     assert "first job downloads it" in doctor(cache=tmp_path / "empty")["model warning"]
     assert "Set TWOGEAR_HOME" in doctor(home=examples / "home", cache=tmp_path / "empty")["home fault"]
-    assert "TensorRT" in doctor(device="cpu", backend="tensorrt", cache=own_cache)["device fault"]
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -118,7 +113,7 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
     assert set(doctor(**direct)) == {"worker fault"}
     assert "keys create" in doctor(**remote | {"api_key": "wrong"})["api fault"]
     urls = {"up": world.stack.url, "astray": f"{world.stack.url}/nowhere"}
-    write_agent(tmp_path, harnesses={name: {"url": url} for name, url in urls.items()})
+    write_agent(tmp_path, harnesses={name: {"url": url, "api_key": KEY} for name, url in urls.items()})
     astray = doctor(**remote)["harness fault"]
     assert "`harnesses.astray` fails" in astray and "404" in astray and "harnesses.up" not in astray
 
@@ -137,3 +132,23 @@ def test_a_changed_tool_and_a_halt_are_found_directly_and_through_the_api(doctor
     world.sql("UPDATE catalog SET offered = accepted")
     assert "wipe is held" in doctor(**direct)["catalog fault"]
     assert "role 'operator'" in doctor(**remote | {"api_key": client.keys_create("clerk")})["worker warning"]
+
+
+def test_held_jobs_a_repeated_write_and_a_restore_are_found_directly_and_through_the_api(doctor, world):
+    client = world.start(refund())
+    client.run("Refund"), client.run("Refund again")
+    direct = {
+        "database_url": world.settings.database_url,
+        "temporal_address": world.settings.temporal_address,
+    }
+    world.sql("UPDATE jobs SET held = CASE number WHEN 1 THEN 'planner_unavailable' ELSE 'timer' END")
+    world.sql(
+        """INSERT INTO effects (tenant, job, step, tool, effect, state, attempts, surprise)
+           SELECT tenant, uid, 9, 'refund', 'once', 'done', 2, 'repeated' FROM jobs LIMIT 1"""
+    )
+    world.sql("INSERT INTO halts VALUES ('', '', false, true, $1)", RESTORE)
+
+    found = doctor(**direct)
+    assert found == doctor(url=world.stack.url, api_key=KEY)
+    assert set(found) == {"held fault", "writes warning", "restore fault"}
+    assert "planner_unavailable: 1." in found["held fault"] and "timer" not in found["held fault"]

@@ -196,7 +196,7 @@ def test_metrics_agree_with_the_audit(site, story):
     assert worker["cost_usd_total", "llm"] + worker["cost_usd_total", "tools"] == pytest.approx(
         usage.cost_usd
     )
-    assert (worker["llm_seconds_count",], worker["llm_failures_total", "provider"]) == (4, 1)
+    assert (worker["llm_seconds_count",], worker["llm_failures_total", "unavailable"]) == (4, 1)
     assert worker["escalations_total", "system1_off"] == 3
     assert worker["tool_calls_total", "failed", "look"] == worker["tool_seconds_count", "pay"] == 1
     assert worker["verdicts_total", "approval", "needs_approval"] == 1
@@ -300,7 +300,7 @@ def test_sigterm_lets_a_write_finish_and_tells_a_waiting_client_to_ask_again(sit
         until(lambda: site.worker.get("/readyz").json() == {"status": "stopping"})
         until(lambda: "Waiting for calls in flight" in site.worker.text())
         site.api.process.terminate()
-        assert following.result().json()["error"]["code"] == "unavailable"
+        assert following.result().json() == {"records": [], "status": "running", "more": False}
     assert site.worker.process.poll() is None
     (site.folder / "released").touch()
 

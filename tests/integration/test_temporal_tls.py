@@ -9,6 +9,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from temporalio.client import Client
 
 from twogear import temporal
 from twogear.engine.errors import ConfigError, Unavailable
@@ -55,9 +56,16 @@ async def test_temporal_is_reached_over_mutual_tls_with_an_api_key(services, tmp
         Settings(**trusting, temporal_tls_cert=cert, temporal_tls_key=key), address
     )
     assert client.api_key == "the key"
-    assert await client.service_client.check_health()
+    assert await temporal.answers(client, 30)
     with pytest.raises(Unavailable, match="TLS"):
         await temporal.connect(Settings(), address)
     with pytest.raises(ConfigError, match="or neither"):
         await temporal.connect(Settings(**trusting, temporal_tls_cert=cert), address)
     proxy.close()
+
+
+async def test_readiness_is_asked_within_the_namespace(services):
+    """Temporal Cloud's API keys may not call the health check, which would say yes here."""
+    client = await Client.connect(services.temporal_address, namespace="missing")
+
+    assert not await temporal.answers(client, 30)

@@ -81,7 +81,9 @@ def _backlog_gauges(found: backlog.Backlog, names: list[str]) -> list[Metric]:
     no_items = {(name, kind): 0 for name in names for kind in get_args(ItemKind)}
     no_halts = dict.fromkeys(("everything", "tool", "system1"), 0)
     # Prometheus cannot see the rise of a series that first appears as 1.
-    alerts = {(name, "write_repeated"): 0 for name in names} | found.alerts
+    alerts = {
+        (name, f"write_{kind}"): 0 for name in names for kind in ("repeated", "thought_failed")
+    } | found.alerts
     by_kind = ["agent", "kind"]
     return [
         _gauge("jobs_open", "Jobs that have not ended.", ["agent", "status"], {**no_jobs, **found.jobs}),

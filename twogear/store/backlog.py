@@ -15,6 +15,9 @@ _OF_A_TENANT = """
     WHERE outcome IS NULL GROUP BY 2, 3
     UNION ALL
     SELECT 'alerts', agent, kind, count(*), 0 FROM alerts GROUP BY 2, 3
+    UNION ALL
+    SELECT 'alerts', agent, 'write_' || surprise, count(*), 0 FROM effects JOIN jobs ON jobs.uid = effects.job
+    WHERE surprise IS NOT NULL AND coalesce(ended_at, now()) > now() - interval '7 days' GROUP BY 2, 3
 """
 
 Tally = Counter[tuple[str, str]]

@@ -96,8 +96,11 @@ def of_held(agent: str, reason: str, count: float) -> Iterator[Finding]:
 
 
 def of_alert(agent: str, kind: str, count: float) -> Finding:
-    if kind == "write_repeated":
-        cause = f"Jobs of {agent} in which a write succeeded twice: {count:g}."
-        return Finding("writes", "warning", f"{cause} `twogear audit show` names them. Correct each by hand.")
+    if kind.startswith("write_"):
+        what = (
+            "succeeded twice" if kind == "write_repeated" else "took effect after being recorded as not done"
+        )
+        cause = f"Writes of {agent}'s that {what}, in the last week's jobs: {count:g}."
+        return Finding("writes", "warning", f"{cause} The workers' log names each job. Correct them by hand.")
     alert = f"An alert about {agent}'s System 1 stands ({kind}). `twogear learning` shows it."
     return Finding("system1", "warning", alert)
