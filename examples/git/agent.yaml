@@ -42,6 +42,7 @@ tools:
   git_commit:
     risk: high
     effect: once
+    summary: "Commit the staged changes in {{args.repo_path}} as: {{args.message}}"
     args:
       repo_path: "{{context.repo}}"
       message: {pattern: '"([^"]+)"|“([^”]+)”|(?<!\w)''(.+)''(?!\w)'}

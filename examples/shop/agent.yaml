@@ -70,6 +70,7 @@ tools:
     owner: fulfilment
     risk: medium
     effect: idempotent
+    summary: "Deliver order {{args.order_id}} to {{args.address}}"
     args:
       order_id: *order_id
       # A street, a town of one word, and perhaps a postcode. A looser pattern would take "Leeds ASAP" for the town.
@@ -85,6 +86,7 @@ tools:
       tool: get_order
       args: {order_id: "{{args.order_id}}"}
       done_if: result.status == 'cancelled'
+      resend_after: 1m  # A second cancellation is refused, so sending it again can do no harm.
     reply: "Order {{result.id}} is cancelled."
 
   refund:
@@ -92,13 +94,15 @@ tools:
     risk: high
     effect: once
     approval: {role: finance, expires: 48h}
+    summary: "Refund {{args.cents|or:preview.total_cents|money:USD}} for order {{args.order_id}}"
+    preview: {tool: get_order, args: {order_id: "{{args.order_id}}"}}
     args:
       order_id: *order_id
       cents: &cents {pattern: '(?i)(\d+) cents\b'}  # Any other amount, such as "$5" or "half", escalates.
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}", reference: "{{idempotency_key}}"}
-      done_if: result.found
+      done_if: result.found  # No `resend_after`: a bank may commit late, so "not found" goes to a person.
     reply: "Refunded {{result.amount}} for order {{result.order_id}}."
 
   # These three have no examples, so System 1 reaches them only through a playbook.
@@ -193,8 +197,10 @@ policy:
     # Money goes only to an order that the request, the caller or the shop's own records named.
     - if: tool == 'refund' && origin.order_id in ['untrusted', 'generated']
       then: block
+      message: Refund only an order that the customer named, or that is in their list of orders.
     # An address that a model found in a note, or made up, needs a person's eye.
     - if: tool == 'change_address' && origin.address in ['untrusted', 'generated']
       then: escalate_human
+      message: The customer's request does not give this address.
 
 budget: {steps: 12, time: 5m}

@@ -123,3 +123,11 @@ def test_a_customer_cannot_reach_another_customers_order(shop, goal):
         ("processing", 0)
     ]
     assert ask(shop, goal, customer=2).completed_by == "code"
+
+
+@pytest.mark.parametrize(
+    ("goal", "sum_"), [("Refund order A-1045", "$649.00"), ("Refund 20 cents of order A-1045", "$0.20")]
+)
+def test_the_approver_of_a_refund_reads_its_sum(shop, goal, sum_):
+    (item,) = ask(shop, goal, customer=2).pending
+    assert item.summary == f"Refund {sum_} for order A-1045"

@@ -43,14 +43,17 @@ tools:
 
   refund:
     risk: high    # It waits for a person's approval.
-    effect: once  # It is never retried blindly. After a crash, the check finds out whether it was paid.
+    effect: once  # It is never retried blindly. After a crash, the check looks for the payment.
+    # What the approver reads. The preview is a read that is made before they are asked.
+    summary: "Refund {{args.cents|or:preview.total_cents|money:USD}} for order {{args.order_id}}"
+    preview: {tool: get_order, args: {order_id: "{{args.order_id}}"}}
     args:
       order_id: {pattern: 'A-\d+'}
       cents: {pattern: '(?i)(\d+) cents\b'}  # Any other amount, such as "$5" or "half", escalates.
     check:
       tool: find_refund
       args: {order_id: "{{args.order_id}}"}
-      done_if: result.found
+      done_if: result.found  # If it finds none, a person decides.
     reply: "Refunded {{result.amount}} for order {{result.order_id}}."
 
 # Rules in CEL, applied to every call.
@@ -59,5 +62,6 @@ policy:
     # Refund only an order that the request, the caller or a trusted field named.
     - if: tool == 'refund' && origin.order_id in ['untrusted', 'generated']
       then: block
+      message: Refund only an order that the customer named.
 
 budget: {steps: 20, time: 10m}
