@@ -75,9 +75,9 @@ def _measure_set(plain: Encoder, name: str, arguments: Namespace) -> dict[str, A
         )
         runs, baselines = [], []
         for examples in samples:
-            lessons = TrainingSet(tools, examples, 0.05, out_of_scope, val)
+            data = TrainingSet(tools, examples, 0.05, out_of_scope, val)
             started = time.perf_counter()
-            router = TrainedModel.fit(encoder, lessons).router(encoder, lessons)
+            router = TrainedModel.fit(encoder, data).router(encoder, data)
             seconds = time.perf_counter() - started
             runs.append(figures_of(outcomes_of(router, measured)) | {"fit_seconds": seconds})
             print(name, shots, {key: runs[-1][key] for key in (*_SHARES, "not_routed")}, file=sys.stderr)
@@ -85,7 +85,7 @@ def _measure_set(plain: Encoder, name: str, arguments: Namespace) -> dict[str, A
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 kept.write_bytes(pack(encoder.stored(unread=True), {}))
             if not arguments.no_baseline:
-                baselines.append(semantic_router_baseline.measure(encoder, lessons, val, measured))
+                baselines.append(semantic_router_baseline.measure(encoder, data, val, measured))
         # Later fits find most of their vectors known.
         figures[shots] = _summary(runs) | {"first_fit_seconds": round(runs[0]["fit_seconds"], 1)}
         if baselines:

@@ -24,10 +24,10 @@ _AGGREGATIONS = ("mean", "sum")
 
 
 def measure(
-    encoder: Encoder, lessons: TrainingSet, val: list[Example], measured: list[Example]
+    encoder: Encoder, data: TrainingSet, val: list[Example], measured: list[Example]
 ) -> dict[str, Any]:
-    routes = {tool.name: [describe(tool)] for tool in lessons.tools}
-    for example in lessons.examples:
+    routes = {tool.name: [describe(tool)] for tool in data.tools}
+    for example in data.examples:
         if example.tool is not None:
             routes[example.tool].append(example_text(example))
     asked = {"val": [example_text(row) for row in val], "measured": [example_text(row) for row in measured]}
@@ -48,7 +48,7 @@ def measure(
 
     figures = {}
     for aggregation, answered in answers.items():
-        threshold = _threshold(lessons, val, [answered[text] for text in asked["val"]])
+        threshold = _threshold(data, val, [answered[text] for text in asked["val"]])
         outcomes = []
         for row, (name, confidence) in zip(measured, map(answered.get, asked["measured"]), strict=True):
             routed = name if confidence >= threshold else None
@@ -57,13 +57,13 @@ def measure(
     return figures
 
 
-def _threshold(lessons: TrainingSet, val: list[Example], answers: list[tuple[str | None, float]]) -> float:
+def _threshold(data: TrainingSet, val: list[Example], answers: list[tuple[str | None, float]]) -> float:
     confidence = np.array([confidence for _, confidence in answers])
     right = np.array([row.tool == name for row, (name, _) in zip(val, answers, strict=True)])
     in_scope = np.array([row.tool is not None for row in val])
-    traffic = Traffic(lessons.out_of_scope or 0, int(in_scope.sum()), int((~in_scope).sum()))
-    reweighted = (traffic, in_scope) if lessons.out_of_scope else None
-    return lowest_threshold(confidence, right, lessons.max_error, reweighted=reweighted) or np.inf
+    traffic = Traffic(data.out_of_scope or 0, int(in_scope.sum()), int((~in_scope).sum()))
+    reweighted = (traffic, in_scope) if data.out_of_scope else None
+    return lowest_threshold(confidence, right, data.max_error, reweighted=reweighted) or np.inf
 
 
 def _python() -> Path:

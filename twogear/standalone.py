@@ -67,14 +67,14 @@ class System1:
     ) -> Self:
         """A bundle from `twogear train`. With today's `tools` or further `examples`, it is refitted in memory."""
         loaded = Bundle.load(Path(bundle).expanduser())
-        lessons = loaded.lessons
-        catalog = list(lessons.tools) if tools is None else _tools(tools)
+        data = loaded.training_set
+        catalog = list(data.tools) if tools is None else _tools(tools)
         if (more := _examples(examples, catalog)) or tools is not None:
-            lessons = lessons.for_tools(catalog, more)
+            data = data.for_tools(catalog, more)
         if max_error is not None:
-            lessons = replace(lessons, max_error=max_error)
+            data = replace(data, max_error=max_error)
         system1 = cls.__new__(cls)
-        system1._preflight = Preflight(loaded.router(lessons, read_settings().cache), _policy(policy))
+        system1._preflight = Preflight(loaded.router(data, read_settings().cache), _policy(policy))
         return system1
 
     def decide(self, state: AgentState | Row | str) -> DecisionOutput:

@@ -169,9 +169,9 @@ def test_a_bundle_and_a_stored_model_hold_no_personal_data_and_decide_the_same(t
 
 
 def test_a_moved_bundle_decides_as_the_fit_did_with_nothing_in_the_cache(bundle, tmp_path, monkeypatch):
-    fitted = twogear.System1(TOOLS, ROWS).decide(HOURS)
+    direct = twogear.System1(TOOLS, ROWS).decide(HOURS)
     monkeypatch.setenv("TWOGEAR_CACHE", str(tmp_path / "empty"))
-    assert twogear.System1.load(bundle).decide(HOURS) == fitted
+    assert twogear.System1.load(bundle).decide(HOURS) == direct
     assert {file.suffix for file in bundle.rglob("*.*")} == {".json", ".jsonl", ".safetensors", ".onnx"}
 
 

@@ -75,7 +75,7 @@ def _decider(
         preflight = _of_agent(agent, model, policy, max_error)
     elif model:
         bundle = Bundle.load(model)
-        data = bundle.lessons if max_error is None else replace(bundle.lessons, max_error=max_error)
+        data = bundle.training_set if max_error is None else replace(bundle.training_set, max_error=max_error)
         preflight = Preflight(bundle.router(data, read_settings().cache), policy)
     else:
         if max_error != 1:

@@ -94,10 +94,10 @@ def train(
         read_examples(examples, names),
         read_calibration(calibration, names) if calibration else [],
     )
-    lessons = TrainingSet(catalog, rows, max_error, out_of_scope, held_out)
+    data = TrainingSet(catalog, rows, max_error, out_of_scope, held_out)
     with redirect_stdout(sys.stderr):
         report = bundles.train(
-            lessons, out, read_settings().cache, encoder=encoder, epochs=epochs, progress=_progress
+            data, out, read_settings().cache, encoder=encoder, epochs=epochs, progress=_progress
         )
     if as_json:
         say_json(report)
@@ -131,22 +131,22 @@ def evaluate(
     bundle = Bundle.load(model)
     if bundle.stale:
         raise ConfigError(f"The bundle {model} is stale: {bundle.stale}. Run `twogear train` again.")
-    lessons = bundle.lessons
-    rows = read_examples(file, {tool.name for tool in lessons.tools})
+    data = bundle.training_set
+    rows = read_examples(file, {tool.name for tool in data.tools})
     if not rows:
         raise ConfigError(f"{file}: the file has no rows. Add labelled ones, as in an examples file.")
-    known = {masked_row(row).text.casefold() for row in (*lessons.examples, *lessons.calibration)}
+    known = {masked_row(row).text.casefold() for row in (*data.examples, *data.calibration)}
     if seen := sum(masked_row(row).text.casefold() in known for row in rows):
         tell(f"{seen} of {len(rows)} rows were also in training, which flatters the figures.", color="yellow")
-    outcomes = outcomes_of(bundle.router(lessons, None), _progress("Deciding", rows))
+    outcomes = outcomes_of(bundle.router(data, None), _progress("Deciding", rows))
     try:
-        drawn = [str(path) for path in draw_plots(outcomes, lessons.max_error, plots or model / "plots")]
+        drawn = [str(path) for path in draw_plots(outcomes, data.max_error, plots or model / "plots")]
     except OSError as error:
         drawn = []
         tell(f"The plots cannot be written ({error.strerror}). Name a folder with --plots.", color="yellow")
-    shown = figures_of_certificate(bundle.fitted.certificate)
+    shown = figures_of_certificate(bundle.trained.certificate)
     limits = {
-        "max_error": lessons.max_error,
+        "max_error": data.max_error,
         "threshold": shown["threshold"],
         "certified": shown["certified"],
     }

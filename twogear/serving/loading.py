@@ -5,7 +5,7 @@ from pathlib import Path
 
 from twogear.agent import Agent
 from twogear.engine.spec.catalog import Definition
-from twogear.serving.remote_tier import EquippedRouter, RemoteTier
+from twogear.serving.remote_tier import AgentRouter, RemoteTier
 from twogear.settings import Settings
 from twogear.system1.bundle import Bundle
 from twogear.system1.data.training_set import TrainingSet, read_calibration
@@ -27,10 +27,10 @@ def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tu
     spec = agent.spec.system1
     if spec.mode == "off":
         return None, False, "System 1 is off (`system1.mode`)."
-    router, lessons, where = _placed_router(agent, definition, settings, None)
-    router = EquippedRouter(
+    router, data, where = _placed_router(agent, definition, settings, None)
+    router = AgentRouter(
         router,
-        RemoteTier(spec.remote, router, lessons, agent.spec.policy.confidence_floor) if spec.remote else None,
+        RemoteTier(spec.remote, router, data, agent.spec.policy.confidence_floor) if spec.remote else None,
         {name: QuestionFolder.load(Path(folder)) for name, folder in spec.questions.items()},
         EntailmentFiles.find(spec.entailment, settings.cache) if spec.entailment else None,
     )
@@ -43,7 +43,7 @@ def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tu
 
 
 async def close_system1(router: Router | None) -> None:
-    if isinstance(router, EquippedRouter) and router.remote:
+    if isinstance(router, AgentRouter) and router.remote:
         await router.remote.client.close()
 
 
@@ -58,7 +58,7 @@ def router_of(
     return _placed_router(agent, definition, settings, model, max_error)[0]
 
 
-def file_lessons(agent: Agent, definition: Definition) -> TrainingSet:
+def file_training_set(agent: Agent, definition: Definition) -> TrainingSet:
     """What the agent file's router is fitted from."""
     folder = agent.spec.system1.model
     return _training_set(agent, definition, Bundle.load(Path(folder)) if folder else None)
@@ -74,7 +74,7 @@ def _training_set(agent: Agent, definition: Definition, bundle: Bundle | None) -
     if bundle is None:
         return TrainingSet(tools, agent.examples(), spec.max_error, spec.out_of_scope, calibration)
     limits = {key: getattr(spec, key) for key in spec.model_fields_set & {"max_error", "out_of_scope"}}
-    data = bundle.lessons.for_tools(tools, agent.examples())
+    data = bundle.training_set.for_tools(tools, agent.examples())
     return replace(data, calibration=calibration or data.calibration, **limits)
 
 
@@ -100,3 +100,6 @@ def _placed_router(
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
     encoder, where = place(bundle.encoder, settings.device, settings.backend)
     return bundle.router(data, cache, encoder), data, where
+
+
+file_lessons = file_training_set

@@ -64,11 +64,11 @@ class Registry:
         if stored is None:
             return None
         try:
-            fitted = TrainedModel.from_bytes(stored.heads)
+            trained = TrainedModel.from_bytes(stored.heads)
         except (ValueError, KeyError, TypeError):
             raise _damaged(version) from None
         encoder = await self._encoder(stored.encoder, tenant)
-        return fitted.router(encoder, TrainingSet(tools, (), stored.max_error))
+        return trained.router(encoder, TrainingSet(tools, (), stored.max_error))
 
     async def offer(
         self, agent: str, trained: Mapping[str, QuestionFolder], entailment: EntailmentFiles | None

@@ -191,7 +191,9 @@ def _log_odds(shares: Sequence[float]) -> Doubles:
     return np.array([math.log(share / (1 - share)) for share in clipped])
 
 
-class EquippedRouter(Router):
+class AgentRouter(Router):
+    """The agent file's router, with the other models that its `system1` section names."""
+
     def __init__(
         self,
         router: Router,
@@ -201,3 +203,6 @@ class EquippedRouter(Router):
     ) -> None:
         vars(self).update(vars(router))
         self.remote, self.questions, self.entailment = remote, questions, entailment
+
+
+EquippedRouter = AgentRouter

@@ -31,8 +31,8 @@ _TRAIN_AGAIN = "Copy it again, or make it anew with `twogear train`."
 class Bundle:
     folder: Path
     encoder: Encoder
-    lessons: TrainingSet
-    fitted: TrainedModel
+    training_set: TrainingSet
+    trained: TrainedModel
     stale: str | None
     """Why its calibration no longer holds, if it does not."""
 
@@ -47,40 +47,38 @@ class Bundle:
                 for name in ("examples.jsonl", "calibration.jsonl")
             )
             limits = manifest["max_error"], manifest["out_of_scope"]
-            lessons = TrainingSet(tools, examples, *limits, calibration)
+            data = TrainingSet(tools, examples, *limits, calibration)
             encoder, bound_to = encoder_in(folder / "encoder"), manifest["encoder"]
             if encoder.identity != bound_to["identity"]:
                 stale = f"its encoder is not the {bound_to['precision']} one that it was calibrated with"
-            elif lessons.version(encoder, manifest["recipe"]) != manifest["version"]:
+            elif data.version(encoder, manifest["recipe"]) != manifest["version"]:
                 stale = "its tools, rows or limits were edited"
             else:
                 stale = None
-            if stale or lessons.version(encoder) == manifest["version"]:
-                fitted = TrainedModel.from_parts(json.loads(facts), unpack(heads)[0])
+            if stale or data.version(encoder) == manifest["version"]:
+                trained = TrainedModel.from_parts(json.loads(facts), unpack(heads)[0])
             else:  # A release with another recipe made it. All that a fit needs is here.
-                fitted = TrainedModel.fit(
-                    RememberingEncoder(encoder, known_vectors(folder, encoder)), lessons
-                )
+                trained = TrainedModel.fit(RememberingEncoder(encoder, known_vectors(folder, encoder)), data)
         except (OSError, ValueError, KeyError, TypeError, ConfigError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition(". ")[0]
             raise ConfigError(f"The bundle {folder} is damaged ({cause}). {_TRAIN_AGAIN}") from None
-        return cls(folder, encoder, lessons, fitted, stale)
+        return cls(folder, encoder, data, trained, stale)
 
-    def router(self, lessons: TrainingSet, cache: Path | None, encoder: Encoder | None = None) -> Router:
-        """For its own lessons, or else refitted for these. The folder is never changed.
+    def router(self, data: TrainingSet, cache: Path | None, encoder: Encoder | None = None) -> Router:
+        """For its own training set, or else refitted for this one. The folder is never changed.
 
         `encoder` is its own on some back end. One that computes other numbers is calibrated anew.
         """
         encoder = encoder or self.encoder
-        unchanged = lessons is self.lessons and encoder is self.encoder
-        if self.stale or unchanged or lessons.version(encoder) == self.fitted.version:
+        unchanged = data is self.training_set and encoder is self.encoder
+        if self.stale or unchanged or data.version(encoder) == self.trained.version:
             why = (
                 self.stale
                 and f"the bundle {self.folder} is stale, since {self.stale}. Run `twogear train` again."
             )
-            return self.fitted.router(encoder, lessons, why)
+            return self.trained.router(encoder, data, why)
         remembering = RememberingEncoder(encoder, known_vectors(self.folder, encoder))
-        return TrainedModel.cached(remembering, lessons, cache).router(encoder, lessons)
+        return TrainedModel.cached(remembering, data, cache).router(encoder, data)
 
 
 def known_vectors(folder: Path, encoder: Encoder) -> dict[str, Any] | None:
@@ -107,25 +105,25 @@ def prepare_folder(folder: Path) -> None:
 
 
 def save_bundle(
-    folder: Path, name: str, encoder: RememberingEncoder, lessons: TrainingSet, fitted: TrainedModel
+    folder: Path, name: str, encoder: RememberingEncoder, data: TrainingSet, trained: TrainedModel
 ) -> None:
-    facts, arrays = fitted.to_parts()
+    facts, arrays = trained.to_parts()
     files = {
         "heads.json": json.dumps(facts).encode(),
         "heads.safetensors": pack(arrays, {}),
         "vectors.safetensors": pack(encoder.stored(), {}),
-        "tools.json": json.dumps([entry_of(tool) for tool in lessons.tools], indent=1).encode(),
-        "examples.jsonl": _lines(lessons.masked.examples),
-        "calibration.jsonl": _lines(lessons.masked.calibration),
+        "tools.json": json.dumps([entry_of(tool) for tool in data.tools], indent=1).encode(),
+        "examples.jsonl": _lines(data.masked.examples),
+        "calibration.jsonl": _lines(data.masked.calibration),
     }
     manifest = {
         "format": FORMAT,
-        "version": fitted.version,
+        "version": trained.version,
         "recipe": RECIPE,
         "encoder": {"name": name, "identity": encoder.identity, "precision": encoder.precision},
-        "catalog_version": catalog_version(lessons.tools),
-        "max_error": lessons.max_error,
-        "out_of_scope": lessons.out_of_scope,
+        "catalog_version": catalog_version(data.tools),
+        "max_error": data.max_error,
+        "out_of_scope": data.out_of_scope,
         "sha256": {file: hashlib.sha256(files[file]).hexdigest() for file in _LEARNED},
     }
     files[_MANIFEST] = json.dumps(manifest, indent=1).encode()

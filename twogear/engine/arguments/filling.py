@@ -13,10 +13,10 @@ from twogear.engine.arguments.parameters import Parameter, parameter_of, paramet
 from twogear.engine.arguments.patterns import extract
 from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.arguments.words import NEGATION, Span, overlaps, points_back, stems_of, words_of
-from twogear.engine.paths import flatten
+from twogear.engine.paths import MissingValue, flatten, look_up
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.fields import Pattern
-from twogear.engine.templates import MissingValue, as_text, look_up, references, render
+from twogear.engine.templates import as_text, references, render
 from twogear.schemas.system1 import Event, Issue, Origin
 
 

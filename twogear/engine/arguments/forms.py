@@ -7,7 +7,8 @@ from typing import Any
 
 from twogear.engine.arguments.dates import read_date
 from twogear.engine.canonical import number
-from twogear.engine.templates import MissingValue, as_text, look_up
+from twogear.engine.paths import MissingValue, look_up
+from twogear.engine.templates import as_text
 
 _ENDING = re.compile(r"(?<=\w{4})(?:ing|ion|ed|es|e|s)$")
 _MIN_LETTERS = 6

@@ -8,10 +8,10 @@ from twogear.engine.arguments import trusted
 from twogear.engine.arguments.forms import Unfit, convert, nearest_option
 from twogear.engine.arguments.parameters import Parameter, parameters_of
 from twogear.engine.arguments.validation import argument_fault
-from twogear.engine.paths import flatten
+from twogear.engine.paths import MissingValue, flatten, look_up
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.fields import Pattern
-from twogear.engine.templates import MissingValue, look_up, references, render
+from twogear.engine.templates import references, render
 from twogear.schemas.system1 import Issue, Origin
 
 _DESCRIBE_FIELDS = ("$schema", "$defs", "definitions", "properties")

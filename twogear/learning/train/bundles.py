@@ -26,7 +26,7 @@ _PARITY_TEXTS = 32
 
 
 def train(
-    lessons: TrainingSet,
+    data: TrainingSet,
     out: Path,
     cache: Path,
     *,
@@ -37,28 +37,28 @@ def train(
     """Writes the bundle, and returns what there is to say of it."""
     prepare_folder(out)
     with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-        plain, parity = _encoder(encoder, lessons, epochs, Path(scratch), cache, progress)
+        plain, parity = _encoder(encoder, data, epochs, Path(scratch), cache, progress)
         remembering = RememberingEncoder(plain, known_vectors(out, plain), progress)
-        fitted = TrainedModel.fit(remembering, lessons, progress)
-        save_bundle(out, encoder or DEFAULT_ENCODER, remembering, lessons, fitted)
+        trained = TrainedModel.fit(remembering, data, progress)
+        save_bundle(out, encoder or DEFAULT_ENCODER, remembering, data, trained)
     return {
         "model": str(out),
-        "version": fitted.version,
-        "tools": len(lessons.tools),
-        "examples": len(lessons.examples),
-        "calibration_rows": len(lessons.calibration),
+        "version": trained.version,
+        "tools": len(data.tools),
+        "examples": len(data.examples),
+        "calibration_rows": len(data.calibration),
         "encoder": encoder or DEFAULT_ENCODER,
         "precision": plain.precision,
         "parity": parity,
-        "max_error": lessons.max_error,
-        **figures_of_certificate(fitted.certificate),
-        "labels_needed": fitted.calls_needed,
-        "summary": fitted.router(plain, lessons).explain(),
+        "max_error": data.max_error,
+        **figures_of_certificate(trained.certificate),
+        "labels_needed": trained.calls_needed,
+        "summary": trained.router(plain, data).explain(),
     }
 
 
 def _encoder(
-    name: str | None, lessons: TrainingSet, epochs: int, folder: Path, cache: Path, progress: Progress
+    name: str | None, data: TrainingSet, epochs: int, folder: Path, cache: Path, progress: Progress
 ) -> tuple[Encoder, float | None]:
     """The encoder, and its parity with torch if it had to be exported."""
     need = "Fine-tuning"
@@ -78,8 +78,8 @@ def _encoder(
     model = Pretrained(
         _DEFAULT_IN_TORCH if name in (None, DEFAULT_ENCODER, "all-MiniLM-L6-v2") else str(name)
     )
-    tools = sorted(lessons.tools, key=lambda tool: tool.name)
-    rows = [row for row in first_steps(tools, lessons.examples) if row.label < len(tools)]
+    tools = sorted(data.tools, key=lambda tool: tool.name)
+    rows = [row for row in first_steps(tools, data.examples) if row.label < len(tools)]
     texts = [row.text for row in rows] + [describe(tool) for tool in tools]
     if epochs:
         fine_tune(model, texts, [row.label for row in rows] + list(range(len(tools))), epochs, progress)
