@@ -6,6 +6,8 @@ from importlib import import_module
 # Each module has `configure(parser)`, and `measure(arguments)`, which returns its figures.
 BENCHMARKS = {
     "banking_jobs": "BANKING77 requests as whole jobs, through Temporal and Postgres",
+    "stream": "System 1's share of a stream of requests, learning from the planner alone, beside TRACER",
+    "certificates": "how often a certificate is false, in simulations",
     "routing": "accuracy, calibration and coverage of the tool head, beside semantic-router",
     "chaos": "payments under random kills, judged by the bank's own ledger",
     "recovery": "how soon the jobs of a killed worker go on",

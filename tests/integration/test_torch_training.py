@@ -51,7 +51,7 @@ def test_fine_tuning_draws_a_tools_examples_together_and_writes_real_safetensors
     before, after = (encoder.encode(unseen) for encoder in (load_encoder(None, CACHE), bundle.encoder))
     assert (after @ after.T).mean() > (before @ before.T).mean() + 0.02
     assert np.array_equal(
-        load_file(tmp_path / "heads.safetensors")["model.weights"], bundle.fitted.model.head.weights
+        load_file(tmp_path / "heads.safetensors")["model.weights"], bundle.trained.model.head.weights
     )
 
 

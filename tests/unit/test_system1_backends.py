@@ -134,10 +134,10 @@ def test_a_gpus_model_is_replayed_on_the_nearest_back_end_but_does_not_act_there
 def test_a_bundle_is_calibrated_anew_on_another_back_end(tmp_path, full):
     train(TrainingSet(tools_from(TOOLS, "tools"), [Example(**row) for row in ROWS]), tmp_path, CACHE)
     bundle = Bundle.load(tmp_path)
-    own, moved = bundle.router(bundle.lessons, None), bundle.router(bundle.lessons, None, full)
+    own, moved = bundle.router(bundle.training_set, None), bundle.router(bundle.training_set, None, full)
 
     assert (own.precision, moved.precision, moved.stale) == ("int8", "fp32", None)
-    assert moved.version == bundle.lessons.version(full) != own.version
+    assert moved.version == bundle.training_set.version(full) != own.version
 
 
 def test_torch_gives_the_same_vectors_and_none_depends_on_its_batch_mates(encoder, full):
