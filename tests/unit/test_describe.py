@@ -45,6 +45,8 @@ def test_every_kind_of_record_is_described(kind):
     [
         ("the rule `tool == 'pay' && args.cents > 5` applies", "a policy rule applies"),
         ("to: 'x' does not match '^A-\\\\d+$'", "to: 'x' is not in the form that the tool takes"),
+        ('to: "x" does not match "^A-1$"', 'to: "x" is not in the form that the tool takes'),
+        ('arguments: "to" is a required property', "arguments: to is missing"),
         ("boxes: 2.5 is not of type 'integer'", "boxes: 2.5 is not a whole number"),
         ("There is no job 'a.b'. `twogear jobs` lists them.", "There is no job 'a.b'."),
         ("There are several agents. Name one with --agent: a, b.", "There are several agents."),

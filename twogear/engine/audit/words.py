@@ -206,10 +206,14 @@ _REWORDINGS: list[tuple[str, Any]] = [
     (r", or give the tool `approval.*", "."),
     (r"the rule `.*` applies", "a policy rule applies"),
     (r"the rule `.*` failed: .*", "a policy rule could not be judged, so the call is blocked"),
-    (r"is not of type '(\w+)'", lambda found: f"is not {_TYPES.get(found[1], 'of the right kind')}"),
-    (r"does not match '.*'", "is not in the form that the tool takes"),
-    (r"is not valid under any of the given schemas", "is not of a kind that the tool takes"),
-    (r"'([^']*)' is a required property", r"\1 is missing"),
+    (
+        r"""is not of type ['"](\w+)['"]""",
+        lambda found: f"is not {_TYPES.get(found[1], 'of the right kind')}",
+    ),
+    (r"""is not of types ("\w+",? ?)+""", "is not of the right kind"),
+    (r"""does not match (['"]).*\1""", "is not in the form that the tool takes"),
+    (r"is not valid under any of the (given schemas|schemas listed in the '\w+' keyword)", "does not fit"),
+    (r"""['"]([^'"]*)['"] is a required property""", r"\1 is missing"),
 ]
 
 
