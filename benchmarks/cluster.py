@@ -1,5 +1,6 @@
 """Twogear in its production shape on this machine: an API and workers as processes, on real services."""
 
+import asyncio
 import json
 import os
 import socket
@@ -10,8 +11,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import twogear
+from benchmarks.cpu import cpu_ms
+from twogear.engine.policy.roles import DEFAULT_TENANT, EVERY_ROLE, Principal
 from twogear.launch.embedded import Services
 from twogear.settings import Settings
+from twogear.store import keys
+from twogear.store.database import Database, connect
+from twogear.store.migrate import migrate
+
+_OWNER = Principal(DEFAULT_TENANT, "benchmark", frozenset({EVERY_ROLE}))
 
 
 class Cluster:
@@ -27,7 +35,7 @@ class Cluster:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 self._port = free.getsockname()[1]
             self.url = f"http://127.0.0.1:{self._port}"
-            self.key = json.loads(self._start("keys", "create", "benchmark").communicate()[0])["api_key"]
+            self.key = self.key_for("benchmark")
             self.api = self.ready(self.start_api())
         except BaseException:
             self.__exit__()
@@ -42,6 +50,30 @@ class Cluster:
 
     def client(self, agent: Path | None = None) -> twogear.Client:
         return twogear.Client(self.url, self.key, agent=agent or self.folder)
+
+    def key_for(self, name: str, *roles: str, tenant: str = "default") -> str:
+        async def create() -> str:
+            await migrate(self.services.database_url)
+            async with Database(self.services.database_url) as database:
+                return await keys.create(database, _OWNER, tenant, name, list(roles), None)
+
+        return asyncio.run(create())
+
+    def cpu_ms(self) -> float:
+        """What the API, the workers, Postgres and Temporal have used so far."""
+        ours = [process.pid for process in self._processes if process.poll() is None]
+        return sum(map(cpu_ms, [*ours, *self.services.pids().values()]))
+
+    def value(self, query: str) -> Any:
+        async def fetch() -> Any:
+            connection = await connect(self.services.database_url)
+            try:
+                await connection.execute("SET search_path = twogear")
+                return await connection.fetchval(query)
+            finally:
+                await connection.close()
+
+        return asyncio.run(fetch())
 
     def start_api(self) -> subprocess.Popen[bytes]:
         return self._start("serve", "--port", str(self._port), "--agent", ".")
