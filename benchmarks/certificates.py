@@ -19,6 +19,7 @@ SHAPES: dict[str, Callable[[Any], Any]] = {
     "flat": lambda confidence: 0.0505 + 0 * confidence,
     "rising": lambda confidence: 0.0505 + 0.02 * (1 - confidence),
     "rising_through_the_bound": lambda confidence: 0.34 * (1 - confidence),
+    "falling": lambda confidence: 0.0505 + 0.04 * (confidence - 0.75),
     "well_within": lambda confidence: 0.02 + 0 * confidence,
 }
 

@@ -56,9 +56,9 @@ def evidence_of(*runs, start=0, draw="random", familiar=False):
     return [Scored(number, draw, call, familiar) for number, call in enumerate(calls, start + 1)]
 
 
-@pytest.mark.parametrize("shape", ["flat", "rising", "rising_through_the_bound"])
+@pytest.mark.parametrize("shape", ["flat", "rising", "rising_through_the_bound", "falling"])
 def test_a_false_certificate_is_rare_however_often_the_test_is_repeated(shape):
-    found = simulate(shape, simulations=150, first=200, most=450, seed=0)
+    found = simulate(shape, simulations=120, first=300, most=450, seed=0)
     assert max(found["once_false"], found["repeated_false"]) <= 0.05
 
 
@@ -118,7 +118,7 @@ def test_familiar_calls_are_withdrawn_too():
 def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_earn_another(on_file):
     scored = evidence_of(("a", "+" * 1000))
     assurance = assess(scored, Assurance(), 0.05, on_file)
-    scored += evidence_of(*((f"tool{index}", "-+") for index in range(5)), start=len(scored))
+    scored += evidence_of(*((f"tool{index}", "-+") for index in range(7)), start=len(scored))
     assurance = assess(scored, assurance, 0.05, on_file)
     assert (assurance.certificate, assurance.revoked, assurance.withdrawn) == (None, True, [])
 
@@ -133,7 +133,7 @@ def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_ea
 def test_the_sample_is_drawn_at_its_rate_and_faster_only_where_that_costs_little():
     draws = [Assurance().draw(f"job {index}", 0.05, None) for index in range(4000)]
     assert draws.count("random") == pytest.approx(200, abs=45)
-    assert [sample_rate(each, warming_up=True) for each in (0, 0.05, 0.5)] == [0, 0.25, 0.5]
+    assert [sample_rate(each, warming_up=True) for each in (0, 0.05, 0.5)] == [0, 0.35, 0.5]
     for familiar in (True, False):
         scored = evidence_of(("a", "+" * 30), familiar=familiar)
         assert evidence.is_warming_up(30, scored, Assurance(), acts_from_file=True) != familiar

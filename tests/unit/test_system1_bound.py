@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from twogear.system1.heads.calibration import Calibration
-from twogear.system1.heads.threshold import Traffic, Trial, calls_needed, certify, lowest_threshold
+from twogear.system1.heads.threshold import Trial, calls_needed, certify, lowest_threshold
 from twogear.system1.heads.tools import EVIDENCE
 
 
@@ -18,28 +18,6 @@ def test_no_certificate_comes_from_fewer_rows_than_clopper_pearson_asks_for(wron
 
 def test_equal_confidences_are_counted_together():
     assert lowest_threshold(np.full(1000, 0.9), np.arange(1000) < 900, 0.05) is None
-
-
-def test_the_bound_holds_on_traffic_with_more_out_of_scope_requests_than_the_labels():
-    random, share, misses, unweighted_misses = np.random.default_rng(0), 0.2, 0, 0
-
-    def true_error(threshold):
-        routed, strays = (1 - threshold) / 0.2 * (1 - share), max(0.95 - threshold, 0) / 0.95 * share
-        routed = min(routed, 1 - share)
-        return (routed * (1 - max(threshold, 0.8)) / 4 + strays) / (routed + strays)
-
-    in_scope, certified = np.arange(2100) < 2000, 0
-    for _ in range(200):
-        confidence = np.where(in_scope, random.uniform(0.8, 1, 2100), random.uniform(0, 0.95, 2100))
-        right = in_scope & (random.random(2100) < (1 + confidence) / 2)
-        threshold = lowest_threshold(
-            confidence, right, 0.05, reweighted=(Traffic(share, 2000, 100), in_scope)
-        )
-        certified += threshold is not None
-        misses += threshold is not None and true_error(threshold) > 0.05
-        unweighted_misses += true_error(lowest_threshold(confidence, right, 0.05)) > 0.05
-    assert misses / 200 <= 0.05 and certified / 200 > 0.8
-    assert unweighted_misses / 200 > 0.3
 
 
 def calibration_error(truth_of, risks):

@@ -10,7 +10,7 @@ from twogear.engine.spec.catalog import Tool
 
 IN_FORCE_SECONDS = 1.0
 """No decision begins on a view of the rollouts that is older than this."""
-WARM_UP_RATE = 0.25
+WARM_UP_RATE = 0.35
 
 Draw = Literal["random", "check"]
 """Why a decision is checked: it is in the random sample, or its tool is in doubt."""

@@ -11,18 +11,19 @@ from dataclasses import asdict, dataclass
 from twogear.engine.rollout import Assurance, Draw
 from twogear.system1.heads.threshold import ASSURANCE, Against, Certificate, Trial, calls_needed, certify
 
-WARM_UP_ROWS = 800
+WARM_UP_ROWS = 500
 FIRST_TRAINING_ROWS = 100
 MOST_TRAINING_ROWS = 10_000
 
-_TRAINING_GROWTH = 0.25
+_TRAINING_GROWTH = 0.1
 _TEST_GROWTH = 1.5
 _LARGEST_TEST = 5000
-_FIRST_TESTS_SHARE = 0.8
+_FIRST_TESTS_SHARE = 0.9
 _RISES, _FALL = (1.5, 3.5, 20.0), 0.2
 """The errors that are watched for, as multiples of the bound's odds: at 5%, they are 7, 16, 51 and 1%."""
-_ALARM = math.log(500)
-_SUSPICION = 0.5
+_TOOL_ALARM, _OVERALL_ALARM = math.log(500), math.log(10_000)
+"""A false alarm costs one tool for a while, or else the whole certificate."""
+_SUSPICION = 1.2
 _CLEARED = math.log(20)
 _CHEAP_SHARE, _ROWS_TO_KNOW_SHARE = 0.2, 20
 
@@ -135,7 +136,7 @@ def _under_tests(
     checked = [each for each in scored if each.draw and each.number > start]
     changed_at, watches = since if since > start else 0, _watch_tools(checked, held, max_error)
     # Tools that failed by themselves are dealt with. This catches an error that is spread over many.
-    overall = _Cusum(max_error)
+    overall = _Cusum(max_error, _OVERALL_ALARM)
     for each in sample_of(checked, since):
         call = each.covered(held)
         if call and not watches[call.tool].has_failed and overall.add(call.right):
@@ -154,7 +155,8 @@ def _evidence_for(odds: float, max_error: float, *, right: bool) -> float:
 class _Cusum:
     """Page's test for a rise in the error, which is made to be looked at after every call."""
 
-    def __init__(self, max_error: float) -> None:
+    def __init__(self, max_error: float, alarm: float = _TOOL_ALARM) -> None:
+        self._alarm = alarm
         self._steps = {
             right: [_evidence_for(odds, max_error, right=right) for odds in _RISES] for right in (True, False)
         }
@@ -165,7 +167,7 @@ class _Cusum:
         if right and not any(self.sums):
             return False
         self.sums = [max(0.0, old + step) for old, step in zip(self.sums, self._steps[right], strict=True)]
-        return max(self.sums) >= _ALARM
+        return max(self.sums) >= self._alarm
 
 
 class _Watch:

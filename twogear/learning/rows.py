@@ -78,13 +78,15 @@ class _Lesson:
         match record:
             case Judged(source="system1", outcome="escalate") if not self.chosen:
                 self.passed_on = True
-            case Decided(source="system2", output="calls" | "answer") if self.passed_on and not self.chosen:
+            case Decided(source="system2", output="calls" | "answer", purpose=None) if (
+                self.passed_on and not self.chosen
+            ):
                 # If the planner has heard more than System 1 had, it answered another question.
                 self.passed_on = self.chosen = state.events == self.state.recent_events
                 if record.calls:
                     self.tool, self.args = record.calls[0].tool, record.calls[0].args
                     self.went_on = len(record.calls) > 1
-            case Decided(output="calls") if self.chosen:
+            case Decided(output="calls", purpose=None) if self.chosen:
                 self.went_on = True
             case _ if self.chosen and self.succeeded is None:
                 self._follow_call(record, in_playbook=state.frame is not None)
@@ -97,10 +99,10 @@ class _Lesson:
                 pass
             case Judged(outcome="block") | Answered(edited=True) | Answered(action="reject"):
                 self.succeeded = False
-            case Judged(source="system2"):
+            case Judged(source="system2") if record.tool == self.tool:
                 self.args = record.args  # As the gate repaired them.
-            case CallResult(outcome="ok" | "failed"):
-                self.succeeded = record.outcome == "ok" and record.tool == self.tool
+            case CallResult(outcome="ok" | "failed") if record.tool == self.tool:  # Not its preview's.
+                self.succeeded = record.outcome == "ok"
 
     def label(self, definition: Definition, *, completed: bool) -> Labelling:
         tool = definition.tools.get(self.tool or "")

@@ -14,7 +14,7 @@ from twogear.engine.spec.catalog import Definition
 from twogear.faults import log
 from twogear.schemas.system1 import AgentState, Choice, Decision
 from twogear.serving.registry import Registry
-from twogear.serving.remote_tier import EquippedRouter, opinion_in
+from twogear.serving.remote_tier import AgentRouter, opinion_in
 from twogear.store.agents import Versions
 from twogear.store.database import Database
 from twogear.system1.heads.choosing import choose
@@ -37,7 +37,7 @@ class _Model:
             decide = partial(decide, certificate=held)
         if self.as_recorded:
             return decide(opinion=opinion_in(remote) if remote else None)
-        local, tier = decide(), self.router.remote if isinstance(self.router, EquippedRouter) else None
+        local, tier = decide(), self.router.remote if isinstance(self.router, AgentRouter) else None
         if tier is None or not tier.is_wanted(self.router, state, local):
             return local
         return decide(opinion=opinion_in(remote)) if remote and remote["basis"] == tier.basis else None

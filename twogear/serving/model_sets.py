@@ -15,7 +15,7 @@ from twogear.faults import log
 from twogear.serving.batcher import shared_by
 from twogear.serving.registry import Registry
 from twogear.serving.remote_calibration import Calibrator
-from twogear.serving.remote_tier import EquippedRouter, RemoteTier
+from twogear.serving.remote_tier import AgentRouter, RemoteTier
 from twogear.store import agents, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.system1.heads.classifier import Opinion
@@ -53,7 +53,7 @@ class ModelSets:
         """`router` and `shadow` are the agent file's. A promoted model acts unless `mode` forbids it."""
         self.file_router, self.definition = router, definition
         self.registry = Registry(database, encoders=shared_by(database).encoders)
-        self.remote = router.remote if isinstance(router, EquippedRouter) else None
+        self.remote = router.remote if isinstance(router, AgentRouter) else None
         self._calibrator = Calibrator(database, self.remote) if self.remote else None
         self.basis = basis_of(definition.tools.values(), router.max_error)
         self._database, self._file_shadows, self._all_shadow = database, shadow, mode == "shadow"
@@ -71,7 +71,7 @@ class ModelSets:
         async with database.transaction(NO_TENANT) as connection:
             await agents.save(connection, definition)
         await models.registry.store(definition.name, router)
-        offered = (router.questions, router.entailment) if isinstance(router, EquippedRouter) else ({}, None)
+        offered = (router.questions, router.entailment) if isinstance(router, AgentRouter) else ({}, None)
         await models.registry.offer(definition.name, *offered)
         if models._calibrator:
             await models._calibrator.keep_up()

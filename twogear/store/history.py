@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.audit.replay import PastRecord
 from twogear.engine.audit.verification import Heading
 from twogear.engine.canonical import loads
-from twogear.store import links
-from twogear.store.database import Database
+from twogear.engine.job.encoding import Unreadable
+from twogear.engine.job.records import Started
+from twogear.store import journal, links
+from twogear.store.database import Connection, Database
 
 
 async def entries(
@@ -98,11 +100,20 @@ class History:
             while unread and len(batch) < _BATCH_RECORDS and size < _BATCH_BYTES:
                 job, uid, start, end = unread.popleft()
                 page = await links.page(connection, uid, start)
-                batch += [_past(job, link) for link in page]
+                batch += [await _with_memories(connection, _past(job, link)) for link in page]
                 size += sum(len(link.content or b"") for link in page)
                 if page and page[-1].seq + 1 < end:
                     unread.appendleft((job, uid, page[-1].seq + 1, end))
         return batch
+
+
+async def _with_memories(connection: Connection, past: PastRecord) -> PastRecord:
+    """A job begins with what its conversation or session remembered."""
+    if past.seq == 0 and past.content is not None:
+        with suppress(Unreadable):
+            if isinstance(started := past.record(), Started):
+                return replace(past, memories=await journal.memories(connection, started))
+    return past
 
 
 def _past(job: str, link: Link) -> PastRecord:

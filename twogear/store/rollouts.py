@@ -21,9 +21,9 @@ class FileModel:
     max_error: float
     mode: str | None
     acts: bool
-    sample: float = 0.05
-    promote: Literal["manual", "auto"] = "manual"
-    certificate: dict[str, Any] | None = None
+    sample: float
+    promote: Literal["manual", "auto"]
+    certificate: dict[str, Any] | None
     """The calibration file's."""
 
 

@@ -26,7 +26,7 @@ from twogear.engine.job.commands import FAULT, LEARNING_WORKFLOW, LearningTask, 
 from twogear.faults import log_fault
 from twogear.learning.drift import CHECK_SECONDS, DriftWatch
 from twogear.learning.retraining import LOOK_SECONDS, Learner
-from twogear.serving.loading import file_lessons
+from twogear.serving.loading import file_training_set
 from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
 
@@ -37,15 +37,15 @@ class LearningActivities:
     """The names of these methods are in stored histories, and never change."""
 
     def __init__(self, agent: Agent, database: Database, models: ModelSets) -> None:
-        file_rows = cache(partial(file_lessons, agent, models.definition))
+        file_rows = cache(partial(file_training_set, agent, models.definition))
         self.learner = Learner(database, models, file_rows, agent.spec.policy.confidence_floor)
         self.watch = DriftWatch(database, agent.name, models.file_router.encoder)
-        self.lineups = models
+        self._models = models
 
     def chores(self) -> list[tuple[float, Callable[[], Awaitable[None]], bool]]:
         """For each: the seconds between its runs, and whether the first waits as long."""
         return [
-            (REFRESH_SECONDS, self.lineups.refresh, False),
+            (REFRESH_SECONDS, self._models.refresh, False),
             (LOOK_SECONDS, self.learner.keep_up, True),
             (LOOK_SECONDS, self.learner.train_where_due, True),
             (CHECK_SECONDS, self.watch.check_all, True),

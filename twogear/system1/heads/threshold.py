@@ -3,10 +3,11 @@
 Each threshold on a fixed grid gets an exact binomial test, in a fixed order (Learn then Test; Angelopoulos
 et al., 2021). A test that passes hands its significance level on to the next, and one that fails loses it
 (the fallback procedure; Wiens, 2003). So the chance that any threshold passes wrongly is at most the level.
+Where the sequence starts depends on how many calls reach each threshold, and never on which are right.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -29,10 +30,9 @@ _AGAINST = {
 }
 
 _GRID = (0.999, 0.995, 0.99, 0.98, *(step / 100 for step in range(97, 49, -1)))
-# Few calls may reach the top of the grid, so the sequence also starts further down.
-_STARTS = {0.999: 0.05, 0.99: 0.15, 0.95: 0.4, 0.9: 0.3, 0.5: 0.1}
 # A reweighted test needs thousands of rows, so the top is well filled, and it can spare little of its level.
 _REWEIGHTED_STARTS = {0.99: 0.8, 0.95: 0.1, 0.9: 0.1}
+_FIRST_START, _CALLS_AT_FIRST_START = 0.75, 7
 _FEWEST_OF_A_KIND = 10
 
 
@@ -141,9 +141,10 @@ def lowest_threshold(
     lowest, share, reached = None, 0.0, 0
     traffic, in_scope = reweighted or (None, np.ones(len(right), dtype=bool))
     sides = map(np.sort, (confidence, confidence[~right], confidence[~in_scope]))
-    counts = ((len(side) - np.searchsorted(side, _GRID)).tolist() for side in sides)
+    counts = [(len(side) - np.searchsorted(side, _GRID)).tolist() for side in sides]
+    starts = _REWEIGHTED_STARTS if traffic else _starts(counts[0], max_error, level)
     for threshold, count, errors, strays in zip(_GRID, *counts, strict=True):
-        share += (_REWEIGHTED_STARTS if traffic else _STARTS).get(threshold, 0.0)
+        share += starts.get(threshold, 0.0)
         if not (share and _passes(errors, count, max_error, share * level, traffic, strays)):
             share = 0.0
         elif count > reached or threshold >= _SURE:  # It claims no low range in which it saw nothing.
@@ -153,16 +154,29 @@ def lowest_threshold(
 
 def calls_needed(trials: Sequence[Trial], max_error: float, level: float = 1 - ASSURANCE) -> int:
     """About how many more calls, all confident and right, would lead to a certificate."""
-    needed = []
-    for start, share in _STARTS.items():
-        taken = [trial.right for trial in trials if trial.confidence >= start]
-        wrong, too_few, enough = taken.count(False), 0, math.ceil((2 * taken.count(False) + 20) / max_error)
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            passes = _passes(wrong, middle, max_error, share * level)
-            too_few, enough = (too_few, middle) if passes else (middle, enough)
-        needed.append(max(enough - len(taken), 0))
-    return min(needed)
+    confidence, right = [trial.confidence for trial in trials], [trial.right for trial in trials]
+    too_few, enough = -1, math.ceil(20 / max_error)
+    while enough - too_few > 1:
+        more = (too_few + enough) // 2
+        grown = np.array(confidence + [1.0] * more), np.array(right + [True] * more, dtype=bool)
+        too_few, enough = (
+            (more, enough) if lowest_threshold(*grown, max_error, level) is None else (too_few, more)
+        )
+    return enough
+
+
+def _starts(counts: Sequence[int], max_error: float, level: float) -> dict[float, float]:
+    """Where tests begin, and with what share of the level. Takes the number of calls at each threshold.
+
+    The first start has calls enough to bear a mistake or two. The second saves a sequence that fails early.
+    """
+    fewest = math.log(_FIRST_START * level) / math.log1p(-max_error) if max_error < 1 else 0
+    first = max(fewest, min(_CALLS_AT_FIRST_START / max_error, counts[-1] / 2))
+    starts: dict[float, float] = defaultdict(float)
+    for calls, share in ((first, _FIRST_START), (max(first, 0.6 * counts[-1]), 1 - _FIRST_START)):
+        reached = (threshold for threshold, count in zip(_GRID, counts, strict=True) if count >= calls)
+        starts[next(reached, _GRID[-1])] += share
+    return starts
 
 
 def _passes(
