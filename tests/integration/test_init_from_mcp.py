@@ -1,13 +1,21 @@
 """`twogear init --mcp`."""
 
+import json
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from itertools import takewhile
 from pathlib import Path
 
+import httpx2
 import pytest
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
 from typer.testing import CliRunner
 
+from tests.support.commands import Shell
 from tests.support.world import until
 from tests.unit.test_agent_schema import faults
 from twogear import Agent, TwogearError
@@ -97,3 +105,28 @@ def test_a_failure_names_its_cause_and_leaves_nothing_behind(tmp_path, words, ca
     with pytest.raises(TwogearError, match=cause):
         init("new/agent", *words)
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_dev_prints_lines_that_put_the_server_behind_the_gate(module_world, tmp_path):
+    settings = module_world.settings
+    addresses = {
+        "TWOGEAR_DATABASE_URL": settings.database_url,
+        "TWOGEAR_TEMPORAL_ADDRESS": settings.temporal_address,
+    }
+    Shell(tmp_path).run("init", "clock", "--mcp", "mcp-server-time", "--trust-read-only")
+    shell = Shell(tmp_path / "clock", **addresses)
+    dev = shell.start("dev", "--port", 0, stderr=subprocess.STDOUT)
+    try:
+        printed = "".join(takewhile(lambda line: not line.startswith("Ready"), dev.stdout))
+        entry = json.loads(re.search(r'\{"mcpServers.*', printed)[0])["mcpServers"]["clock"]
+        codex = tomllib.loads(re.search(r"(?s)\[mcp_servers.*?\n\n", printed)[0])["mcp_servers"]["clock"]
+        assert (codex["url"], codex["http_headers"]) == (entry["url"], entry["headers"])
+        async with httpx2.AsyncClient(headers=entry["headers"], timeout=60) as http:
+            async with Client(streamable_http_client(entry["url"], http_client=http)) as client:
+                result = await client.call_tool("get_current_time", {"timezone": "UTC"})
+            inbox = await http.get(entry["url"].replace("/mcp/clock", "/api/inbox"))
+    finally:
+        dev.terminate()
+        dev.wait()
+    assert not result.is_error and "UTC" in result.content[0].text
+    assert inbox.status_code == 403

@@ -1,6 +1,8 @@
 """A credential in the agent file reaches its tool, and nothing else."""
 
+import os
 import textwrap
+from unittest.mock import patch
 
 import pytest
 
@@ -41,15 +43,17 @@ playbooks:
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    for name, value in {"BANK_TOKEN": TOKEN, "LOGIN": LOGIN, "SESSION": SESSION, "REGION": "eu"}.items():
+    for name, value in {"LOGIN": LOGIN, "SESSION": SESSION, "REGION": "eu"}.items():
         monkeypatch.setenv(name, value)
+    (tmp_path / ".env").write_text(f"BANK_TOKEN={TOKEN}")
     (tmp_path / "tools.py").write_text(TOOLS)
 
     def load(more=""):
         (tmp_path / "agent.yaml").write_text(AGENT + textwrap.dedent(more))
         return Agent.load(tmp_path)
 
-    return load
+    with patch.dict(os.environ):  # Loading an agent exports its .env.
+        yield load
 
 
 async def test_a_credential_is_filled_in_only_where_the_file_puts_it(load):

@@ -1,6 +1,5 @@
 """Takes credentials out of the parts of an agent that are stored, and leaves placeholders in their stead."""
 
-import os
 import re
 from typing import Any
 
@@ -24,15 +23,15 @@ _MIN_LITERAL = 8
 """A shorter constant, such as `token: USDC`, is a setting."""
 
 
-def _variables(written: str) -> dict[str, str]:
+def _variables(document: Document, written: str) -> dict[str, str]:
     names = re.findall(r"(?<!\$)\$\{(\w+)", written)
-    return {name: os.environ[name] for name in names if os.environ.get(name)}
+    return {name: document.variables[name] for name in names if document.variables.get(name)}
 
 
 def refuse_credentials_in_conditions(document: Document) -> None:
     """A condition is stored so that it can be replayed, and a placeholder would change what it means."""
     for path, (written, _) in document.expanded.items():
-        for name, value in _variables(written).items():
+        for name, value in _variables(document, written).items():
             is_condition = "args" not in path and _CONDITIONS.intersection(path[-2:])
             if is_condition and names_a_credential(name) and len(value) >= _MIN_LITERAL:
                 raise document.error(
@@ -67,7 +66,7 @@ class _Concealer:
         self._variables: dict[str, dict[str, str]] = {}
         """For each text that read the environment, the variables that it read."""
         for written, text in document.expanded.values():
-            self._variables.setdefault(text, {}).update(_variables(written))
+            self._variables.setdefault(text, {}).update(_variables(document, written))
 
     def walk(self, part: Any, *, tool: str | None = None, place: Place | None = None) -> Any:
         """A copy without credentials. `place` is set within the `args` of a call."""

@@ -53,7 +53,7 @@ def agent_file(
 ) -> str:
     """`server` is a command line or a URL. It is started or asked once, from `folder`, and no tool is called."""
     connection = _connection(folder, server.strip(), variables, headers)
-    spec = McpSpec(**expand(Document("--mcp", connection), connection, ()))
+    spec = McpSpec(**expand(Document("--mcp", connection, variables=os.environ), connection, ()))
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.resolve().name).strip("_.-")[:64] or "agent"
     offers = asyncio.run(_list_tools(name, spec, folder))
     if not offers:
