@@ -6,6 +6,7 @@ import pytest
 
 import twogear
 from tests.support.scripted_llm import calls
+from tests.support.shortcuts import quick_recovery
 from tests.support.world import CHECK, refund, until
 from twogear.activities.driver import Driver
 from twogear.engine.errors import Forbidden
@@ -57,29 +58,66 @@ def test_a_person_who_finds_that_nothing_happened_chooses_what_follows(world, ou
     assert (len(world.bank.payments), ledger(world)) == (payments, [state])
 
 
-@pytest.mark.parametrize(("side", "attempts"), [("after", 1), ("before", 2)])
-def test_a_check_settles_an_unknown_outcome_without_a_person(world, side, attempts):
-    setattr(world.bank, side, failing())
+def test_a_check_that_finds_the_write_settles_it_without_a_person(world):
+    world.bank.after = failing()
     job = world.start(refund(), refund=UNGATED | {"check": CHECK}).run("Refund")
 
-    assert (job.status, len(world.bank.payments), ledger(world)) == ("completed", 1, [("done", attempts)])
+    assert (job.status, len(world.bank.payments), ledger(world)) == ("completed", 1, [("done", 1)])
 
 
-def test_a_write_that_keeps_failing_is_sent_a_bounded_number_of_times(world):
+def test_a_write_that_is_not_found_goes_to_a_person_while_its_check_goes_on(world):
     world.bank.before = failing(times=9)
-    job = world.start(refund(), refund=UNGATED | {"check": CHECK, "retries": 0}).run("Refund")
+    client = world.start(refund(), refund=UNGATED | {"check": CHECK})
+    job = client.run("Refund")
+    until(lambda: len(world.records(job, "checked")) >= 3)
+    assert ([item.kind for item in client.inbox()], len(world.bank.keys)) == (["unknown_outcome"], 1)
 
-    assert ("504" in job.output, len(world.bank.keys), ledger(world)) == (True, 1, [("not_done", 1)])
+    world.bank.payments.append(("A-1", 1900))  # The bank commits at last.
+    assert client.wait(job, until="ended").status == "completed"
+    assert (client.inbox(), len(world.bank.keys), ledger(world)) == ([], 1, [("done", 1)])
 
 
-def test_a_call_that_timed_out_is_not_resent_on_the_word_of_its_check(world):
+def test_only_resend_after_lets_a_machine_send_again_and_a_bounded_number_of_times(world):
+    world.bank.before = failing(times=9)
+    job = world.start(
+        refund(), refund=UNGATED | {"check": CHECK | {"resend_after": "300ms"}, "retries": 1}
+    ).run("Refund")
+    doubted, resent = world.records(job, "result")[0], world.records(job, "claimed")[1]
+
+    assert ("504" in job.output, len(world.bank.keys), ledger(world)) == (True, 2, [("not_done", 2)])
+    assert (resent.at - doubted.at).total_seconds() >= 0.3
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "payments", "surprise"),
+    [
+        (None, 1, None),
+        ("retry", 2, "repeated"),
+        ("failed", 1, "thought_failed"),
+        ("cancel", 1, None),
+        ("erase", 1, None),
+    ],
+)
+def test_a_write_that_answers_after_its_time_out_is_heard_whatever_has_happened_since(
+    world, meanwhile, payments, surprise
+):
     slow_bank = threading.Event()
-    world.bank.before = slow_bank.wait
-    job = world.start(refund(), refund=UNGATED | {"check": CHECK, "timeout": "300ms"}).run("Refund")
+    world.bank.before = lambda: len(world.bank.keys) > 1 or slow_bank.wait()
+    client = world.start(refund(), refund=UNGATED | {"timeout": "500ms"})
+    job = client.run("Refund")
+    if meanwhile in ("retry", "failed"):
+        client.resolve(job.pending[0].id, meanwhile)
+    elif meanwhile:
+        assert client.cancel(job.id).unresolved_step == 1
+    records = (client.wait(job, until="ended") if meanwhile else job).records
+    if meanwhile == "erase":
+        client.audit_erase(job.id)
     slow_bank.set()
-    until(lambda: world.bank.payments)
+    until(lambda: client.show(job.id).records > records)
 
-    assert (job.pending[0].kind, len(world.bank.keys)) == ("unknown_outcome", 1)
+    assert (client.wait(job, until="ended").unresolved_step, len(world.bank.payments)) == (None, payments)
+    assert [tuple(row) for row in world.sql("SELECT state, surprise FROM effects")] == [("done", surprise)]
+    assert client.audit_verify().ok
 
 
 @pytest.mark.parametrize(
@@ -123,15 +161,18 @@ def test_a_tool_that_says_nothing_happened_is_heard_once(world):
     assert ("order not found" in job.output, len(world.bank.keys)) == (True, 1)
 
 
-def test_no_other_job_sends_a_call_whose_outcome_is_unknown(world):
+@pytest.mark.parametrize("outcome", ["failed", "done"])
+def test_no_other_job_sends_a_call_whose_outcome_is_unknown(world, monkeypatch, outcome):
+    monkeypatch.setattr("twogear.activities.execute._UNRESOLVED_SECONDS", 0.2)
     world.bank.before = failing()
     client = world.start(refund(), refund=UNGATED)
     first, second = client.run("Refund"), client.run("Refund again")
     assert (second.held, len(world.bank.keys)) == ("same_call_unresolved", 1)
 
-    client.resolve(first.pending[0].id, "failed")
-    until(lambda: client.show(second.id).status == "completed")
-    assert len(world.bank.payments) == 1
+    client.resolve(first.pending[0].id, outcome)
+    second = until(lambda: (job := client.show(second.id)).held is None and job.status != "running" and job)
+    expected = (["unresolved_twin"], 1) if outcome == "done" else ([], 2)
+    assert ([item.reason for item in second.pending], len(world.bank.keys)) == expected
 
 
 @pytest.mark.parametrize("effect", ["once", "idempotent"])
@@ -145,15 +186,22 @@ def test_a_planner_cannot_repeat_a_write_by_asking_for_it_again(world, effect):
     assert (job.pending[0].reason, world.bank.payments) == ("repeated_write", [("A-1", 5), ("A-1", 6)])
 
 
-def test_cancelling_a_job_in_doubt_does_not_free_its_call_for_others(world):
+@pytest.mark.parametrize("erased", [False, True])
+def test_cancelling_a_job_in_doubt_does_not_free_its_call_for_others(world, erased):
     world.bank.after = failing()
     client = world.start(refund(), refund=UNGATED)
-    assert client.cancel(client.run("Refund").id).unresolved_step == 1
+    assert client.cancel(client.run("Refund", id="first").id).unresolved_step == 1
     assert ledger(world) == [("unknown", 1)]
+    if erased:
+        client.audit_erase("first")
+        assert [(row[0], len(row[1])) for row in world.sql("SELECT call, fingerprint FROM effects")] == [
+            (None, 3)
+        ]
 
     job = client.run("Refund again")
     assert (job.pending[0].reason, len(world.bank.payments)) == ("unresolved_twin", 1)
-    assert world.approve(job).status == client.run("And again").status == "completed"
+    assert world.approve(job).status == "completed"
+    assert erased or client.run("And again").status == "completed"
 
 
 def test_blocking_a_call_that_is_in_doubt_does_not_lose_the_doubt(world):
@@ -182,19 +230,19 @@ def test_sending_a_four_eyes_call_again_takes_a_second_person_too(world):
         client.resolve(client.wait(job.id).pending[0].id, "retry")
 
 
-@pytest.mark.parametrize("options", [{}, {"check": CHECK, "timeout": "9s"}], ids=["answers", "times out"])
-def test_a_worker_that_only_seemed_dead_is_still_heard(world, monkeypatch, options):
+@pytest.mark.parametrize("options", [{}, {"check": CHECK}], ids=["unchecked", "checked"])
+def test_a_worker_that_only_seemed_dead_pays_once_and_is_still_heard(world, monkeypatch, options):
     # A retry that does not find the call in this process is what another worker's would be.
     drive = Driver.drive
     monkeypatch.setattr(Driver, "drive", lambda self, *job: drive(Driver(self._runtime, self._begin), *job))
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
+    quick_recovery(monkeypatch)
     slow_bank = threading.Event()
     world.bank.before = slow_bank.wait
     client = world.start(refund(), refund=UNGATED | options)
     job = client.run("Refund")
     slow_bank.set()
 
-    assert (job.pending[0].reason, len(world.bank.keys)) == ("timeout" if options else "interrupted", 1)
-    if not options:
-        until(lambda: client.show(job.id).status == "completed")
-        assert (client.inbox(), ledger(world)) == ([], [("done", 1)])
+    assert job.pending[0].reason == "interrupted"
+    assert client.wait(job, until="ended").status == "completed"
+    assert (client.inbox(), ledger(world), len(world.bank.keys)) == ([], [("done", 1)], 1)

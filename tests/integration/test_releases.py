@@ -169,7 +169,7 @@ def test_its_bundle_routes_also_once_the_recipe_has_changed(release, tmp_path, m
 
     bundle, decision = Bundle.load(folder), twogear.System1.load(folder).decide("Are you open on Wednesday?")
     assert (bundle.stale, decision.decision, decision.tool) == (None, "route", "opening_hours")
-    assert decision.model_version == bundle.lessons.version(bundle.encoder)
+    assert decision.model_version == bundle.training_set.version(bundle.encoder)
 
 
 @each_release

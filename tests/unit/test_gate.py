@@ -57,6 +57,16 @@ def test_no_value_slips_past_a_limit(cents):
     assert verdict(proposal({"cents": cents}), ("args.cents > 500", "block")).outcome == "block" or within
 
 
+@pytest.mark.parametrize("source", ["system1", "system2", "human", "code", "external"])
+def test_a_call_that_reaches_far_needs_approval_whoever_proposes_it(source):
+    tool = Tool(descriptor=Descriptor(name="delete_files"), rules=ToolRules(risk="medium"))
+    one, every = (
+        verdict(Proposal(tool, {"path": path}, {}, source, certified=True)) for path in ("a.txt", "*")
+    )
+
+    assert [(each.outcome, each.risk) for each in (one, every)] == [("allow", "medium"), ("approval", "high")]
+
+
 def test_a_rule_sees_past_a_nul():
     outside = proposal({"to": "ann@example.com\0@elsewhere.test"})
 

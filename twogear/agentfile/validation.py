@@ -119,7 +119,10 @@ def validate(document: Document, model: type[Model], value: Any, path: KeyPath) 
     # Each member of a union gives a fault. The deepest comes from the member that was meant.
     first = faults[0][0]
     related = [(where, fault) for where, fault in faults if where[: len(first)] == first]
-    where, fault = max(related, key=lambda pair: (len(pair[0]), pair[1]["type"] != "model_type"))
+    where, fault = max(
+        related,
+        key=lambda pair: (len(pair[0]), pair[1]["type"] == "value_error", pair[1]["type"] != "model_type"),
+    )
     raise document.error((*path, *where), _explain(fault, list(_alternatives(_annotation(model, where)))))
 
 

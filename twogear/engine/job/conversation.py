@@ -86,7 +86,3 @@ class Notes:
         said.append(Message(role="assistant", text=excerpt(closing)))
         results = [replace(each, screened=index < self._screened) for index, each in enumerate(self._results)]
         return r.Remembered(said=said, results=results)
-
-
-def after(records: Sequence[Record]) -> list[Message]:
-    return []

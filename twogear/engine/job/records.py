@@ -506,6 +506,3 @@ class PlaybookEnded(InPlaybook, kind="playbook_ended"):
     told: Content[str]
     reply: Content[str | None] = None
     result: Content[Any] = None
-
-
-Kind = str

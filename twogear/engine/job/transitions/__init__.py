@@ -110,6 +110,7 @@ def apply(state: JobState, record: Record, at: float) -> None:
         state.wait_for((NextCheck if isinstance(record, r.Checked) else Backoff)(at + record.retry_in))
     transition(state, record)
     has_waited = isinstance(record, r.Started | r.Answered | r.Expired | r.WaitEnded | r.Retried)
+    has_waited |= isinstance(record, r.LlmFailed) and record.cause == "unavailable"
     state.idle = has_waited or state.status == "waiting" or state.wait(NextCheck) is not None
 
 

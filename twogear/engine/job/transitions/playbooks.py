@@ -35,6 +35,9 @@ def supply(state: JobState, record: r.Decided) -> None:
     frame = playing(state)
     assert frame.need is not None
     argument, frame.need = frame.need.argument, None
+    while state.turns and state.turns[-1].feedback:  # Failed tries at this value say nothing about the next.
+        state.turns.pop()
+        state.turn_count, state.malformed_replies = state.turn_count - 1, max(state.malformed_replies - 1, 0)
     if record.output == "doubt":
         frame.trouble = (record.escalation_reason or "", record.detail or "")
         return

@@ -1,0 +1,266 @@
+"""Waits, events, children, undo, retry, quorums and summaries."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import twogear
+from tests.support.scripted_llm import answer, calls
+from tests.support.warehouse import PLAYBOOKS, Warehouse
+from tests.support.world import until
+from twogear.engine.errors import ConfigError, Conflict, Forbidden, InvalidRequest
+
+DONE = ["reserve", "notify", "ship"]
+
+
+@pytest.fixture(scope="module")
+def up(module_world):
+    module_world.house = Warehouse()
+    module_world.start(**module_world.house.options(budget={"steps": 10, "time": "20s"}))
+    return module_world
+
+
+@pytest.fixture
+def client(up):
+    """Whatever a test does must verify and replay."""
+    up.house.log.clear()
+    yield (client := up.new_tenant())
+    assert client.audit_verify().ok
+    replayed = client.replay()
+    assert (replayed.changed, replayed.skipped.get("unreadable_jobs")) == ([], None)
+
+
+def order(client, item, **options):
+    return client.run(playbook="order", inputs={"item": item}, **options)
+
+
+def pay(client, job, cents=5):
+    client.send(job, "paid", {"cents": cents})
+    return client.wait(job)
+
+
+def test_an_event_counts_once_whether_it_comes_early_or_late(up, client):
+    early = order(client, "a", detach=True)
+    client.send(early, "unrelated")
+    for cents in (1, 2):
+        client.send(early, "paid", {"cents": cents}, id="receipt")
+    late = order(client, "b")
+    assert (late.status, late.held, up.house.log["b"]) == ("waiting", "event", DONE[:2])
+
+    assert (client.wait(early, until="ended").result, pay(client, late, 7).result) == (
+        {"cents": 1},
+        {"cents": 7},
+    )
+    assert up.house.log["a"] == up.house.log["b"] == DONE
+    with pytest.raises(Conflict, match="completed"):
+        client.send(late, "paid")
+
+
+def test_a_wait_ends_at_its_time_and_a_time_with_no_offset_is_not_guessed(up, client):
+    past, far, vague = (
+        client.run(playbook="nap", inputs={"until": moment})
+        for moment in ("2020-01-01T00:00:00Z", "2030-01-01T09:00:00+01:00", "2030-01-01 09:00")
+    )
+
+    assert client.wait(past, until="ended").status == "completed"
+    until(lambda: len(up.records(far, "wait_begun")) == 2)
+    assert (client.show(far).held, up.records(far, "wait_begun")[1].data["until"]) == ("timer", 1893484800)
+    assert client.wait(vague, until="ended").completed_by == "system2"
+    assert "not a time with an offset" in up.llm.requests[-1].results[0]
+    assert client.cancel(far).status == "cancelled"
+
+
+def test_the_planner_can_wait_and_reads_a_message_before_its_next_write(up, client):
+    both = calls(("wait", {"event": "reply"}), ("notify", {"item": "a"}))
+    up.llm.script = lambda seen: answer("Stopped.") if seen.results else both
+    job = client.run("Ask them")
+    assert client.send(job, text="Do not notify anyone").held == "event"
+    client.send(job, "reply", {"ok": True})
+
+    assert client.wait(job, until="ended").output == "Stopped."
+    seen = up.llm.requests[-1]
+    assert '{"ok": true}' in seen.results[0] and "sent a message" in seen.results[1]
+    assert ("Do not notify anyone" in str(seen.items), up.house.log["a"]) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("item", "cents", "reason"),
+    [("broken", 5, "playbook_call_failed"), ("a", "five", "playbook_invalid_result")],
+)
+def test_a_failure_undoes_the_writes_newest_first_and_says_what_is_left(up, client, item, cents, reason):
+    job = pay(client, order(client, item), cents)
+    undone = ["reserve"] if item == "broken" else ["ship", "reserve"]
+
+    assert (job.status, job.stop_reason, [each.tool for each in job.undone]) == ("failed", reason, undone)
+    assert ([each.tool for each in job.not_undone], up.house.log[item].count("release")) == (
+        ["notify"],
+        len(undone),
+    )
+    assert "Not undone: notify" in job.error
+    until(lambda: up.workflow(job, lambda handle: handle.describe()).status.name == "FAILED")
+    with pytest.raises(Conflict, match="undone"):
+        client.retry(job)
+
+
+def test_a_cancellation_settles_an_unknown_outcome_before_it_undoes(up, client):
+    job = pay(client, order(client, "lost"))
+    client.cancel(job.id)
+    until(lambda: client.show(job).pending)
+    assert up.house.log["lost"] == DONE[:2]
+
+    up.house.log["lost"].append("ship")
+    job = client.wait(job, until="ended")
+    assert (job.status, job.unresolved_step, up.house.log["lost"]) == (
+        "cancelled",
+        None,
+        [*DONE, "release", "release"],
+    )
+
+
+def children_of(client, job, count):
+    return until(lambda: len(found := client.show(job).children) >= count and found)
+
+
+def test_one_childs_wait_or_failure_stops_no_other_and_a_retry_goes_on_from_the_shared_budget(up, client):
+    job = client.run(
+        playbook="orders", inputs={"items": ["slow", "broken", "b", "c", "d"]}, id="all", detach=True
+    )
+    assert children_of(client, job, 2) == ["all.1", "all.2"]
+    assert pay(client, "all.2").parent == "all"
+    assert pay(client, children_of(client, job, 3)[2]).status == "completed"
+    # The parent and three children have used nine steps, and the fourth gets the last.
+    assert client.wait(children_of(client, job, 4)[3], until="ended").stop_reason == "budget_steps"
+    assert pay(client, "all.1").stop_reason == "budget_steps"
+    job = client.wait(job, until="ended")
+    assert (job.stop_reason, sum(each.usage.steps for each in client.jobs())) == ("budget_steps", 10)
+
+    with pytest.raises(InvalidRequest, match="--budget steps=N"):
+        client.retry(job)
+    client.retry(job, budget={"steps": 30})
+    for number in (4, 5):
+        until(lambda number=number: client.show(children_of(client, job, number)[number - 1]).held == "event")
+        pay(client, f"all.{number}")
+    job = client.wait(job, until="ended")
+
+    assert [each["status"] for each in job.result] == ["completed", "failed", *["completed"] * 3]
+    assert job.result[0] == {"job": "all.1", "status": "completed", "result": {"cents": 5}}
+    assert [up.house.log[item] for item in ("slow", "b", "c", "d")] == [DONE] * 4
+
+
+def test_children_are_cancelled_undone_and_erased_with_their_parent(up, client):
+    job = client.run(playbook="orders", inputs={"items": ["a", "b", "c"]}, detach=True)
+    children = children_of(client, job, 2)
+    until(lambda: all(client.show(child).held == "event" for child in children))
+    client.cancel(job.id)
+
+    assert client.wait(job, until="ended").status == "cancelled"
+    assert [(each.status, len(each.undone)) for each in map(client.show, children)] == [("cancelled", 1)] * 2
+    assert [up.house.log[item] for item in "abc"] == [["reserve", "notify", "release"]] * 2 + [[]]
+    client.audit_erase(job.id)
+    assert [client.show(child).goal for child in children] == [None, None]
+
+
+def test_a_long_tool_reports_progress_and_learns_of_a_cancellation(up, client):
+    job = client.run(playbook="audit", detach=True)
+    assert until(lambda: up.records(job, "progress"))[0].content == {"text": "Aisle 1 of 9"}
+    client.cancel(job.id)
+
+    assert client.wait(job, until="ended").status == "cancelled"
+    assert up.records(job, "result")[0].content["result"] == "stopped early"
+
+
+def restock(client, item):
+    return client.run(playbook="restock", inputs={"item": item})
+
+
+def test_a_rule_can_ask_for_several_people_of_a_role(up, client):
+    first, second, clerk = (
+        up.person(name, *roles, tenant=up.tenant) for name, *roles in (["a", "cfo"], ["b", "cfo"], ["c"])
+    )
+    (item,) = (job := restock(client, "gold")).pending
+    first.approve(item.id)
+    for refused, why in ((first, "already"), (clerk, "cfo"), (client, "started this job")):
+        with pytest.raises(Forbidden, match=why):
+            refused.approve(item.id)
+    (again,) = client.show(job).pending
+    assert (again.id, again.count, again.approved_by, up.house.log["gold"]) == (item.id, 2, ["a"], [])
+
+    second.approve(item.id)
+    assert (client.wait(job, until="ended").status, up.house.log["gold"]) == ("completed", ["buy"])
+
+
+def test_an_approval_is_for_the_summary_that_was_shown(up, client):
+    job = restock(client, "lamp")
+    assert job.pending[0].summary == "Buy lamp for $649.00"
+    up.house.prices["lamp"] = 649_000
+    job = up.approve(job)
+    assert (job.pending[0].summary, up.house.log["lamp"]) == ("Buy lamp for $6,490.00", [])
+
+    job = up.approve(job)
+    assert (job.status, job.usage.steps, up.house.log["lamp"]) == ("completed", 2, ["buy"])
+    assert up.records(job, "answered")[-1].content["summary"] == "Buy lamp for $6,490.00"
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_what_a_playbook_checked_before_a_wait_is_checked_again(up, client, at_once):
+    first, second = restock(client, "desk"), restock(client, "desk")
+    assert f"An identical call also waits for approval, in the job {first.id}" in second.pending[0].message
+    assert [(each.job, each.state) for each in client.show(first).pending[0].identical] == [
+        (second.id, "waiting")
+    ]
+    with ThreadPoolExecutor(2 if at_once else 1) as pool:
+        ended = list(pool.map(up.approve, (first, second)))
+
+    assert (sorted(job.completed_by for job in ended), up.house.log["desk"]) == (["code", "system2"], ["buy"])
+
+
+def test_inputs_that_fail_their_schema_start_nothing(client):
+    with pytest.raises(InvalidRequest, match=r"items\.1.*string"):
+        client.run(playbook="orders", inputs={"items": ["a", 2]})
+    with pytest.raises(InvalidRequest, match="no playbook 'oders'"):
+        client.run(playbook="oders")
+    assert client.jobs() == []
+
+
+def one_step(step):
+    return {"playbooks": PLAYBOOKS | {"mine": {"steps": [step]}}}
+
+
+@pytest.mark.parametrize(
+    ("sections", "cause"),
+    [
+        (
+            {"playbooks": {"a": {"steps": [{"playbook": "b"}]}, "b": {"steps": [{"playbook": "a"}]}}},
+            "cycle: a -> b -> a",
+        ),
+        (
+            {
+                "playbooks": {
+                    f"p{n}": {"steps": [{"playbook": f"p{n + 1}"} if n < 5 else {"wait": 1}]}
+                    for n in range(6)
+                }
+            },
+            "4 deep",
+        ),
+        (one_step({"playbook": "order"}), "requires the input 'item'"),
+        (one_step({"playbook": "order", "inputs": {"item": 3}}), "does not fit order"),
+        (one_step({"playbook": "audit", "parallel": 201}), "at most 200"),
+        (one_step({"wait": "soon"}), "not a duration"),
+        (one_step({"wait": {"until": "2030-01-01"}}), "with an offset"),
+        (one_step({"wait": {"timeout": "1h"}}), "a wait is a duration"),
+        (one_step({"tool": "count", "parallel": 2}), "takes no `parallel`"),
+        (one_step({"tool": "notify", "args": {"item": "{{context.a|upper}}"}}), "not a filter"),
+        ({"playbooks": {"a": {"inputs": {"x": {"type": "text"}}, "steps": [{"wait": 1}]}}}, "no JSON Schema"),
+        (
+            {"schedules": {"s": {"cron": "@daily", "playbook": "orders", "inputs": {"items": "a"}}}},
+            "does not fit orders",
+        ),
+        ({"policy": {"rules": [{"if": "size(results.stok) > 0", "then": "block"}]}}, "always be empty"),
+        ({"output": {"type": "thing"}}, "no JSON Schema"),
+    ],
+)
+def test_a_mistake_is_refused_at_load_with_its_cause(sections, cause):
+    options = Warehouse().options(**sections)
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        twogear.Agent("a", tools=options.pop("functions"), **options)
