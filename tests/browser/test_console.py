@@ -294,9 +294,16 @@ def test_decisions_are_labelled_corrected_and_trained_on(room, page, desk):
     ).to_be_visible()
     page.reload()
     promote = page.get_by_role("button", name="Promote")
-    expect(promote).to_be_visible(timeout=200_000)
+    expect(promote).to_be_visible(timeout=90_000)
     ((challenger,),) = sql(room, "SELECT challenger FROM rollouts WHERE tenant = $1", room.tenant)
     expect(promote).to_have_text(f"Promote {challenger[:8]}")
+
+    page.route("**/learning?*", lambda request: request.abort())  # The page hears of no change.
+    desk.label(first, "ship", replace=True)
+    assert desk.retrain().challenger.version != challenger
+    promote.evaluate("(button) => { button.disabled = false; button.click(); }")
+    expect(page.locator("#models").get_by_role("alert")).to_contain_text(challenger)
+    assert sql(room, "SELECT champion FROM rollouts WHERE tenant = $1", room.tenant) == [(None,)]
 
 
 def test_open_pages_follow_the_kill_switch_and_a_held_job_says_why(room, page, desk):

@@ -6,11 +6,12 @@ import json
 import pytest
 
 from twogear.api import spreadsheet
-from twogear.api.console import forms, text
+from twogear.api.console import forms, learning, text
 from twogear.cli import terminal
 from twogear.engine.audit.words import call_text
 from twogear.engine.errors import InvalidRequest
 from twogear.engine.invisible import exact_json
+from twogear.schemas.learning import Learning, Model
 
 
 @pytest.mark.parametrize(
@@ -82,3 +83,18 @@ def test_a_form_follows_references_and_gives_back_only_changes_in_their_types():
     for wrong in ("1,900", "NaN", "1e999", "20.00", "2e3", "$20"):
         with pytest.raises(InvalidRequest, match="cents takes a whole number"):
             typing(cents=wrong)
+
+
+def test_the_coverage_chart_marks_the_calls_that_ran_and_not_those_that_the_model_was_sure_of():
+    model = {
+        "version": "v",
+        "share": 1,
+        "promoted": False,
+        "shadowed_tools": [],
+        "decisions": 200,
+        "routes": 50,
+    }
+    model["live_error"] = {"labelled": 40, "wrong": 1, "at_most": 0.2}
+    model["curve"] = [{"threshold": 0.5, "coverage": 0.9, "error": 0.04}]
+    standing = Learning.model_construct(max_error=0.05, champion=Model(**model))
+    assert "It took 25%, and 2.5% of those were wrong" in learning._coverage(standing).__html__()

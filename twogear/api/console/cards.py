@@ -156,13 +156,13 @@ async def card(
     definition = await visit.service.versions.definition(connection, version)
     read = await _read(connection, uid, first, entry.seq - first + 1)
     start = (read if first == 0 else await _read(connection, uid, 0, 1))[0].record
-    steps = list(filter(_is_news, read))
+    # A preview often repeats a read that the job has just made.
+    steps = list({(it.says.title, it.says.quote, *it.says.calls): it for it in read if _is_news(it)}.values())
     proposals = [it for each in read if isinstance(it := each.record, Decided) and it.output == "calls"]
     called = proposals[-1] if item.kind == "escalation" and proposals else None
     tried = [call.tool for call in called.calls] if called else []
-    succeeded = any(
-        isinstance(each.record, CallResult) and each.record.outcome == "ok" for each in steps[-3:]
-    )
+    succeeded = any(isinstance(each.record, CallResult) and each.record.outcome == "ok" for each in read[-5:])
+    likely = [each for each in item.candidates or () if each.probability >= 0.01]
     offered = [*(each.tool for each in item.candidates or ()), *definition.tools]
     tool = definition.tools.get(
         item.tool or chosen or next((name for name in offered if name not in tried), "")
@@ -184,7 +184,7 @@ async def card(
         steps[-_STEPS_SHOWN:],
         has_earlier=first > 0 or len(steps) > _STEPS_SHOWN,
         has_called=bool(called and called.by and succeeded),
-        guesses=[] if called else [(each.tool, each.probability) for each in item.candidates or ()][:3],
+        guesses=[] if called else [(each.tool, each.probability) for each in likely][:3],
         excluded=_exclusion(item, visit.who.name),
         edit=edit,
         decision=decision,
