@@ -9,6 +9,7 @@ tools:
   due_invoices: {risk: low, effect: read, trusted: [invoices]}
   reserve:
     effect: idempotent
+    approval: none   # Whatever the amount, since it moves no money.
     undo: {tool: release, args: {invoice: "{{args.invoice}}"}}
   release: {effect: idempotent}
   pay:

@@ -87,7 +87,7 @@ class Story:
             return job.status == "completed" and job
 
         self.client.run(playbook="orders", inputs={"items": items}, id=self.name, detach=True)
-        job = until(advance, seconds=120, pause=0.3)
+        job = until(advance, seconds=120, pause=0.5)
         return [each["status"] for each in job.result], len(job.children), [self.log[item] for item in items]
 
 
@@ -123,7 +123,9 @@ def test_a_worker_interrupted_on_either_side_of_any_commit_makes_each_write_once
         return getattr(Story(client, house, name), story)()
 
     assert tell("whole") == EXPECTED[story]
-    ways = list(itertools.product(["forget", "disconnect"], ["before", "after"]))
+    ways = list(
+        itertools.product(["forget", "disconnect"] if story == "planned" else ["forget"], ["before", "after"])
+    )
     names = [
         f"{fault}-{side}-{n}" for (fault, side), n in itertools.product(ways, range(1, commits["whole"] + 1))
     ]

@@ -68,6 +68,8 @@ def test_a_wait_ends_at_its_time_and_a_time_with_no_offset_is_not_guessed(up, cl
     assert (client.show(far).held, up.records(far, "wait_begun")[1].data["until"]) == ("timer", 1893484800)
     assert client.wait(vague, until="ended").completed_by == "system2"
     assert "not a time with an offset" in up.llm.requests[-1].results[0]
+    ((wake_at,),) = up.sql("SELECT extract(epoch FROM wake_at) FROM jobs WHERE id = $1", far.id)
+    assert wake_at == 1893484860  # Should Temporal lose the timer.
     assert client.cancel(far).status == "cancelled"
 
 

@@ -144,8 +144,18 @@ def test_its_database_migrates_and_its_jobs_go_on(world, release, monkeypatch):
     treasurer.approve(items["approval"])
     treasurer.approve(items["playbook"])
     treasurer.answer(items["question"], "A-1")
-    treasurer.resolve(items["unknown"], "done")
+    (before,) = expected["jobs"]["unknown"]["pending"]
+    treasurer.resolve(items["unknown"], "retry")
+    (after,) = client.wait("unknown").pending
+    assert (after.kind, after.idempotency_key) == ("unknown_outcome", before["idempotency_key"])
+    treasurer.resolve(after.id, "done")
     assert {(job.status, job.error) for job in map(client.wait, items)} == {("completed", None)}
+    for job in map(client.show, ("approval", "playbook", "unknown")):
+        # What was shown or approved before the upgrade is what ran, and nobody was asked again.
+        asked = [
+            each.data["digest"] for each in world.records(job, "asked") if each.data["kind"] == "approval"
+        ]
+        assert asked == [world.records(job, "claimed")[-1].data["digest"]]
     assert sorted((world.folder / "ledger").read_text().splitlines()) == ["A-7 700", "A-8 1900"]
 
     assert responses.retrieve(expected["response"]).output_text == expected["text"]

@@ -50,12 +50,17 @@ def undo_is_next(state: JobState) -> bool:
     )
 
 
+def deadline(state: JobState) -> float | None:
+    """When the job's wait for a person, a time or an event runs out."""
+    item, timer = state.item, state.wait(Timer)
+    return item.asked.expires_at if item else timer.until if timer else None
+
+
 def next_command(job: JobChange) -> Command:
     state, item = job.state, job.state.item
     waits_for = f"a person ({item.kind} {item.id})" if item else state.held or ""
     if _is_waiting(state):
-        timer = state.wait(Timer)
-        until = item.asked.expires_at if item else timer.until if timer else None
+        until = deadline(state)
         return Command("record", None if until is None else max(until - job.now, 0.01), waits_for=waits_for)
     pause = state.wait(Backoff) or state.wait(NextCheck)
     after = max(pause.until - job.now if pause else 0.0, job.pause or 0.0)

@@ -22,7 +22,16 @@ from twogear.store import links, workspace
 from twogear.store.agents import Versions
 from twogear.store.database import Connection, Database
 from twogear.store.journal import family
-from twogear.store.journal.edit import Edit, JobEnded, WorkflowAhead, catch_up, lock, memories, write
+from twogear.store.journal.edit import (
+    Edit,
+    JobEnded,
+    WorkflowAhead,
+    catch_up,
+    lock,
+    memories,
+    overdue_at,
+    write,
+)
 
 __all__ = ["Edit", "JobEnded", "Journal", "Start", "WorkflowAhead", "memories"]
 
@@ -183,8 +192,8 @@ class Journal:
             and not state.ended
             and (edit.waking or edit.shown != (state.status, state.held))
         ):
-            awake = "UPDATE jobs SET wake_at = NULL, status = $2, held = $3 WHERE uid = $1"
-            await edit.connection.execute(awake, state.uid, state.status, state.held)
+            awake = "UPDATE jobs SET wake_at = to_timestamp($4), status = $2, held = $3 WHERE uid = $1"
+            await edit.connection.execute(awake, state.uid, state.status, state.held, overdue_at(state))
 
     async def _after_commit(self, edits: list[Edit], *, by_workflow: bool) -> None:
         signals = []

@@ -8,7 +8,7 @@ from datetime import datetime
 from twogear.engine.audit.chain import Link
 from twogear.engine.canonical import loads
 from twogear.engine.errors import Conflict, NotFound
-from twogear.engine.job import requests
+from twogear.engine.job import machine, requests
 from twogear.engine.job.budget import Drawn
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.encoding import Json, encode
@@ -23,6 +23,7 @@ from twogear.store.database import Connection
 from twogear.store.switches import Switches
 
 _FOLDED_ON_THE_LOOP = 256 * 2**10
+_GRACE_SECONDS = 60
 REMEMBERED_JOBS = 1000
 _REMEMBERED_BYTES = 8 * 2**20
 
@@ -30,7 +31,7 @@ _REMEMBERED_BYTES = 8 * 2**20
 _LOCK = """
     WITH family AS (SELECT * FROM families WHERE id = (SELECT family FROM jobs WHERE uid = $1) FOR NO KEY UPDATE)
     SELECT jobs.id, agent, records, head, held, status, restored, family::text, ended_at IS NOT NULL AS ended,
-        wake_at IS NOT NULL AS waking, clock_timestamp() AS now,
+        wake_at < now() + interval '1 minute' AS waking, clock_timestamp() AS now,
         ARRAY[steps, tokens, nano_usd, children, reserved_tokens, reserved_nano_usd] AS drawn,
         (SELECT scope FROM tenants) AS scope,
         (SELECT version FROM policies WHERE agent = jobs.agent ORDER BY number DESC LIMIT 1) AS policy_version,
@@ -120,7 +121,7 @@ async def lock(
         (row["status"], row["held"]),
         row["ended"],
         row["restored"],
-        row["waking"],
+        bool(row["waking"]),
     )
 
 
@@ -161,6 +162,12 @@ async def memories(connection: Connection, started: Started) -> list[Json]:
     return [loads(body) for body in {row["job"]: row["body"] for row in rows}.values()]
 
 
+def overdue_at(state: JobState) -> float | None:
+    """A timer lives in the workflow. Should Temporal have lost that, the reconciler wakes the job at this time."""
+    deadline = machine.deadline(state)
+    return None if deadline is None else deadline + _GRACE_SECONDS
+
+
 async def write(edit: Edit, *, by_workflow: bool) -> None:
     """Store the new records, and the summaries that follow from them. The register's entry comes later."""
     connection, job, state = edit.connection, edit.job, edit.job.state
@@ -173,11 +180,13 @@ async def write(edit: Edit, *, by_workflow: bool) -> None:
         new,
         """UPDATE jobs SET records = $12, head = $13, status = $14, held = $15, usage = coalesce($16, usage),
                ended_at = CASE WHEN $17 THEN coalesce(ended_at, $3) END, cancelling = $18, restored = false,
-               wake_at = CASE WHEN $19 THEN clock_timestamp() + interval '2 seconds' WHEN NOT $20 THEN wake_at END
+               wake_at = CASE WHEN $19 THEN clock_timestamp() + interval '2 seconds' WHEN NOT $20 THEN wake_at
+                   ELSE to_timestamp($21) END
            WHERE uid = $2""",
         *(state.records, edit.head, state.status, state.held),
         None if state.erased else encode(state.usage.summary())[0],
         *(state.ended, state.ending is not None and not state.ended, edit.wake, by_workflow),
+        overdue_at(state),
     )
     for seq, record in enumerate(job.new_records, first):
         await inbox.project(connection, state, seq, record)
