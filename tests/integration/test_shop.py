@@ -15,6 +15,7 @@ SHOP = EXAMPLES / "shop"
 def shop(services, tmp_path_factory):
     file = YAML(typ="safe").load(SHOP / "agent.yaml")
     sections = {key: value for key, value in file.items() if key not in ("name", "system2")}
+    sections["system1"]["sample"] = 0
     with World(services, tmp_path_factory.mktemp("shop")) as world, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOP_DB", str(world.folder / "shop.db"))
         world.start(folder=SHOP, **sections)

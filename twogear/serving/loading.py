@@ -100,6 +100,3 @@ def _placed_router(
         bundle = replace(bundle, stale="`system1.encoder` is not the encoder that it was calibrated with")
     encoder, where = place(bundle.encoder, settings.device, settings.backend)
     return bundle.router(data, cache, encoder), data, where
-
-
-file_lessons = file_training_set

@@ -203,6 +203,3 @@ class AgentRouter(Router):
     ) -> None:
         vars(self).update(vars(router))
         self.remote, self.questions, self.entailment = remote, questions, entailment
-
-
-EquippedRouter = AgentRouter
