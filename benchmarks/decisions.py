@@ -167,16 +167,24 @@ async def _contest(router: Router, peer: _Peer, texts: Iterator[str], arguments:
 
 
 async def _growth(routers: list[Router], texts: Iterator[str], rounds: int) -> dict[str, Any]:
-    batcher, turns = Batcher(), []
+    batcher, turns, cpu = Batcher(), [], []
     for _ in range(rounds + 1):
-        lone = list(itertools.islice(texts, _LONE_REQUESTS))
-        turns.append([await one_at_a_time(batcher, router, lone) for router in routers])
+        lone, turn, used = list(itertools.islice(texts, _LONE_REQUESTS)), [], []
+        for router in routers:
+            began = time.process_time()  # Of every thread, so that a library's spinning ones count.
+            turn.append(await one_at_a_time(batcher, router, lone))
+            used.append(time.process_time() - began)
+        turns.append(turn)
+        cpu.append(used)
     few, many = zip(*turns[1:], strict=True)
-    ratio = _ratio(*([statistics.median(turn) for turn in side] for side in (many, few)))
+    ratios = {
+        "tenfold_tools": _ratio(*([statistics.median(turn) for turn in side] for side in (many, few))),
+        "tenfold_tools_cpu": _ratio([used[1] for used in cpu[1:]], [used[0] for used in cpu[1:]]),
+    }
     times = {str(size): _percentiles(list(side)) for size, side in zip(_CATALOGS, (few, many), strict=True)}
     lone = list(itertools.islice(texts, _LONE_REQUESTS))
     stages = {str(len(router.tools)): stages_ms(router, lone, 1, time.thread_time) for router in routers}
-    return {"ratios": {"tenfold_tools": ratio}, "latency_ms_by_tools": times, "stages_ms_by_tools": stages}
+    return {"ratios": ratios, "latency_ms_by_tools": times, "stages_ms_by_tools": stages}
 
 
 def _ratio(ours: list[float], theirs: list[float]) -> float:
