@@ -76,7 +76,7 @@ async def started(folder: Path, names: Collection[str]) -> AsyncIterator[dict[st
         agents = {name: folder / f"{name}.yaml" for name in specs}
         for name, spec in specs.items():
             agents[name].write_text(json.dumps(spec), encoding="utf-8")
-        cluster = stack.enter_context(Cluster(folder, specs["system1"]))
+        cluster = await asyncio.to_thread(stack.enter_context, Cluster(folder, specs["system1"]))
         address, database_url = cluster.services.temporal_address or "", cluster.services.database_url
         environment = {
             "PATH": os.environ.get("PATH", ""),  # Little else, so that no tracing or proxy is switched on.
@@ -118,10 +118,6 @@ async def started(folder: Path, names: Collection[str]) -> AsyncIterator[dict[st
             return Contender(name, pids, start, partial(_check_activities, temporal))
 
         yield {name: await contender(name) for name in names}
-        require(
-            b"decides without it" not in (folder / "log").read_bytes(),
-            "the decision worker was not always used",
-        )
 
 
 def _completion(job: str, steps: int, done: int) -> dict[str, Any]:

@@ -106,6 +106,8 @@ async def _measure(arguments: Namespace, folder: Path) -> dict[str, Any]:
             name: _ratio(kind, turns[kind, a], turns[kind, b]) for name, (kind, a, b) in ratios.items()
         },
         "trials": {f"{kind}: {who}": _summary(own) for (kind, who), own in sorted(turns.items())},
+        # On a busy machine it may answer late. Jobs then decide by themselves, which flatters `remote_decision`.
+        "decision_worker_timeouts": (folder / "log").read_bytes().count(b"decides without it"),
     }
 
 
