@@ -16,8 +16,9 @@ from temporalio.client import Client
 from twogear import temporal
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.records import ItemKind
-from twogear.store import agents, backlog
+from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.operations import backlog
 from twogear.telemetry.metrics import REGISTRY
 
 _PROBE_SECONDS = 2

@@ -8,7 +8,7 @@ from temporalio.service import RPCError
 
 from twogear.activities.runtime import Runtime
 from twogear.faults import log
-from twogear.store.job_workers import SIGN_OF_LIFE_SECONDS
+from twogear.store.operations.job_workers import SIGN_OF_LIFE_SECONDS
 from twogear.store.reporting import retention
 from twogear.worker import reconciler
 from twogear.worker.learning import LearningActivities, schedule_retraining

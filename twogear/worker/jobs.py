@@ -27,9 +27,10 @@ from twogear.engine.spec.catalog import Definition, Descriptor
 from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
 from twogear.settings import Settings
-from twogear.store import agents, endings, rollouts
+from twogear.store import agents, rollouts
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
+from twogear.store.operations import endings
 from twogear.store.rollouts import FileModel
 from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router

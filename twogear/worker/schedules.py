@@ -22,9 +22,9 @@ from twogear.engine.job.commands import task_queue
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.agent import AgentSpec
 from twogear.faults import log, log_fault
-from twogear.store import schedules
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import Journal
+from twogear.store.operations import schedules
 from twogear.telemetry.metrics import REGISTRY
 from twogear.worker import calendars
 from twogear.workflows.schedule import TICK_WORKFLOW, Tick, TickOutcome

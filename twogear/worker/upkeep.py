@@ -9,8 +9,9 @@ from temporalio.client import Client
 
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import WORKFLOW, JobRef, task_queue
-from twogear.store import job_workers, restores, workspace
+from twogear.store import restores, workspace
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.operations import job_workers
 
 PURGE_SECONDS = 600
 # What Temporal has and a backup lacks is the newest, so a few workflows are enough to show it.

@@ -17,8 +17,9 @@ from twogear.engine.job.records import Ended
 from twogear.engine.spec.agent import Webhook
 from twogear.faults import log
 from twogear.schemas.api import to_json
-from twogear.store import endings, inbox, jobs, links
+from twogear.store import inbox, jobs, links
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.operations import endings
 
 # Where to look, and the summary that the agent file asks for. Arguments and text take a key to read.
 _ITEM_FIELDS = ("id", "kind", "job", "agent", "tool", "role", "summary", "created_at", "expires_at")

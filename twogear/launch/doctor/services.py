@@ -23,9 +23,10 @@ from twogear.launch.doctor.findings import (
 from twogear.launch.embedded import Services
 from twogear.launch.home import Home
 from twogear.settings import Settings
-from twogear.store import agents, backlog
+from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database, connect
 from twogear.store.migrate import require_migrated
+from twogear.store.operations import backlog
 
 _SETTINGS = {"postgres": "TWOGEAR_DATABASE_URL", "temporal": "TWOGEAR_TEMPORAL_ADDRESS"}
 

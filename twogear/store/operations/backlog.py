@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from twogear.store import job_workers, keys, links, switches
+from twogear.store import keys, links, switches
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.operations import job_workers
 
 _OF_A_TENANT = """
     SELECT 'jobs', agent, CASE WHEN held IS NULL THEN status ELSE 'held:' || held END, count(*), 0

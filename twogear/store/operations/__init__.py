@@ -1,0 +1,1 @@
+"""What keeps an installation running: its workers, schedules, announcements and backlog."""
