@@ -48,9 +48,9 @@ def test_a_refund_waits_for_a_person_and_is_paid_once_however_often_it_is_sent(u
     assert (up.bank.payments, up.client.audit_verify().ok) == ([("A-1", 1900)], True)
 
     started, *records = up.client.audit_show(call.job)
-    (verdict,) = (record for record in records if record.kind == "verdict")
+    verdict = next(record for record in records if record.kind == "verdict")
     assert (started.data["by"][:4], verdict.data["source"]) == ("bot-", "external")
-    assert item.origin == {"order_id": "trusted", "cents": "generated"}
+    assert item.origin == {"order_id": "trusted", "cents": "untrusted"}
     bot.call("get_order", LOOK, session="another")
     assert len(up.client.jobs(session="chat")) == 3
     assert up.client.replay().changed == []

@@ -21,6 +21,10 @@ SHARED_TABLES = {
     "fallbacks",
     "agents",
     "decision_workers",
+    "installation",
+    "schedules",
+    "job_workers",
+    "decision_endpoints",
     "file_models",
     "question_offers",
     "remote_votes",
@@ -62,22 +66,27 @@ def private(world):
 
 def test_every_route_keeps_a_second_tenant_out(world, private):
     key = world.client.keys_create("intruder", tenant="other", roles=["admin", "finance"])
-    names = {"job_id": private.id, "item_id": private.pending[0].id, "name": "PRIVATE-key"}
+    names = {"job_id": private.id, "item_id": private.pending[0].id, "name": "PRIVATE-key", "path": "PRIVATE"}
     theirs, descriptor = {"tenant": "default"}, {"name": "refund"}
     attempts = {
         "GET /api/jobs": [({"params": {"before": private.id}}, 200), ({}, 200)],
-        "POST /api/jobs": [({"json": {"goal": "Mine", "id": "mine"}}, 201)],
         "GET /api/jobs/{job_id}": [({}, 404)],
         "POST /api/jobs/{job_id}/cancel": [({}, 404)],
         "GET /api/jobs/{job_id}/records": [({}, 404)],
         "DELETE /api/jobs/{job_id}/content": [({}, 404)],
+        "GET /api/jobs/{job_id}/files/{path}": [({}, 404)],
+        "POST /api/jobs/{job_id}/events": [
+            ({"json": {"name": "paid"}}, 404),
+            ({"json": {"text": "Pay"}}, 404),
+        ],
+        "POST /api/jobs/{job_id}/retry": [({"json": {}}, 404)],
+        "POST /api/calls": [({"json": {"tool": "get_order", "args": {"order_id": "A-1"}, "id": "1"}}, 200)],
         "GET /api/inbox": [({}, 200)],
         "POST /api/inbox/{item_id}": [({"json": {"action": "approve"}}, 404)],
         "GET /api/audit/register": [({}, 200)],
         "GET /api/audit/verify": [({}, 200), ({"params": {"job": private.id}}, 404)],
         "GET /api/audit/export": [({}, 200), ({"params": {"job": private.id}}, 404)],
         "GET /api/halts": [({}, 200)],
-        "POST /api/halt": [({"json": theirs}, 403), ({"json": {}}, 200)],
         "POST /api/resume": [({"json": theirs | {"tool": "find_refund"}}, 403)],
         "GET /api/policy": [({}, 403)],
         "POST /api/policy": [({"json": {"policy": {}}}, 403)],
@@ -101,6 +110,9 @@ def test_every_route_keeps_a_second_tenant_out(world, private):
         "POST /api/learning/retrain": [({"json": {}}, 409)],
         "POST /api/learning/promote": [({"json": {}}, 409)],
         "POST /api/learning/rollback": [({"json": {}}, 409)],
+        # Last, since a job of its own gives the tenant something to learn from.
+        "POST /api/jobs": [({"json": {"goal": "Mine", "id": "mine"}}, 201)],
+        "POST /api/halt": [({"json": theirs}, 403), ({"json": {}}, 200)],
         "DELETE /api/keys/{name}": [({}, 404), ({"params": theirs}, 403)],
     }
     world.llm.script = lambda seen: answer("Done.")
@@ -159,7 +171,9 @@ def test_every_table_hides_its_rows_from_a_second_tenant(world, private):
             )
             assert not attempt(tenant, f"DELETE FROM {table} WHERE {owner} = 'default' RETURNING 1")
             copy = f"INSERT INTO {table} OVERRIDING SYSTEM VALUE SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
-            with pytest.raises(asyncpg.InsufficientPrivilegeError, match="row-level security"):
+            with pytest.raises(
+                asyncpg.InsufficientPrivilegeError, match=r"row-level security|permission denied"
+            ):
                 asyncio.run(as_tenant(tenant, copy, rows[0][0]))
     for table in SHARED_TABLES:
         assert "PRIVATE" not in str(world.sql(f"SELECT * FROM {table}")), table
@@ -254,9 +268,9 @@ def test_a_planted_secret_reaches_neither_temporal_nor_the_log(world, caplog, ca
     monkeypatch.setattr("twogear.activities.plan.Brief", crash)
     crashed = client.run(f"Sing {secret}")
 
-    assert (job.output, crashed.stop_reason) == (secret, "internal_error")
-    for ended in (job, crashed):
-        assert not any(secret.encode() in event.SerializeToString() for event in world.history(ended).events)
+    assert (job.output, crashed.held) == (secret, "internal_error")
+    for history in (world.history(job), world.workflow(crashed, lambda handle: handle.fetch_history())):
+        assert not any(secret.encode() in event.SerializeToString() for event in history.events)
     assert "RuntimeError" in caplog.text
     assert secret not in caplog.text + "".join(capfd.readouterr())
     for table in ("audit", "jobs", "inbox", "effects", "definitions"):

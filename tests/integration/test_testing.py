@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,15 @@ def desk(folder, paid):
         "survey": {"cost_usd": 9},
     }
     policy = {"rules": [{"if": "tenant.id == 'banned' || has(context.frozen)", "then": "block"}]}
+    steps = [{"wait": "2h"}, {"id": "receipt", "wait": {"event": "receipt", "timeout": "3d"}}]
+    slow = {"description": "Wait for a receipt.", "steps": steps, "result": {"receipt": "{{receipt}}"}}
     return twogear.Agent(
-        "desk", tools=[pay, peek, survey, rules], policy=policy, system1={"mode": "off"}, folder=folder
+        "desk",
+        tools=[pay, peek, survey, rules],
+        playbooks={"slow": slow},
+        policy=policy,
+        system1={"mode": "off"},
+        folder=folder,
     )
 
 
@@ -98,6 +106,17 @@ def test_a_local_stack_applies_roles_and_leaves_the_environments_services_alone(
         job = client.person("ann", roles=["finance"]).approve(job.pending[0].id)
 
         assert (paid, job.pending[0].kind) == ([5], "escalation")
+
+        answered, ignored = client.run(playbook="slow"), client.run(playbook="slow")
+        client.skip("1h")
+        assert client.show(answered).held == "timer"
+        client.skip(timedelta(days=2))  # The pause ends, and the time-out begins.
+        assert client.send(answered, "receipt", {"cents": 7}).result == {"receipt": {"cents": 7}}
+        assert client.show(ignored).held == "event"
+        client.skip("2d")
+        assert client.show(ignored).result == {"receipt": None}
+        with pytest.raises(twogear.TwogearError, match="no length of time"):
+            client.skip("soon")
     assert world.sql("SELECT to_regnamespace('twogear')")[0][0] is None
 
 

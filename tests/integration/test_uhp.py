@@ -3,15 +3,18 @@
 import base64
 import io
 import json
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
 import pytest
+from pydantic import BaseModel
 
 import twogear
 from tests.support.harness import AGENT, Harness, code_of, plan, text_of
+from tests.support.scripted_llm import answer
 from tests.support.world import KEY, World, until
 from twogear.engine.errors import Conflict
 from twogear.engine.limits import MAX_FILE_BYTES
@@ -72,7 +75,10 @@ def test_the_openai_sdk_runs_streams_and_continues_a_task(world, uhp):
         assert [event.sequence_number for event in events] == list(range(len(events)))
         assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == "ok"
         assert events[-1].response.metadata["session_id"] == first.metadata["session_id"]
-        assert [item["content"] for item in world.llm.requests[-1].items[2:]] == ["Delivered.", "And now?"]
+        assert world.llm.requests[-1].items[2]["content"] == "Delivered."
+        assert re.match(
+            r"And now\?.*get_order.*delivered", world.llm.requests[-1].items[3]["content"], re.DOTALL
+        )
         assert "Be brief." not in world.llm.requests[-1].system
         assert (
             list(client.responses.retrieve(events[0].response.id, stream=True, starting_after=2))
@@ -213,6 +219,66 @@ def test_odd_text_is_answered_or_refused_and_can_be_read_back(uhp):
     assert post(input="Go", metadata={odd: odd}, **{odd: 1}).status_code in (200, 400)
 
 
+def test_whoever_started_a_task_cannot_approve_its_call(world, uhp):
+    starter, other = (world.client.keys_create(name, roles=["finance"]) for name in ("starter", "other"))
+    asking = uhp.run(plan(refund("A-13")), key=starter)
+
+    assert code_of(uhp.reply(asking, "yes", key=starter)) == (403, "insufficient_scope")
+    assert uhp.reply(asking, "yes", key=other).json()["status"] == "completed"
+
+
+def test_two_approvals_are_two_responses_and_a_retry_is_another(world, uhp):
+    name, sections = f"{world.name}-two", {"system2": {"model": "scripted", "base_url": world.llm.url}}
+    tools = [
+        *world.bank.functions()[:2],
+        {"refund": {"approval": {"count": 2}}, "get_order": {"effect": "read"}},
+    ]
+    world.stack.work_for(
+        twogear.Agent(name, system1={"mode": "off"}, tools=tools, budget={"steps": 1}, **sections)
+    )
+    ann, bob = world.client.keys_create("ann"), world.client.keys_create("bob")
+    first = uhp.run(plan(refund("A-14"), LOOK), model=name)
+    second = uhp.reply(first, "yes", key=ann).json()
+    assert "1 of 2 approvals" in second["output"][-1]["prompt"]
+    assert uhp.reply(first, "yes", key=bob).json()["error"]["detail"] == {"response_id": second["id"]}
+    stopped = uhp.reply(second, "yes", key=bob).json()
+
+    world.client.wait(world.client.retry(stopped["metadata"]["job_id"], budget={"steps": 5}))
+    turns = uhp.get(f"/sessions/{first['metadata']['session_id']}/turns")["turns"]
+    assert [turn["status"] for turn in turns] == ["incomplete"] * 3 + ["completed"]
+    assert [uhp.get(f"/responses/{each['id']}") for each in (second, stopped)] == [second, stopped]
+
+
+def test_text_format_gives_an_answer_that_fits_its_schema(world, uhp, monkeypatch):
+    class Total(BaseModel):
+        cents: int
+
+    said = [answer('{"cents": "many"}'), answer('{"cents": 1900}')]
+    monkeypatch.setattr(world.llm, "script", lambda seen: said.pop(0))
+    with uhp.openai() as client:
+        parsed = client.responses.parse(model=world.name, input="How much?", text_format=Total)
+
+    assert (parsed.output_parsed, "ignored_fields" in parsed.metadata) == (Total(cents=1900), False)
+    for wrong in (
+        {"type": "json_schema"},
+        {"type": "json_schema", "schema": {"type": "nothing"}},
+        {"type": "xml"},
+    ):
+        assert uhp.post("Go", text={"format": wrong}).json()["error"]["param"].startswith("text.format.")
+
+
+def test_a_conversations_storage_grows_in_step_with_its_turns(world, uhp):
+    sizes, last = {}, None
+    for turn in range(1, 21):
+        last = uhp.run(f"Turn {turn}: {'words ' * 300}", last)
+        stored = """SELECT sum(octet_length(body)) FROM content JOIN jobs ON chain = uid
+                    WHERE conversation = (SELECT conversation FROM jobs WHERE id = $1)"""
+        if turn in (2, 20):
+            sizes[turn] = world.sql(stored, last["metadata"]["job_id"])[0][0]
+
+    assert sizes[20] < 11 * sizes[2] and "Turn 17:" in json.dumps(world.llm.requests[-1].body)
+
+
 def test_an_unknown_outcome_is_a_choice(world, uhp, monkeypatch):
     monkeypatch.setattr(world.bank, "after", lambda: 1 / 0)
     unsure = uhp.reply(uhp.run(plan(refund("A-11"))), "yes").json()
@@ -252,7 +318,7 @@ def test_a_background_task_keeps_its_session_busy_until_it_is_cancelled(world, u
         2,
     )
     asking = uhp.run(plan(["ask", "Why?"]), running)
-    assert '"customer": "c-1"' in world.llm.requests[-1].system
+    assert "c-1" in json.dumps(world.llm.requests[-1].body)
     assert (
         uhp.http("POST", f"/sessions/{asking['metadata']['session_id']}/cancel").json()["status"]
         == "cancelled"
@@ -269,7 +335,7 @@ def test_budgets_only_tighten_and_a_failure_is_a_response(world, uhp):
     endless = plan(*(["get_order", {"order_id": f"A-{number}"}] for number in range(25)))
     assert len(uhp.run(endless, max_step=1000)["output"]) == 2 * 20
 
-    failed = uhp.run(plan(["fail", 401]))
+    failed = uhp.run(plan(["fail", 400]))
     assert (failed["status"], failed["error"]["code"]) == ("failed", "provider_error")
     assert "127.0.0.1" not in json.dumps(failed)
     replayed = world.client.replay(job=stepped["metadata"]["job_id"])
@@ -351,7 +417,7 @@ def test_erasing_a_job_erases_each_copy_of_its_text(world, uhp):
     secret = uhp.run(given, kept, **options)
     later = uhp.run(plan(["ask", "More?"]), secret)
     assert tables_with("SECRET") == {"content", "workspace_files", "uploads", "requests"}
-    with pytest.raises(Conflict, match="later in the same conversation"):
+    with pytest.raises(Conflict, match="later job of its conversation"):
         world.client.audit_erase(secret["metadata"]["job_id"])
 
     uhp.reply(later, "No")

@@ -1,4 +1,4 @@
-"""Responses: the stretches of a conversation's jobs. One begins with its job, and one after each wait for a person."""
+"""Responses: the stretches of a conversation's jobs. One begins with its job, and after each question or retry."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,14 +23,18 @@ class Stretch:
     """Where the same job's stretch before it begins."""
     request: dict[str, Any]
     """Empty if it began with an answer in the inbox, an expiry or a cancellation."""
+    is_typed: bool = False
+    """Whether the request that began its job asked for JSON."""
 
 
 async def _select(connection: Connection, which: str, *values: object) -> list[Stretch]:
     rows = await connection.fetch(
-        f"""SELECT jobs.tenant, uid::text, begun.seq, id, agent, conversation::text, at, begun.previous, requests.body
+        f"""SELECT jobs.tenant, uid::text, begun.seq, id, agent, conversation::text, at, begun.previous, requests.body,
+                EXISTS (SELECT FROM requests first WHERE (first.job, first.seq) = (uid, 0) AND first.typed)
             FROM jobs CROSS JOIN LATERAL (
                 SELECT seq, lag(seq) OVER (ORDER BY seq) AS previous
-                FROM (SELECT 0 AS seq UNION ALL SELECT seq + 1 FROM inbox WHERE job = uid) starts
+                FROM (SELECT seq + (kind = 'asked')::int AS seq FROM audit
+                      WHERE chain = uid AND kind IN ('started', 'asked', 'retried')) starts
             ) begun
             JOIN audit ON (audit.chain, audit.seq) = (uid, begun.seq)
             LEFT JOIN requests ON (requests.job, requests.seq) = (uid, begun.seq)
@@ -40,8 +44,10 @@ async def _select(connection: Connection, which: str, *values: object) -> list[S
         *values,
     )
     return [
-        Stretch(JobRef(tenant, uid), seq, job_id, agent, conversation, at, previous, loads(body or "{}"))
-        for tenant, uid, seq, job_id, agent, conversation, at, previous, body in rows
+        Stretch(
+            JobRef(tenant, uid), seq, job_id, agent, conversation, at, previous, loads(body or "{}"), typed
+        )
+        for tenant, uid, seq, job_id, agent, conversation, at, previous, body, typed in rows
     ]
 
 
@@ -57,7 +63,9 @@ async def of_conversation(connection: Connection, conversation: str) -> list[Str
 async def last_record(connection: Connection, stretch: Stretch) -> int | None:
     """The `asked` record that ends it, if one does."""
     seq: int | None = await connection.fetchval(
-        "SELECT min(seq) FROM inbox WHERE job = $1 AND seq >= $2", stretch.job.uid, stretch.seq
+        """SELECT CASE WHEN kind = 'asked' THEN seq END FROM audit
+           WHERE chain = $1 AND seq >= $2 AND kind IN ('asked', 'ended') ORDER BY seq LIMIT 1""",
+        *(stretch.job.uid, stretch.seq),
     )
     return seq
 
@@ -68,12 +76,12 @@ async def begun_with(connection: Connection, key: str) -> tuple[str, int] | None
 
 
 async def note_request(
-    connection: Connection, job: JobRef, seq: int, key: str | None, request: dict[str, Any]
+    connection: Connection, job: JobRef, seq: int, key: str | None, request: dict[str, Any], *, typed: bool
 ) -> bool:
     """False if another request has this key."""
     noted = await connection.fetchval(
-        "INSERT INTO requests VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING true",
-        *(job.tenant, job.uid, seq, key, encode_content(request)),
+        "INSERT INTO requests VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING true",
+        *(job.tenant, job.uid, seq, key, encode_content(request), typed),
     )
     return bool(noted)
 

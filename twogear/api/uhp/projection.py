@@ -122,6 +122,14 @@ class Projection:
                 self._call_output(record.step, f"The call failed: {record.error}")
             case r.Delegated(event="progress"):
                 self._reasoning(f"{record.tool}: {record.text}")
+            case r.Progressed():
+                self._reasoning(f"{record.tool}: {record.text}")
+            case r.WaitBegun():
+                self._reasoning(
+                    f"The job waits for {f'the event {record.event}' if record.event else 'a set time'}."
+                )
+            case r.ChildrenBegun():
+                self._reasoning("The job waits for its child jobs.")
             case r.Held():
                 self._reasoning(f"The job is held: {record.reason.replace('_', ' ')}.")
             case r.Asked():
@@ -158,7 +166,9 @@ class Projection:
 
     def _ended(self, link: Link, record: r.Ended) -> None:
         reason = record.stop_reason or ""
-        if record.output is not None:
+        if record.result is not None and (record.output is None or self.stretch.is_typed):
+            self._message(dumps(record.result, ensure_ascii=False))
+        elif record.output is not None:
             self._message(record.output)
         if record.unresolved_step:
             self._metadata["unresolved_call_id"] = self._call_id(record.unresolved_step)

@@ -171,7 +171,7 @@ class _Order:
             context = self.metadata.context
             if context is None and previous:
                 context = await conversations.last_context(start.connection, conversation)
-            await self._store(start.connection, conversation, ref, 0, paths, request)
+            await self._store(start.connection, conversation, ref, 0, paths, request, schema is not None)
             start.goal = given.text or "See the attached files."
             start.context = context or {}
             start.task = Task(
@@ -184,7 +184,7 @@ class _Order:
                 rounds=new.max_step, seconds=new.timeout_seconds, output_tokens=new.max_output_tokens
             )
         await self.service.wake(agent, ref, "started")
-        return Stretch(ref, 0, job_id, agent, conversation, start.at, None, request)
+        return Stretch(ref, 0, job_id, agent, conversation, start.at, None, request, schema is not None)
 
     async def answer(self, previous: Stretch | None, request_id: str, answer: str) -> Stretch:
         if previous is None:
@@ -201,6 +201,7 @@ class _Order:
             async with self.service.change(ref, item_id) as edit:
                 item = edit.job.state.item
                 if item and item.id == item_id:
+                    await _asking_record(edit.connection, previous, item_id)  # It may have been asked anew.
                     given = as_answer(item.kind, answer, self.given.text, paths)
                     taken = await take_answer(self.service, edit, self.who, item_id, given)
                     await self._store(edit.connection, previous.conversation, ref, seq, paths, request)
@@ -256,8 +257,9 @@ class _Order:
         seq: int,
         paths: list[str],
         request: dict[str, Any],
+        typed: bool = False,
     ) -> None:
-        if not await responses.note_request(connection, ref, seq, self.key, request):
+        if not await responses.note_request(connection, ref, seq, self.key, request, typed=typed):
             raise Refused(
                 409, "idempotency_key_reused", "Another request has this Idempotency-Key. Use a new one."
             )
@@ -300,7 +302,15 @@ async def _asking_record(connection: Connection, response: Stretch, item_id: str
     """The record at which this very response asked for this item."""
     with suppress(NotFound):
         entry = await inbox.entry(connection, item_id or "")
-        if entry.job == response.job and entry.seq == await responses.last_record(connection, response):
+        asked_at = await responses.last_record(connection, response) if entry.job == response.job else None
+        if entry.seq == asked_at:
             return entry.seq
+        if asked_at is not None and asked_at < entry.seq:
+            # Another approver has answered or edited it, so consent must be given to what is asked now.
+            went_on = ids.response(response.job.uid, asked_at + 1)
+            message = (
+                f"That response's request is answered. The job went on in {went_on}: answer its request."
+            )
+            raise Refused(409, "input_not_pending", message, detail={"response_id": went_on})
     message = "The previous response holds no such input request. Use the id of its `input_request` item."
     raise Refused(409, "input_not_pending", message)

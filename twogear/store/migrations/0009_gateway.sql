@@ -29,6 +29,9 @@ $$;
 REVOKE ALL ON FUNCTION live_key, job_progress FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION live_key, job_progress TO twogear_app;
 
+-- Whether a UHP request asked for its answer as JSON.
+ALTER TABLE requests ADD COLUMN typed boolean NOT NULL DEFAULT false;
+
 -- MCP has no idempotency key, so this is what lets a resent or repeated call join the job of the first.
 -- A row hangs on its job's first content: a fingerprint has no salt, and must be erased with the arguments.
 CREATE TABLE mcp_calls (
