@@ -1,16 +1,19 @@
 """Whole jobs against an imitation of each provider, and what the planner's faults do to a job."""
 
 import json
+import threading
 from decimal import Decimal
 
 import pytest
+from temporalio import activity
 
+from tests.support.commands import Shell
 from tests.support.provider_profiles import PROFILES, VLLM, Gemini, Mistral, OpenAI
 from tests.support.scripted_llm import ScriptedLLM, answer, ask, calls, failure, hang_up, raw
 from tests.support.shortcuts import set_constants
 from tests.support.world import in_turn, refund, until, with_system1
 from twogear import Agent
-from twogear.activities import plan
+from twogear.activities import boundary, driver, plan
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Definition, Descriptor, Tool
 from twogear.engine.spec.providers import System2Spec
@@ -173,6 +176,38 @@ def test_an_llm_that_takes_requests_and_never_answers_cannot_use_up_the_budget(w
     world.llm.script = lambda seen: answer("Done.")
     job = ended(client, job)
     assert (job.output, len(world.records(job, "llm_reserved"))) == ("Done.", 3)
+
+
+def test_a_reply_is_kept_when_temporal_gives_up_on_the_attempt_that_asked(world, monkeypatch):
+    retried, drive = threading.Event(), driver.Driver.drive
+
+    async def watched(self, ref, name):
+        if activity.info().attempt > 1:
+            retried.set()
+        return await drive(self, ref, name)
+
+    monkeypatch.setattr(driver.Driver, "drive", watched)
+    monkeypatch.setattr(activity, "heartbeat", lambda: None)  # As if Temporal had paused.
+    monkeypatch.setitem(boundary.HEARTBEAT_TIMEOUTS, "plan", 1.0)
+    world.llm.script = lambda seen: retried.wait() and answer("Done.")
+    job = world.start().run("Go")
+    assert (job.output, len(world.llm.requests), job.usage.tokens) == ("Done.", 1, 120)
+
+
+def test_commands_take_the_llm_and_their_settings_from_the_env_file(world):
+    (folder := world.folder / "agent").mkdir()
+    section = "{model: '${LLM_MODEL:-}', base_url: '${LLM_URL:-}'}"
+    (folder / "agent.yaml").write_text(f"name: {world.name}\nsystem1: {{mode: off}}\nsystem2: {section}")
+    variables = {
+        "LLM_MODEL": "our-own",
+        "LLM_URL": world.llm.url,
+        "TWOGEAR_DATABASE_URL": world.settings.database_url,
+        "TWOGEAR_TEMPORAL_ADDRESS": world.settings.temporal_address,
+    }
+    (folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+    out, err = Shell(world.folder).run("run", "Go", "--agent", folder)
+    assert "Done." in out and "cost unknown" in out + err and "$0" not in out + err
+    assert len(world.sql("SELECT FROM jobs")) == 1
 
 
 def test_a_model_that_reasons_at_length_over_six_large_results_finishes_under_the_defaults(world):

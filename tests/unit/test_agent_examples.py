@@ -10,7 +10,7 @@ import pytest
 from twogear import Agent, AgentState, Context, ToolError
 from twogear.cli.init import write_starter
 from twogear.engine.errors import ConfigError
-from twogear.engine.job.gate import Proposal, Tenant, judge, unsure
+from twogear.engine.policy.gate import Proposal, Tenant, judge
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
 from twogear.engine.templates import render
@@ -48,9 +48,17 @@ def first_step(definition: Definition, policy: Policy, router: Router, goal: str
         return "escalate", None, {}
     tool = definition.tools[output.tool]
     proposal = Proposal(
-        tool, decision.args, decision.origin, "system1", output.confidence, decision.certified
+        tool,
+        decision.args,
+        decision.origin,
+        "system1",
+        output.confidence,
+        decision.certified,
+        decision.assurance,
+        decision.risk,
+        goal,
     )
-    verdict = unsure(proposal, policy) or judge(proposal, policy, Tenant("default"), CONTEXT)
+    verdict = judge(proposal, policy, Tenant("default"), CONTEXT)
     return verdict.outcome, output.tool, decision.args
 
 
@@ -100,8 +108,8 @@ def test_a_shop_escalates_what_it_would_get_wrong(fitted, agent, goal):
     assert first_step(*fitted[agent], goal)[0] == "escalate"
 
 
-def test_the_shop_has_examples_enough_to_certify_its_routes(fitted):
-    assert fitted["shop"][2].certified
+def test_examples_alone_certify_nothing(fitted):
+    assert not fitted["shop"][2].certified
 
 
 @pytest.mark.parametrize("origin", ["user", "untrusted", "generated"])
@@ -124,18 +132,29 @@ def keyed(key: str) -> Context:
     return Context(job_id="job", tenant="default", idempotency_key=key)
 
 
+CALLER = {"context": keyed("k")}
+
+
 @pytest.mark.parametrize(
     ("tool", "args", "words"),
     [
-        ("get_order", ORDER, "Order A-1042 is delivered."),
-        ("list_orders", {"email": "Customer2@example.com"}, "A-1044 (processing), A-1045 (delivered)"),
+        ("get_order", ORDER | CALLER, "Order A-1042 is delivered."),
+        (
+            "list_orders",
+            {"email": "Customer2@example.com"} | CALLER,
+            "A-1044 (processing), A-1045 (delivered)",
+        ),
         ("check_stock", {"sku": "sku-200"}, "costs $54.00. In stock: 12."),
         ("gift_card_balance", {"code": "GC-7001"}, "has $25.00 left"),
-        ("find_refund", ORDER, "$0.00 has been refunded"),
-        ("send_invoice", ORDER | {"context": keyed("k")}, "customer1@example.com"),
-        ("change_address", {"order_id": "A-1044", "address": "5 Sample Road"}, "delivered to 5 Sample Road."),
-        ("cancel_order", {"order_id": "A-1044"}, "Order A-1044 is cancelled."),
-        ("refund", ORDER | {"context": keyed("k")}, "Refunded $19.00 for order A-1042."),
+        ("find_refund", ORDER | CALLER, "$0.00 has been refunded"),
+        ("send_invoice", ORDER | CALLER, "customer1@example.com"),
+        (
+            "change_address",
+            {"order_id": "A-1044", "address": "5 Sample Road"} | CALLER,
+            "delivered to 5 Sample Road.",
+        ),
+        ("cancel_order", {"order_id": "A-1044"} | CALLER, "Order A-1044 is cancelled."),
+        ("refund", ORDER | CALLER, "Refunded $19.00 for order A-1042."),
     ],
 )
 def test_each_shop_tool_fills_its_reply(shop, tool, args, words):
@@ -152,8 +171,8 @@ def test_every_payment_shows_even_when_a_new_shop_is_used_from_many_threads(shop
 
 def test_the_refunds_check_does_not_take_an_earlier_payment_for_its_own(shop):
     shop["refund"]("A-1042", keyed("earlier"), cents=500)
-    assert shop["find_refund"]("A-1042", "earlier")["found"]
-    assert not shop["find_refund"]("A-1042", "this one")["found"]
+    assert shop["find_refund"]("A-1042", keyed("k"), "earlier")["found"]
+    assert not shop["find_refund"]("A-1042", keyed("k"), "this one")["found"]
 
 
 def test_a_retry_ships_nothing_twice_and_an_order_is_replaced_once(shop):
@@ -170,7 +189,7 @@ def test_a_retry_ships_nothing_twice_and_an_order_is_replaced_once(shop):
 def test_a_refused_refund_pays_nothing(shop):
     with pytest.raises(ToolError, match=r"cost only \$19\.00"):
         shop["refund"]("A-1042", keyed("k"), cents=1901)
-    assert not shop["find_refund"]("A-1042")["found"]
+    assert not shop["find_refund"]("A-1042", keyed("k"))["found"]
 
 
 def test_the_starter_pays_a_refund_once(tmp_path):

@@ -112,9 +112,10 @@ def test_limits_beside_a_request_are_not_dropped():
         state_from({"state": {"objective": "x", **limits}, "policy": {}})
 
 
-def test_a_misspelt_risk_does_not_pass_for_a_low_one():
+def test_a_misspelt_risk_does_not_pass_for_the_default():
     assert (
-        tools_from([{"name": "a", "title": "A", "strict": True, "tags": []}], "tools")[0].rules.risk == "low"
+        tools_from([{"name": "a", "title": "A", "strict": True, "tags": []}], "tools")[0].rules.risk
+        == "medium"
     )
     with pytest.raises(ConfigError, match="Did you mean `risk`"):
         tools_from([{"name": "refund", "risks": "high"}], "tools")
