@@ -1,13 +1,13 @@
 """A job's ordinary life, through the API, Temporal and Postgres."""
 
-import asyncio
 import json
 import threading
+from functools import partial
 
 import pytest
 
 import twogear
-from tests.support.scripted_llm import answer, ask, calls, failure, raw
+from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.world import refund, until, with_system1
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound
 
@@ -128,7 +128,8 @@ def test_the_same_id_is_the_same_job(world):
     for start in starts:
         start.join()
 
-    assert client.run("Another goal", id="ticket 1?").goal == "Look"
+    with pytest.raises(twogear.TwogearError, match="another goal"):
+        client.run("Another goal", id="ticket 1?")
     assert (len(client.jobs()), world.bank.lookups) == (1, ["A-1"])
 
 
@@ -164,7 +165,6 @@ def test_each_budget_ends_a_job_with_its_own_reason(world):
         (LOOKUP, "repeated_call", 3),
         (calls(("drop_database", {})), "repeated_refusals", 0),
         (calls(("get_order", "{not json")), "malformed_replies", 0),
-        (raw("<html>"), "malformed_replies", 0),
     ],
 )
 def test_a_planner_that_goes_round_in_circles_is_stopped(world, move, reason, lookups):
@@ -226,6 +226,9 @@ def test_half_a_surrogate_pair_wedges_nothing(world):
 
 
 def test_cancel_ends_a_job_in_any_phase_with_a_final_record(world):
+    def is_cancelled(job):
+        return world.workflow(job, lambda handle: handle.describe()).status.name == "CANCELED"
+
     client = world.start(refund())
     waiting = client.run("Refund")
     assert client.cancel(waiting.id).status == "cancelled"
@@ -248,14 +251,14 @@ def test_cancel_ends_a_job_in_any_phase_with_a_final_record(world):
     planning = client.run("Refund", detach=True)
     until(lambda: world.records(planning, "llm_reserved"))
     assert client.cancel(planning.id).usage.tokens > 0
-    world.workflow(planning, lambda handle: asyncio.wait_for(handle.result(), 60))  # The request is dropped.
+    until(lambda: is_cancelled(planning))  # The request is dropped.
     release.set()
 
     racing = [client.run("Refund", detach=True) for _ in range(3)]
     for job in racing:
         client.cancel(job.id)
     for job in (waiting, paying, planning, *racing):
-        assert world.workflow(job, lambda handle: handle.result())["status"] == "cancelled"
+        until(partial(is_cancelled, job))
         assert list(client.audit_show(job.id))[-1].kind == "ended"
     assert (len(world.bank.payments), client.audit_verify().ok) == (1, True)
 

@@ -7,23 +7,27 @@ import pytest
 
 import twogear
 from tests.support.scripted_llm import answer, calls
+from tests.support.shortcuts import set_constants
 from tests.support.world import KEY, refund
 from twogear.engine.errors import RateLimited
 from twogear.engine.limits import MAX_REQUEST_BYTES, MAX_RESULT_BYTES
+from twogear.workflows import job as job_workflow
 
 
 def test_history_rolls_over_with_budget_and_approvals_intact(world, monkeypatch):
     # An activity for each step, as for slow tools.
     monkeypatch.setattr("twogear.activities.driver.SHARED_SECONDS", 0)
+    monkeypatch.setattr("twogear.activities.driver._LOCAL_SECONDS", 0)
+    set_constants(monkeypatch, job_workflow, _HISTORY_EVENTS=60)
     numbers = itertools.count()
 
     def script(seen):
         if len(world.llm.requests) in (1, 6):
             return refund(len(world.llm.requests))
-        return calls(*(("get_order", {"order_id": f"A-{next(numbers)}"}) for _ in range(50)))
+        return calls(*(("get_order", {"order_id": f"A-{next(numbers)}"}) for _ in range(8)))
 
     world.llm.script = script
-    job = world.approve(world.start(budget={"steps": 230}).run("Go"))
+    job = world.approve(world.start(budget={"steps": 40}).run("Go"))
     assert (
         world.workflow(job, lambda handle: handle.fetch_history())
         .events[0]
@@ -32,8 +36,8 @@ def test_history_rolls_over_with_budget_and_approvals_intact(world, monkeypatch)
     world.start()
     job = world.approve(job)
 
-    assert (job.stop_reason, job.usage.steps, len(world.bank.payments)) == ("budget_steps", 230, 2)
-    assert world.bank.lookups == [f"A-{number}" for number in range(228)]
+    assert (job.stop_reason, job.usage.steps, len(world.bank.payments)) == ("budget_steps", 40, 2)
+    assert world.bank.lookups == [f"A-{number}" for number in range(38)]
     assert world.client.audit_verify().ok
 
 

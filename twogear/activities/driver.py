@@ -21,6 +21,9 @@ from twogear.store.journal import Edit
 
 # Far below the heartbeat time-out, so that no work is begun by an activity that Temporal has given up on.
 SHARED_SECONDS = 0.5
+# A local activity only decides and reads, and has the workflow task's time. On a busy worker even a short job
+# needs more than the above, and a further trip through Temporal would make that worker busier still.
+_LOCAL_SECONDS = 3.0
 # A long run of skipped or blocked calls goes on in the next commit, and holds no lock or event loop for long.
 _SLICE_SECONDS = 0.25
 _QUICK_SECONDS = 0.1
@@ -48,9 +51,8 @@ class Driver:
         # Temporal may give up on an attempt that is only slow. Its work goes on, and the answer is
         # recorded; a retry that lands on this worker waits for it.
         if ref not in self._runs:
-            self._runs[ref] = asyncio.ensure_future(
-                self._loop(ref, _Run(name, time.monotonic() + SHARED_SECONDS))
-            )
+            seconds = SHARED_SECONDS if name in ("plan", "execute") else _LOCAL_SECONDS
+            self._runs[ref] = asyncio.ensure_future(self._loop(ref, _Run(name, time.monotonic() + seconds)))
             self._runs[ref].add_done_callback(partial(self._forget, ref))
         return await asyncio.shield(self._runs[ref])
 

@@ -233,14 +233,18 @@ async def _begin(edit: Edit, start: Start, started: Started) -> None:
         raise NotFound(f"No worker has registered {started.agent!r}. Start `twogear worker --agent PATH`.")
     definition = await edit.versions.definition(connection, edit.deployed)
     if start.playbook:
-        call = requests.call_of_playbook(definition, *start.playbook)
+        call = await asyncio.to_thread(requests.call_of_playbook, definition, *start.playbook)
     else:
         call = ProposedCall(id="call", tool=given[0], args=given[1])
     requests.begin_with(job, definition, "code" if start.playbook else "external", call, edit.policy_version)
     # Only the first verdict: a playbook's steps may be many, and are a worker's to take.
     terms = await edit.terms()
-    while job.state.frame is None and steps.take(job, terms):
-        pass
+
+    def judge() -> None:
+        while job.state.frame is None and steps.take(job, terms):
+            pass
+
+    await asyncio.to_thread(judge)  # Large arguments take seconds, and this loop serves every caller.
 
 
 async def _said_in_last_job(edit: Edit, conversation: str) -> list[Message]:

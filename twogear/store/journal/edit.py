@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.canonical import loads
@@ -23,6 +23,9 @@ from twogear.store.database import Connection
 from twogear.store.switches import Switches
 
 _FOLDED_ON_THE_LOOP = 256 * 2**10
+_RESEND_AFTER = timedelta(seconds=2)
+# New jobs queue under load. A signal to one that is only waiting its turn makes Temporal run its task twice.
+_START_AGAIN_AFTER = timedelta(seconds=8)
 _GRACE_SECONDS = 60
 REMEMBERED_JOBS = 1000
 _REMEMBERED_BYTES = 8 * 2**20
@@ -180,13 +183,13 @@ async def write(edit: Edit, *, by_workflow: bool) -> None:
         new,
         """UPDATE jobs SET records = $12, head = $13, status = $14, held = $15, usage = coalesce($16, usage),
                ended_at = CASE WHEN $17 THEN coalesce(ended_at, $3) END, cancelling = $18, restored = false,
-               wake_at = CASE WHEN $19 THEN clock_timestamp() + interval '2 seconds' WHEN NOT $20 THEN wake_at
+               wake_at = CASE WHEN $19 THEN clock_timestamp() + $22 WHEN NOT $20 THEN wake_at
                    ELSE to_timestamp($21) END
            WHERE uid = $2""",
         *(state.records, edit.head, state.status, state.held),
         None if state.erased else encode(state.usage.summary())[0],
         *(state.ended, state.ending is not None and not state.ended, edit.wake, by_workflow),
-        overdue_at(state),
+        *(overdue_at(state), _RESEND_AFTER if first else _START_AGAIN_AFTER),
     )
     for seq, record in enumerate(job.new_records, first):
         await inbox.project(connection, state, seq, record)
