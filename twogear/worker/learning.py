@@ -1,7 +1,6 @@
 """A job worker's part in learning: the activities, as Temporal sees them, and their schedule."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -11,13 +10,10 @@ from temporalio.client import (
     Client,
     Schedule,
     ScheduleActionStartWorkflow,
-    ScheduleAlreadyRunningError,
     ScheduleIntervalSpec,
     ScheduleSpec,
-    ScheduleUpdate,
 )
 from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError, RPCStatusCode
 
 from twogear.activities.boundary import with_heartbeats
 from twogear.agent import Agent
@@ -29,6 +25,7 @@ from twogear.learning.retraining import LOOK_SECONDS, Learner
 from twogear.serving.loading import file_training_set
 from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
+from twogear.worker.schedules import set_schedule
 
 T = TypeVar("T")
 
@@ -89,21 +86,9 @@ async def _discreetly(work: Awaitable[T]) -> T:
 
 async def schedule_retraining(temporal: Client, agent: str, seconds: float | None) -> None:
     """Make the agent's Temporal schedule what its file says. One that somebody paused stays paused."""
-    name = f"twogear-learning/{agent}"
-    handle = temporal.get_schedule_handle(name)
-    if seconds is None:
-        try:
-            await handle.delete()
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-        return
-    task = LearningTask("retrain", None, "schedule")
-    action = ScheduleActionStartWorkflow(LEARNING_WORKFLOW, task, id=name, task_queue=task_queue(agent))
-    spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(timedelta(seconds=seconds))])
-    try:
-        await temporal.create_schedule(name, Schedule(action, spec))
-    except ScheduleAlreadyRunningError:
-        await handle.update(
-            lambda old: ScheduleUpdate(replace(old.description.schedule, action=action, spec=spec))
-        )
+    name, wanted = f"twogear-learning/{agent}", None
+    if seconds is not None:
+        task = LearningTask("retrain", None, "schedule")
+        action = ScheduleActionStartWorkflow(LEARNING_WORKFLOW, task, id=name, task_queue=task_queue(agent))
+        wanted = Schedule(action, ScheduleSpec(intervals=[ScheduleIntervalSpec(timedelta(seconds=seconds))]))
+    await set_schedule(temporal, name, wanted)
