@@ -151,11 +151,14 @@ def test_what_the_planner_did_becomes_a_row_only_as_far_as_it_went_well(world, d
     world.person("rita", "reviewer").label(jobs["no tool"].id, "exchange_rate")
     assert first_steps()["no tool"] == ("exchange_rate", "rita")
     before = client.retrain().challenger
+    ((rows,),) = world.sql("SELECT cardinality(labels) FROM trainings")
     client.audit_erase(jobs["plain"].id)
     after = client.retrain().challenger
     assert "plain" not in first_steps() and after.version != before.version
-    sizes = dict(world.sql("SELECT version, cardinality(labels) FROM trainings"))
-    assert sizes[before.version] - sizes[after.version] == 2
+    kept = world.sql(
+        "SELECT version, cardinality(labels) FROM models LEFT JOIN trainings USING (tenant, version) WHERE tenant <> ''"
+    )
+    assert [tuple(row) for row in kept] == [(after.version, rows - 2)]
 
 
 def test_a_person_promotes_the_model_that_they_saw_on_todays_labels(world, desk, monkeypatch):

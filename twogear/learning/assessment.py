@@ -109,6 +109,7 @@ async def promote(
     await rollouts.change(
         connection, agent, replace(rollout, canary=canary) if canary else rollout.promoted()
     )
+    await rollouts.keep_for_replay(connection, agent, challenger.version)
     await rollouts.mark_stale(connection, agent)
     about = {"agent": agent, "model_version": challenger.version, "replaces": replaces, "by": by}
     await links.enter(connection, "promoted", about | {"canary": canary} | _facts(challenger.assurance))

@@ -191,20 +191,20 @@ class Learner:
             before = await rollouts.standing(connection, self._agent)
             stored = await labels.for_training(connection, self._agent, evidence.MOST_TRAINING_ROWS)
             released = await rollouts.labels_to_refit(connection, self._agent, before.in_force.champion)
-        if released is not None:
-            # A person promoted what these labels teach, so the same labels under today's rules take its place.
-            stored = [each for each in stored if each.number in released]
+        # A person promoted what a released model's labels teach, so the same labels fitted anew take its place.
+        if refit := [each for each in stored if each.number in released]:
+            stored = refit
         elif before.in_force.canary:
             return "in_canary"
         if not stored:
             return "no_labels"
-        current = (before.champion, before.in_force.challenger) if released is None else ()
+        current = () if refit else (before.champion, before.in_force.challenger)
         if (router := await self._fit(tenant, stored, unless=current)) is None:
             return "unchanged"
         await self._models.registry.store(self._agent, router, tenant=tenant)
         async with self._database.transaction(tenant) as connection:
             now = await rollouts.standing(connection, self._agent, to_change=True)
-            if released is not None and now.in_force.champion == before.in_force.champion:
+            if refit and now.in_force.champion == before.in_force.champion:
                 rollout = replace(now.stored, champion=router.version)
             elif now.in_force.canary:
                 return "in_canary"
@@ -255,6 +255,9 @@ class Learner:
         await rollouts.save_training(
             connection, self._agent, router.version, self._models.basis, numbers, certificate
         )
+        if rollout.champion == router.version:
+            await rollouts.keep_for_replay(connection, self._agent, router.version)
+        await rollouts.drop_old_challengers(connection, self._agent, but=rollout.challenger or "")
         kept = {
             each
             for each in (before.file.version, rollout.champion, rollout.challenger, *rollout.earlier[-1:])

@@ -129,6 +129,7 @@ class WithRemote:
             return Reply(OVER_BUDGET, draft)
         reply = await remote.ask(text)
         draft = replace(draft, tokens=reply.tokens, cost_usd=client.cost(reply))
+        draft = replace(draft, unpriced_tokens=client.unpriced_tokens(reply))
         if reply.vote is None:
             return Reply(reply.fault or "system1_error", draft)
         opinion = remote.opinion(router, reply.vote, reply.served_by)

@@ -191,14 +191,24 @@ async def save_training(
     certificate: dict[str, Any] | None,
 ) -> None:
     await connection.execute(
-        f"""INSERT INTO trainings VALUES ({_TENANT}, $1, $2, $3, $4, $5, true)
+        f"""INSERT INTO trainings VALUES ({_TENANT}, $1, $2, $3, $4, $5, true, false)
             ON CONFLICT (tenant, agent, version) DO UPDATE SET basis = $3, labels = trainings.labels || $4""",
         *(agent, version, basis, labels, certificate),
     )
 
 
-async def labels_to_refit(connection: Connection, agent: str, version: str | None) -> set[int] | None:
+async def keep_for_replay(connection: Connection, agent: str, version: str) -> None:
+    """For a model that is about to act."""
+    await connection.execute(
+        "UPDATE trainings SET has_acted = true WHERE (agent, version) = ($1, $2)", agent, version
+    )
+
+
+async def drop_old_challengers(connection: Connection, agent: str, but: str) -> None:
+    await connection.execute("SELECT drop_old_challengers($1, $2)", agent, but)
+
+
+async def labels_to_refit(connection: Connection, agent: str, version: str | None) -> set[int]:
     """The numbers of the labels that this model was trained on, if release 0.1 trained it."""
     query = "SELECT labels FROM trainings WHERE (agent, version) = ($1, $2) AND learned_live IS NULL"
-    numbers = await connection.fetchval(query, agent, version)
-    return None if numbers is None else set(numbers)
+    return set(await connection.fetchval(query, agent, version) or ())

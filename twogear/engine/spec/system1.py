@@ -16,7 +16,8 @@ class RemoteSpec(Spec):
     model: str = Field(default="jev-latest", min_length=1)
     tier: Literal["first", "second"] = "first"
     """`first`: in place of the local tool head. `second`: only where that one is unsure."""
-    price: Price = Price()
+    price: Price | None = None
+    """Unset: what its decisions cost is shown as unknown."""
     timeout: Annotated[Seconds, Field(le=60)] = 5.0
     """For one decision, with its retry."""
 

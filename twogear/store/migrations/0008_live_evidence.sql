@@ -42,7 +42,7 @@ CREATE TABLE predictions (
 CREATE INDEX predictions_of_label ON predictions (label);
 
 -- A null `learned_live` marks a model of release 0.1, which is fitted again from the same labels.
-ALTER TABLE trainings ADD certificate jsonb, ADD learned_live boolean;
+ALTER TABLE trainings ADD certificate jsonb, ADD learned_live boolean, ADD has_acted boolean NOT NULL DEFAULT true;
 
 ALTER TABLE rollouts
     ADD assurances jsonb NOT NULL DEFAULT '{}',
@@ -104,6 +104,16 @@ LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     UPDATE rollouts SET stale = true WHERE agent = of_agent AND NOT stale
 $$;
 
-REVOKE ALL ON FUNCTION live_rollouts, tenants_to_learn_for, mark_rollouts_stale FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION live_rollouts, tenants_to_learn_for, mark_rollouts_stale TO twogear_app;
+-- Challengers that never decided anything are not needed for replay. No other model can be deleted.
+CREATE FUNCTION drop_old_challengers(of_agent text, but text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    WITH dropped AS (
+        DELETE FROM trainings
+        WHERE (tenant, agent) = (current_setting('twogear.tenant'), of_agent) AND NOT has_acted AND version <> but
+        RETURNING tenant, agent, version)
+    DELETE FROM models WHERE (tenant, agent, version) IN (SELECT * FROM dropped)
+$$;
+
+REVOKE ALL ON FUNCTION live_rollouts, tenants_to_learn_for, mark_rollouts_stale, drop_old_challengers FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION live_rollouts, tenants_to_learn_for, mark_rollouts_stale, drop_old_challengers TO twogear_app;
 GRANT SELECT, INSERT, UPDATE, DELETE ON predictions, review_leases TO twogear_app;
