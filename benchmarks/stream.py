@@ -104,7 +104,7 @@ def stream_of(name: str, seed: int, arguments: Namespace) -> Stream:
     return Stream(tools, truth, list(map(plan, truth)), frozenset(shifted))
 
 
-def _figures(right: Sequence[bool | None]) -> dict[str, Any]:
+def figures_of(right: Sequence[bool | None]) -> dict[str, Any]:
     """Takes, for each request, whether the call was right. None: the planner took it."""
 
     def of(part: Sequence[bool | None]) -> tuple[float, float]:
@@ -132,7 +132,7 @@ def _twogear(encoder: RememberingEncoder, stream: Stream, seed: int, max_error: 
                 wrong_tools[call.tool] += 1
         for tool in tenant.assurance.withdrawn:
             withdrawn.setdefault(tool, len(right))
-    figures = _figures(right) | {"trainings": tenant.trainings, "promotions": tenant.promotions}
+    figures = figures_of(right) | {"trainings": tenant.trainings, "promotions": tenant.promotions}
     figures |= {"certificate": tenant.assurance.certificate, "withdrawn_at": withdrawn}
     if stream.shifted:
         figures |= {"shifted_requests": len(stream.shifted), "wrong_calls_on_them": wrong_tools.total()}
@@ -161,7 +161,7 @@ def _tracer(
         )
     # A request that no tool fits needs the planner's answer, whoever recognises it.
     pairs = zip(answers, stream.truth, strict=True)
-    return _figures([None if answer in (None, _NO_TOOL) else answer == row.tool for answer, row in pairs])
+    return figures_of([None if answer in (None, _NO_TOOL) else answer == row.tool for answer, row in pairs])
 
 
 def _measure_set(name: str, arguments: Namespace) -> dict[str, Any]:
