@@ -33,6 +33,8 @@ def test_no_made_up_request_is_a_server_error(world):
                 }
             if "wait" in (case.query or {}):
                 case.query["wait"] = 0
+            if isinstance(case.body, dict) and "wait" in case.body:
+                case.body["wait"] = 0
             response = case.call(
                 headers={"Authorization": f"Bearer {KEY}"}, timeout=120, allow_redirects=False
             )

@@ -77,7 +77,7 @@ async def with_mcp_client(url, headers, llm):
     from mcp import Client
     from mcp.client.streamable_http import streamable_http_client
 
-    said = []
+    said = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Refund A-1"}]
     async with (
         httpx2.AsyncClient(headers=headers) as http,
         Client(streamable_http_client(url, http_client=http)) as client,

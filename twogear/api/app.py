@@ -98,6 +98,8 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
     host, port = listener.getsockname()[:2]
     app = create_app(service)
     async with running(app, listener, grace_seconds=5):
+        if service.local_key is None:  # `twogear serve`, which is there to stay.
+            mcp.preload()
         telemetry.listeners.add(service.watcher.committed)
         try:
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"

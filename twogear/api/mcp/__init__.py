@@ -1,8 +1,10 @@
 """Each agent's tools and playbooks as a streamable HTTP MCP server, behind the gate."""
 
 import asyncio
-import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -19,7 +21,16 @@ router = APIRouter(tags=["Model Context Protocol"])
 
 WAIT_SECONDS = 3.0
 """The least patient client, the OpenAI Agents SDK, gives up after 5."""
-_SERVER = "twogear.api.mcp.server"
+
+
+@cache
+def preload() -> Future[ModuleType]:
+    """The SDK takes a second to import, which a short command should not pay, nor a client wait for."""
+    importer = ThreadPoolExecutor(1)
+    try:
+        return importer.submit(import_module, "twogear.api.mcp.server")
+    finally:
+        importer.shutdown(wait=False)
 
 
 def _context(header: str | None) -> dict[str, object]:
@@ -53,8 +64,7 @@ async def serve_mcp(
         _context(twogear_context),
         WAIT_SECONDS if wait is None else wait,
     )
-    if _SERVER not in sys.modules:  # The SDK is slow to import, and many servers never need it.
-        await asyncio.to_thread(import_module, _SERVER)
+    await asyncio.shield(asyncio.wrap_future(preload()))
     from twogear.api.mcp.server import answer
 
     return await answer(request, caller)
