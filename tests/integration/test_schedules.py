@@ -100,7 +100,15 @@ def test_each_tick_starts_one_job_never_two_at_once_and_the_file_is_followed(wor
     until(lambda: "its last job was still open" in caplog.text)
     assert (len(client.jobs()), len(world.bank.payments)) == (2, 1)
 
-    world.start(schedules={"yearly": yearly | {"timezone": "Europe/Oslo"}})
+    client.cancel(later.id)
+    step = {"tool": "get_order", "args": {"order_id": "{{inputs.order}}"}}
+    look = {"description": "Look.", "inputs": {"order": {"type": "string"}}, "steps": [step]}
+    changed = {"cron": "@yearly", "timezone": "Europe/Oslo", "playbook": "look", "inputs": {"order": "A-9"}}
+    world.start(schedules={"yearly": changed}, playbooks={"look": look})
     until(lambda: zone_of(world) == "Europe/Oslo")
+    tick(world, 2003)
+    until(lambda: world.bank.lookups == ["A-9"])
+    assert world.client.jobs()[0].id.endswith("20021231T230000Z")
+
     world.start()
     until(lambda: zone_of(world) is None and not world.sql("SELECT FROM schedules"))
