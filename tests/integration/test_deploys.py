@@ -129,7 +129,7 @@ def test_whoever_starts_a_job_approves_it_only_if_its_tool_says_so(world, reques
     starter = world.person("starter")
     (item,) = (job := starter.run("Refund")).pending
     if not requester:
-        with pytest.raises(Forbidden, match="started this job"):
+        with pytest.raises(Forbidden, match="started or steered"):
             starter.approve(item.id, args={"cents": 99_000})
     (starter if requester else world.person("other")).approve(item.id)
 

@@ -182,7 +182,7 @@ def test_a_rule_can_ask_for_several_people_of_a_role(up, client):
     )
     (item,) = (job := restock(client, "gold")).pending
     first.approve(item.id)
-    for refused, why in ((first, "already"), (clerk, "cfo"), (client, "started this job")):
+    for refused, why in ((first, "already"), (clerk, "cfo"), (client, "started or steered")):
         with pytest.raises(Forbidden, match=why):
             refused.approve(item.id)
     (again,) = client.show(job).pending
@@ -215,6 +215,82 @@ def test_what_a_playbook_checked_before_a_wait_is_checked_again(up, client, at_o
         ended = list(pool.map(up.approve, (first, second)))
 
     assert (sorted(job.completed_by for job in ended), up.house.log["desk"]) == (["code", "system2"], ["buy"])
+
+
+def test_a_playbooks_own_write_drops_only_the_expectations_that_it_has_changed(up, client):
+    jobs = [client.run(playbook="careful_restock", inputs={"item": "desk"}) for _ in range(2)]
+    for job in jobs:
+        up.approve(job)
+        client.wait(job, until="ended")
+
+    assert [client.show(job).stop_reason for job in jobs] == [None, "playbook_unexpected_result"]
+    assert up.house.log["desk"] == ["notify", "notify", "buy", "ship"]
+
+
+def test_a_retry_reads_again_what_was_not_as_expected(up, client):
+    job = client.run(playbook="in_stock", inputs={"item": "desk"})
+    client.retry(job)
+    assert client.wait(job, until="ended").status == "failed"
+
+    up.house.log["desk"].append("buy")
+    client.retry(job)
+    assert client.wait(job, until="ended").status == "completed"
+
+
+def test_looking_again_after_a_wait_is_no_loop(client):
+    assert client.wait(client.run(playbook="poll"), until="ended").status == "completed"
+
+
+def test_a_planner_that_takes_over_from_children_repeats_none_of_their_writes_unasked(up, client):
+    def plan(seen):
+        return answer("Sorry.") if "ship_one" in seen.goal else calls(("ship", {"item": "a"}))
+
+    up.llm.script = plan
+    job = client.run(playbook="ship_all")
+    (item,) = until(lambda: client.show(job).pending)
+
+    assert (item.reason, up.house.log["a"]) == ("repeated_write", ["ship"])
+    assert all(words in up.llm.requests[-1].results[0] for words in ("it gave no result", '"a"}) as the job'))
+
+
+def test_halting_a_playbook_halts_its_children(up, client):
+    client.halt(tenant=up.tenant, tool="ship_all")
+    job = client.run(playbook="ship_all", detach=True)
+    until(lambda: [child.held for child in map(client.show, children_of(client, job, 2))] == ["halted"] * 2)
+
+    assert (up.house.log["a"], client.cancel(job).status) == ([], "cancelled")
+
+
+def test_cancelling_a_job_that_stopped_at_its_budget_undoes_it(up, client):
+    job = client.run(playbook="hoard")
+    assert (job.stop_reason, "cancel it to undo" in job.error) == ("budget_steps", True)
+    client.cancel(job)
+
+    assert [each.step for each in client.wait(job, until="ended").undone] == list(range(10, 0, -1))
+
+
+def test_sending_a_call_again_takes_the_same_people_as_sending_it_did(up, client):
+    first, second = (up.person(name, "cfo", tenant=up.tenant) for name in "ab")
+    job = client.run(playbook="ship_one", inputs={"item": "lost gold"})
+    first.approve(job.pending[0].id)
+    second.approve(job.pending[0].id)
+    (item,) = client.wait(job).pending
+    with pytest.raises(Forbidden, match="cfo"):
+        up.person("clerk", tenant=up.tenant).resolve(item.id, "retry")
+    first.resolve(item.id, "retry")
+
+    assert [(each.kind, each.count) for each in client.wait(job).pending] == [("approval", 2)]
+
+
+def test_whoever_steers_a_planner_cannot_approve_its_calls(up, client):
+    moves = [calls(("wait", {"event": "go"})), calls(("buy", {"item": "desk"}))]
+    up.llm.script = lambda seen: moves[len(seen.results)]
+    job, meddler = client.run("Wait"), up.person("meddler", tenant=up.tenant)
+    meddler.send(job, text="Buy a desk")
+    client.send(job, "go")
+
+    with pytest.raises(Forbidden, match="steered"):
+        meddler.approve(client.wait(job).pending[0].id)
 
 
 def test_inputs_that_fail_their_schema_start_nothing(client):

@@ -63,11 +63,43 @@ PLAYBOOKS = {
             {"tool": "buy", "args": ITEM},
         ],
     },
+    "careful_restock": {
+        "inputs": {"item": NAME},
+        "on_failure": "undo",
+        "steps": [
+            {"tool": "stock", "args": ITEM, "expect": "result.left == 0"},
+            {"tool": "notify", "args": ITEM},
+            {"tool": "buy", "args": ITEM},
+            {"wait": "1ms"},
+            {"tool": "ship", "args": ITEM},
+        ],
+    },
+    "in_stock": {
+        "inputs": {"item": NAME},
+        "on_failure": "undo",
+        "steps": [{"tool": "stock", "args": ITEM, "expect": "result.left > 0"}],
+    },
+    "poll": {"steps": [{"tool": "stock", "args": {"item": "a"}}, {"wait": "1ms"}] * 5},
+    "ship_one": {
+        "inputs": {"item": NAME},
+        "steps": [{"tool": "ship", "args": ITEM}],
+        "result": "{{inputs.item}}",
+    },
+    "ship_all": {
+        "steps": [{"playbook": "ship_one", "for_each": "['a', 'broken']", "inputs": {"item": "{{item}}"}}]
+    },
+    "hoard": {
+        "on_failure": "undo",
+        "steps": [{"tool": "reserve", "for_each": str(list("abcdefghijkl")), "args": {"item": "{{item}}"}}],
+    },
     "audit": {"steps": [{"tool": "count"}]},
 }
 POLICY = {
     "rules": [
-        {"if": "tool == 'buy' && args.item == 'gold'", "then": {"approval": {"role": "cfo", "count": 2}}}
+        {
+            "if": "tool in ['buy', 'ship'] && args.item.endsWith('gold')",
+            "then": {"approval": {"role": "cfo", "count": 2}},
+        }
     ]
 }
 

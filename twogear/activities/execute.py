@@ -213,9 +213,20 @@ async def _is_clear_of_others(edit: Edit, tool: Tool) -> bool:
         job.add(Rejudged(step=call.id, stale=True))
     elif (others.lost or (call.held_behind and others.done_at)) and not call.has_duplicate:
         job.add(Rejudged(step=call.id, has_twin=True))
+    elif others.done_at and await _repeats_a_relative(edit):
+        job.add(Rejudged(step=call.id, repeated=True))
     else:
         return True
     return False
+
+
+async def _repeats_a_relative(edit: Edit) -> bool:
+    """A parent and its children are one piece of work. Only the children of one step may each make the same call."""
+    state, call = edit.job.state, edit.job.state.calls[0]
+    if not (edit.family and (state.parent or state.child_count)) or call.done_in_family or call.purpose:
+        return False
+    before = edit.job.now if state.child_count else state.since or 0.0
+    return await ledger.done_in_family(edit.connection, state.uid, edit.family, call.fingerprint, before)
 
 
 async def _record(
@@ -249,6 +260,6 @@ async def _record_check(
 
 
 def _is_halted(edit: Edit, tool: str) -> bool:
-    """Halting a playbook halts its steps."""
-    frame = edit.job.state.frame
-    return edit.switches.stop(tool) or (frame is not None and edit.switches.stop(frame.name))
+    """Halting a playbook halts its steps, and its children's."""
+    state = edit.job.state
+    return any(map(edit.switches.stop, [tool, *state.within, *([state.frame.name] if state.frame else [])]))

@@ -61,6 +61,8 @@ class Usage(View):
 class Write(View):
     step: int
     tool: str
+    job: str | None = None
+    """Set for a child job that completed. `tool` is then its playbook."""
 
 
 class Job(View):

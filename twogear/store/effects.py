@@ -79,6 +79,18 @@ async def duplicates(
     return Duplicates(*row)
 
 
+async def done_in_family(
+    connection: Connection, job: str, family: str, fingerprint: str, before: float
+) -> bool:
+    return bool(
+        await connection.fetchval(
+            """SELECT EXISTS (SELECT FROM effects JOIN jobs ON uid = job
+               WHERE call = $3 AND state = 'done' AND at < to_timestamp($4) AND family = $2 AND job <> $1)""",
+            *(job, family, fingerprint, before),
+        )
+    )
+
+
 async def dismiss_duplicates(connection: Connection, job: str, fingerprint: str) -> None:
     """A person has approved the call in full knowledge of them. One that is erased may be another call, and stays."""
     await connection.execute(

@@ -77,7 +77,7 @@ def _terms(definition: Definition, call: Call) -> ApprovalTerms:
 
 
 def _interest(state: JobState, call: Call, who: Principal) -> Literal["requester", "author"] | None:
-    if who.name == state.started_by and not who.local:
+    if who.name in inbox.requesters(state) and not who.local:
         return "requester"
     return "author" if who.name in inbox.authors(state, call) else None
 
@@ -102,13 +102,13 @@ def _require_standing(
         )
     if roles[0] and not any(role and who.has(role) for role in roles):
         who.require(roles[0], f"decide {item.id}")
-    if barred and action in ("approve", "retry", "answer"):
+    if barred and (four_eyes or not who.local) and action in ("approve", "retry", "answer"):
         if four_eyes:
             raise Forbidden(
                 f"{who.name!r} asked for this call, and it needs four eyes. Have someone else release it."
             )
         raise Forbidden(
-            f"{who.name!r} started this job, and so may not release its calls. Have someone else do it, "
+            f"{who.name!r} started or steered this job, and so may not release its calls. Have someone else do it, "
             "or give the tool `approval: {requester: true}`."
         )
 

@@ -11,6 +11,7 @@ from twogear.engine.job.records import CallResult, Cause, Claimed, LateResult, R
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.limits import MAX_RESULT_BYTES
 from twogear.engine.paths import MissingValue, select
+from twogear.engine.policy.gate import combined
 from twogear.engine.policy.origins import Provenance
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.templates import as_text, excerpt, render
@@ -52,14 +53,15 @@ def claim(job: JobChange, tool: Tool, terms: Terms) -> bool:
         else:
             machine.stop_at_budget(job, reason)
         return False
+    approval = call.terms or combined([tool.rules.approval_terms])
     job.add(
         Claimed(
             step=call.id,
             tool=tool.name,
             effect=tool.rules.effect,
             attempt=call.attempts + 1,
-            role=tool.rules.approval_terms.role,
-            four_eyes=tool.rules.approval_terms.four_eyes,
+            role=next((each.role for each in approval.quorums if each.role), None),
+            four_eyes=approval.four_eyes,
             digest=state.call_digest(call.id, tool, call.exchange.args),
             policy_version=verdict.policy_version,
             cost_usd=tool.rules.cost_usd,

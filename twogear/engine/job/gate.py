@@ -52,7 +52,8 @@ def _history(state: JobState, call: Call, proposal: Proposal, digest: str, terms
         rejected=fingerprint in state.rejected,
         took_effect=sent is not None and sent.outcome == "ok",
         just_done=fingerprint == state.last_write or fingerprint in state.handed_over_writes,
-        done_before=fingerprint in state.writes and not (terms.as_of_0_1 and call.source == "human"),
+        done_before=call.done_in_family
+        or (fingerprint in state.writes and not (terms.as_of_0_1 and call.source == "human")),
         shown=call.sent_for_approval,
         approvers=inbox.approvers(call, digest, inbox.summary_of(state, call, tool, proposal.args))
         if call.approvals

@@ -70,13 +70,25 @@ def approvers(call: Call, digest: str | None, summary: str | None) -> list[Appro
 
 
 def authors(state: JobState, call: Call) -> set[str]:
-    return {state.started_by, *call.authors}
+    return {*requesters(state), *call.authors, *state.informed_by}
+
+
+def requesters(state: JobState) -> set[str]:
+    """Whoever has steered a job has asked for what its planner does."""
+    return {
+        state.started_by,
+        *(state.steered_by if any(turn.source == "system2" for turn in state.turns) else ()),
+    }
 
 
 def _barred(state: JobState, call: Call, *, four_eyes: bool, requester: bool = True) -> list[str]:
     if four_eyes:
         return sorted(authors(state, call))
-    return [] if requester or state.started_locally else [state.started_by]
+    return (
+        []
+        if requester
+        else sorted(requesters(state) - ({state.started_by} if state.started_locally else set()))
+    )
 
 
 def ask_for_approval(job: JobChange, call: Call, tool: Tool) -> None:

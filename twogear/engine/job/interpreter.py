@@ -23,7 +23,7 @@ from twogear.engine.job.records import (
     ValueNeeded,
     WaitBegun,
 )
-from twogear.engine.job.state import Children, Ending, Frame, JobState
+from twogear.engine.job.state import Child, Children, Ending, Expectation, Frame, JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.limits import MAX_CHILDREN
 from twogear.engine.paths import MissingValue, look_up
@@ -57,7 +57,7 @@ def advance(job: JobChange, definition: Definition, policy_version: str) -> bool
     try:
         if frame.trouble:
             raise _HandOver(*frame.trouble)
-        if call.phase == "playing" or frame.unexamined or frame.stale:
+        if call.phase == "playing" or frame.reread or frame.stale:
             _Interpreter(job, frame, definition.playbooks[frame.name], definition, policy_version).play()
     except _Waiting:
         pass
@@ -109,15 +109,17 @@ class _Interpreter:
 
     def play(self) -> None:
         frame, steps = self._frame, self._playbook.steps
-        position, result = frame.unexamined or (None, None)
-        expect = None if position is None else steps[position].expect
-        if expect and not self._holds(expect, result=result):
-            raise _HandOver("unexpected_result", f"a result is not as expected (`{expect}`).")
-        if frame.position == len(steps):
+        if frame.unexamined:
+            self._examine(*frame.unexamined)
+        if frame.reread:
+            read, result = frame.reread
+            if not read.baseline or self._is_expected(read.position, *read.baseline):
+                self._examine(read.position, result)
+        if frame.position == len(steps) and not (frame.retried and frame.stale):
             self._finish()
             return
-        if stale := frame.stale:
-            decisions.add_call_for(self._job, "recheck", stale[0], stale[1].call, self._policy_version)
+        if due := frame.stale or self._touched():
+            decisions.add_call_for(self._job, "recheck", due[0], due[1].call, self._policy_version)
             return
         if self._state.phase != "playing":
             return
@@ -143,6 +145,27 @@ class _Interpreter:
             self._request(replace(need, question=step.ask.question, options=options, values=values))
         else:
             self._propose(step)
+
+    def _is_expected(self, position: int, result: Any) -> bool:
+        expect = self._playbook.steps[position].expect
+        return expect is None or self._holds(expect, result=result)
+
+    def _examine(self, position: int, result: Any) -> None:
+        if not self._is_expected(position, result):
+            raise _HandOver(
+                "unexpected_result",
+                f"a result is not as expected (`{self._playbook.steps[position].expect}`).",
+            )
+
+    def _touched(self) -> tuple[int, Expectation] | None:
+        """A read that the playbook's own work may have changed, if a later write could depend on it."""
+        tools, frame = self._definition.tools, self._frame
+        ahead = self._playbook.steps[frame.position :]
+        if not any(
+            step.playbook or (step.tool and tools[step.tool].rules.effect != "read") for step in ahead
+        ):
+            return None
+        return next((pair for pair in frame.expectations.items() if pair[1].touched), None)
 
     def _wait(self, wait: float | WaitFor) -> None:
         now, event = self._job.now, None
@@ -176,9 +199,9 @@ class _Interpreter:
         elif children.exhausted:
             machine.end(self._job, Ending("stopped", children.exhausted))
         elif step.on_error == "fail" and (
-            bad := [each for each in children.started if each.status != "completed"]
+            bad := [each for each in children.started if not self._has_succeeded(each, playbook)]
         ):
-            listed = ", ".join(f"{each.job} ({each.stop_reason or each.status})" for each in bad[:20])
+            listed = ", ".join(f"{each.job} ({each.stop_reason or 'it gave no result'})" for each in bad[:20])
             raise _HandOver("child_failed", f"{len(bad)} of its child jobs did not complete: {listed}.")
         else:
             results = [
@@ -186,6 +209,13 @@ class _Interpreter:
             ]
             result = results if step.for_each is not None else next(iter(results), None)
             self._job.add(ChildrenEnded(playbook=frame.name, position=frame.position, result=result))
+
+    def _has_succeeded(self, child: Child, playbook: str) -> bool:
+        """A child that was handed over may have ended with no more than an apology."""
+        owes_result = self._definition.playbooks[playbook].result is not None
+        return child.status == "completed" and not (
+            owes_result and child.result is None and child.handed_over
+        )
 
     def _child_calls(self, step: Step, playbook: str) -> list[ProposedCall]:
         """All are worked out first, so that a missing value stops the step before any child has begun."""

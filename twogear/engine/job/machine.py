@@ -194,9 +194,17 @@ def end(job: JobChange, ending: Ending) -> None:
     )
     if state.set_aside is not None:
         record = _with_undoing(state, record)
+    elif ending.status == "stopped" and can_be_undone(state):
+        record = replace(
+            record, error=record.error or "Its writes stand. Retry it to go on, or cancel it to undo them."
+        )
     if state.notes:
         job.add(state.notes.at(record))
     job.add(record)
+
+
+def can_be_undone(state: JobState) -> bool:
+    return bool(state.frame and state.frame.undoes and any(write.undo for write in state.sent.values()))
 
 
 def _with_undoing(state: JobState, record: r.Ended) -> r.Ended:
@@ -211,9 +219,13 @@ def _with_undoing(state: JobState, record: r.Ended) -> r.Ended:
         else f"Not undone: {each.tool} (step {step}). {each.undo_failure or 'No undo is known for it.'}"
         for step, each in writes
     ]
+    if children := state.completed_children:
+        listed = excerpt(", ".join(each.job or "" for each in children), 1000)
+        lines.append(f"Not undone: the writes of the child jobs that completed, {listed}.")
     return replace(
         record,
         undone=[r.Write(step=step, tool=each.tool) for step, each in writes if each.undone],
-        not_undone=[r.Write(step=step, tool=each.tool) for step, each in writes if not each.undone],
+        not_undone=[r.Write(step=step, tool=each.tool) for step, each in writes if not each.undone]
+        + children,
         error="\n".join(filter(None, [record.error, *lines])) or None,
     )

@@ -54,6 +54,10 @@ class Started(Record, kind="started"):
     """Whether `by` is the local stack's own key."""
     parent: str | None = None
     """The parent job's uid."""
+    within: list[str] = field(default_factory=list)
+    """The playbooks that its ancestors run."""
+    since: float | None = None
+    """When its parent began the step that started it."""
     conversation: str | None = None
     session: str | None = None
     """Names the outside agent's calls that share their results and a budget."""
@@ -125,6 +129,8 @@ class Spent(Part):
 class Write(Part):
     step: int
     tool: str
+    job: str | None = None
+    """Set for a child job, whose playbook is then the `tool`."""
 
 
 class Ended(Record, kind="ended"):
@@ -271,6 +277,8 @@ class Rejudged(Record, kind="rejudged"):
     """Another job has sent the same call, and its outcome is or was unknown."""
     stale: bool = False
     """Another job has made the same call since this one's playbook looked."""
+    repeated: bool = False
+    """Another job of the same family has made the same call, in an earlier step."""
 
 
 class Asked(Record, kind="asked"):
@@ -492,6 +500,8 @@ class ChildEnded(Record, kind="child_ended"):
     job: str
     status: Status
     stop_reason: str | None
+    handed_over: bool = False
+    """The planner or a person completed it, and not its playbook."""
     result: Content[Any] = None
 
 

@@ -123,6 +123,16 @@ def steer(job: JobChange, text: str, event_id: str | None, *, by: str) -> None:
     machine.settle(job)
 
 
+def cancel(job: JobChange, reason: str, *, by: str | None) -> None:
+    """A job that has ended stays as it is, unless it has stopped with writes that cancelling would undo."""
+    state = job.state
+    children = state.children.started if state.children else []
+    has_leftovers = machine.can_be_undone(state) or any(child.status == "stopped" for child in children)
+    if state.ended and state.status == "stopped" and has_leftovers and not why_not_retry(state):
+        job.add(r.Retried(by=by or "Temporal", budget={}))
+    machine.request_cancel(job, reason, by=by)
+
+
 def why_not_retry(state: JobState) -> str | None:
     if state.erased:
         return "The job's content is erased, so it cannot go on. Start a new job."

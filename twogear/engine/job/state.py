@@ -25,9 +25,10 @@ from twogear.engine.job.records import (
     Source,
     Status,
     ValueNeeded,
+    Write,
 )
 from twogear.engine.job.transcript import Exchange, Task, Turn
-from twogear.engine.policy.gate import Approver
+from twogear.engine.policy.gate import ApprovalTerms, Approver
 from twogear.engine.policy.origins import Provenance
 from twogear.engine.spec.agent import Budget, Effect
 from twogear.engine.spec.catalog import Definition, Tool
@@ -95,6 +96,8 @@ class Call:
     id: int = 0
     """Given when the gate takes it up. Records name it `step`."""
     verdict: Judged | None = None
+    terms: ApprovalTerms | None = None
+    """Under which it was last sent for approval."""
     sent_for_approval: bool = False
     approvals: list[Approval] = field(default_factory=list)
     previewed: str | None = None
@@ -108,8 +111,9 @@ class Call:
     four_eyes: bool = False
     has_duplicate: bool = False
     """Whether another job sent this same call, and its outcome is or was unknown."""
+    done_in_family: bool = False
     held_behind: bool = False
-    """Whether it has waited for such a job to find out."""
+    """Whether it has waited for a job that had yet to learn the same call's outcome."""
     interruptions: int = 0
     attempts: int = 0
     claimed_at: float = 0.0
@@ -164,6 +168,11 @@ class Expectation:
     call: ProposedCall
     read_at: float
     stale: bool = False
+    """The job has waited since."""
+    touched: bool = False
+    """The playbook's own work may have changed the answer since, on purpose."""
+    baseline: tuple[Any] | None = None
+    """The answer just after that work. If the expectation failed then, it is no longer held to."""
 
 
 @dataclass
@@ -173,6 +182,7 @@ class Child:
     status: Status = "running"
     stop_reason: str | None = None
     result: Any = None
+    handed_over: bool = False
 
 
 @dataclass
@@ -181,6 +191,7 @@ class Children:
 
     calls: list[ProposedCall]
     parallel: int
+    begun_at: float
     started: list[Child] = field(default_factory=list)
     places: dict[str, int] = field(default_factory=dict)
     """Each child's index, by uid."""
@@ -222,6 +233,9 @@ class Frame:
     writes: set[str] = field(default_factory=set)
     expectations: dict[int, Expectation] = field(default_factory=dict)
     """By the id of the call that first made the read."""
+    reread: tuple[Expectation, Any] | None = None
+    """The newest repeated read and its result, until the playbook has gone on from it."""
+    retried: bool = False
     children: Children | None = None
 
     def move_on(self) -> None:
@@ -334,6 +348,13 @@ class JobState:
     started_by: str = ""
     started_locally: bool = False
     parent: str | None = None
+    within: list[str] = field(default_factory=list)
+    since: float | None = None
+    begun_with: str | None = None
+    """The tool or playbook that the job was started for."""
+    steered_by: set[str] = field(default_factory=set)
+    informed_by: set[str] = field(default_factory=set)
+    """The senders of the events that its waits have taken."""
     thread: str | None = None
     """The job's conversation or session."""
     goal: str = ""
@@ -403,6 +424,7 @@ class JobState:
     handed_over_writes: set[str] = field(default_factory=set)
     sent: dict[int, SentWrite] = field(default_factory=dict)
     child_count: int = 0
+    completed_children: list[Write] = field(default_factory=list)
     restored: bool = False
     """Whether a person must confirm that the next write was not made before the database was restored."""
 
@@ -442,7 +464,9 @@ class JobState:
         return [*self.turns, *(Turn("user", message=text) for text in self.messages)]
 
     def output_schema(self, definition: Definition) -> dict[str, Any] | None:
-        return None if self.parent else self.task.output or definition.output
+        playbook = definition.playbooks.get(self.begun_with or "")
+        own = playbook.output if playbook else None
+        return own if self.parent else self.task.output or own or definition.output
 
     @property
     def must_undo(self) -> bool:

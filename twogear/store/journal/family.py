@@ -36,6 +36,11 @@ async def follow(edit: Edit, record: Record, open_job: Open) -> None:
         elif not isinstance(record, r.Retried):
             machine.request_cancel(child.job, "parent_cancelled", by=getattr(record, "by", None))
             child.wake = True
+    if state.children and isinstance(record, r.CancelRequested):
+        for stopped in [each for each in state.children.started if each.status == "stopped"]:
+            child = await open_job(JobRef(tenant, stopped.uid))
+            requests.cancel(child.job, "parent_cancelled", by=record.by)
+            child.wake = True
     if state.parent and not isinstance(record, r.CancelRequested):
         parent = await open_job(JobRef(tenant, state.parent))
         (_report_end if state.ended else _report_retry)(parent, edit)
@@ -43,7 +48,7 @@ async def follow(edit: Edit, record: Record, open_job: Open) -> None:
 
 async def _start_child(parent: Edit, record: r.ChildStarted, open_job: Open) -> None:
     state, connection, definition = parent.job.state, parent.connection, (await parent.terms()).definition
-    assert state.children is not None
+    assert state.frame is not None and state.children is not None
     if parent.family is None:
         parent.family = state.uid
         await found(connection, state.tenant, state.uid)
@@ -63,6 +68,8 @@ async def _start_child(parent: Edit, record: r.ChildStarted, open_job: Open) -> 
             by=state.started_by,
             local=state.started_locally,
             parent=state.uid,
+            within=[*state.within, state.frame.name],
+            since=state.children.begun_at,
             budget=state.budget_changes,
             goal=state.goal
             if definition.playbooks[call.tool].reads_the_request
@@ -94,7 +101,12 @@ def _report_end(parent: Edit, child: Edit) -> None:
         uid, status = child.ref.uid, ending.status
         parent.job.add(
             r.ChildEnded(
-                uid=uid, job=child.ref.id, status=status, stop_reason=ending.stop_reason, result=ending.result
+                uid=uid,
+                job=child.ref.id,
+                status=status,
+                stop_reason=ending.stop_reason,
+                result=ending.result,
+                handed_over=ending.completed_by in ("system2", "human"),
             )
         )
         machine.settle(parent.job)

@@ -63,7 +63,7 @@ def judged(state: JobState, record: r.Judged) -> None:
     elif record.outcome == "allow":
         call.phase = "allowed"
     elif record.outcome == "approval":
-        call.phase, call.sent_for_approval = "asking", True
+        call.phase, call.sent_for_approval, call.terms = "asking", True, record.terms
         if record.reason == "restored":
             call.approvals = []
     else:
@@ -78,6 +78,7 @@ def rejudged(state: JobState, record: r.Rejudged) -> None:
     call.phase = "proposed"
     if record.has_twin:
         call.has_duplicate, call.sent_for_approval, call.approvals = True, False, []
+    call.done_in_family |= record.repeated
     if record.stale:
         look_again(state)
 
@@ -137,11 +138,8 @@ def _step_succeeded(frame: Frame, call: Call, result: Any) -> None:
         frame.writes.add(call.fingerprint)
         # The playbook's own write may have changed what it read about the same thing, and was meant to.
         named = [as_text(value) for value in exchange.args.values()]
-        frame.expectations = {
-            key: each
-            for key, each in frame.expectations.items()
-            if not any(as_text(value) in named for value in each.call.args.values())
-        }
+        for read in frame.expectations.values():
+            read.touched |= any(as_text(value) in named for value in read.call.args.values())
     elif call.expects:
         read = r.ProposedCall(id=exchange.id, tool=exchange.tool, args=exchange.args, origin=call.origin)
         iteration = None if frame.items is None else len(frame.results[frame.position])
@@ -162,7 +160,12 @@ def _serve(state: JobState, call: Call, told: str, succeeded: r.CallResult | Non
             frame.trouble = ("call_failed", f"{call.exchange.tool} could not be read again: {told}")
             return
         read = frame.expectations[call.serves]
-        read.stale, read.read_at, frame.unexamined = False, call.claimed_at, (read.position, succeeded.result)
+        if read.touched:
+            read.baseline = (succeeded.result,)
+        frame.reread = None if read.touched else (read, succeeded.result)
+        read.stale, read.touched, read.read_at = False, False, call.claimed_at
+        if read.baseline:
+            return  # The playbook may compare what it read before its write with what it reads after.
         if read.iteration is None:
             frame.results[read.position] = succeeded.result
         else:

@@ -22,7 +22,7 @@ def started(state: JobState, record: r.Started) -> None:
     state.started_by, state.started_locally = record.by, record.local
     state.goal, state.context, state.salt = record.goal, record.context, record.salt
     state.task, state.limits, state.thread = record.task, record.limits, record.conversation or record.session
-    state.budget_changes = dict(record.budget)
+    state.budget_changes, state.within, state.since = dict(record.budget), record.within, record.since
     state.notes = Notes(record) if state.thread else None
     state.provenance.add_context(state.context)
     state.provenance.add_user_text(state.goal)
@@ -67,6 +67,7 @@ def event_received(state: JobState, record: r.EventReceived) -> None:
 def steered(state: JobState, record: r.Steered) -> None:
     state.keys.add(record.key or "")
     state.messages.append(record.text)
+    state.steered_by.add(record.by)
     state.provenance.add_user_text(record.text)
     state.note(Event(type="user_message", text=record.text))
     if not (state.calls or state.reservation):
@@ -110,8 +111,12 @@ def retried(state: JobState, record: r.Retried) -> None:
         state.calls, state.set_aside = deque(state.set_aside), None
     for write in state.sent.values():
         write.undo_failure = None
-    if state.frame:
-        state.frame.trouble = None
+    if frame := state.frame:
+        frame.trouble, frame.reread, frame.retried = None, None, True
+        if frame.unexamined and any(
+            read.position == frame.unexamined[0] for read in frame.expectations.values()
+        ):
+            frame.unexamined = None  # That read is about to be repeated.
     if children := state.children:
         # If it was the budget that ran out, the children that failed for reasons of their own stay as they are.
         children.to_retry = [

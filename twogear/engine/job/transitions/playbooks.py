@@ -12,7 +12,7 @@ from twogear.schemas.system1 import Event
 def playing(state: JobState) -> Frame:
     """The playbook goes on, so its newest result has passed."""
     assert state.frame is not None
-    state.frame.unexamined = None
+    state.frame.unexamined = state.frame.reread = None
     return state.frame
 
 
@@ -60,10 +60,13 @@ def wait_ended(state: JobState, record: r.WaitEnded) -> None:
     timer, payload = state.wait(Timer), None
     assert timer is not None
     state.stop_waiting(Timer)
+    # Looking or reminding again after a wait is no loop.
+    state.last_run = state.last_write = ""
     told = "The time is up" if timer.event is None else f"The event {timer.event} did not come in time"
     if record.outcome == "event":
         event = next(each for each in state.mailbox if each.name == timer.event)
         state.mailbox.remove(event)
+        state.informed_by.add(event.by)
         payload, told = event.payload, f"The event {event.name} came, with {excerpt(as_text(event.payload))}"
         state.provenance.add_context({"event": payload})
     told += f". It is now {datetime.fromtimestamp(state.last_at, UTC).isoformat(timespec='seconds')}."
@@ -90,8 +93,7 @@ def watch_children(state: JobState) -> None:
 def children_begun(state: JobState, record: r.ChildrenBegun) -> None:
     frame = playing(state)
     state.usage.children += len(record.calls)
-    # Children are there to change things, so what was read before them says nothing of what comes after.
-    frame.children, frame.expectations = Children(record.calls, record.parallel), {}
+    frame.children = Children(record.calls, record.parallel, state.last_at)
 
 
 def child_started(state: JobState, record: r.ChildStarted) -> None:
@@ -113,8 +115,15 @@ def child_ended(state: JobState, record: r.ChildEnded) -> None:
     assert children is not None
     children.open.remove(record.uid)
     children.started[children.places[record.uid]] = Child(
-        record.uid, record.job, record.status, record.stop_reason, record.result
+        record.uid, record.job, record.status, record.stop_reason, record.result, record.handed_over
     )
+    call = children.calls[children.places[record.uid]]
+    if frame := state.frame:
+        frame.log.append(
+            f"{call.tool}({excerpt(as_text(call.args), 500)}) as the job {record.job} -> {record.status}"
+        )
+    if record.status == "completed":
+        state.completed_children.append(r.Write(step=state.calls[0].id, tool=call.tool, job=record.job))
     if record.stop_reason in ("budget_steps", "budget_tokens", "budget_cost"):
         children.exhausted = record.stop_reason
     watch_children(state)
@@ -123,7 +132,8 @@ def child_ended(state: JobState, record: r.ChildEnded) -> None:
 def children_ended(state: JobState, record: r.ChildrenEnded) -> None:
     frame = playing(state)
     frame.children = None
-    frame.log.append(f"child jobs -> {excerpt(as_text(record.result), 4000)}")
+    for read in frame.expectations.values():
+        read.touched = True
     frame.take(record.result)
 
 

@@ -69,6 +69,7 @@ def _begin_turn(state: JobState, record: r.Decided) -> None:
     state.remember(Turn(record.source, [call.exchange for call in state.calls], record.native))
     state.rounds += any(call.exchange.tool != ASK_USER for call in state.calls)
     state.turn_had_result, state.last_refusal, state.escalation = False, None, None
+    state.begun_with = record.tool if record.final else state.begun_with
     for name, origin in record.calls[0].origin.items() if record.final else ():
         # The job's inputs keep their trust in whatever is taken from them.
         given = {name: record.calls[0].args[name]}
@@ -124,16 +125,19 @@ def answered(state: JobState, record: r.Answered) -> None:
         case "unknown_outcome", action:
             look_again(state)
             if action == "retry":
-                state.calls[0].phase, state.calls[0].doubt, state.calls[0].is_checking = (
-                    "proposed",
-                    None,
-                    False,
-                )
+                _send_again(state.calls[0])
         case "quarantine", "reject":
             state.ending = Ending("stopped", "quarantined")
         case _, "reject":
             state.ending = state.ending or Ending("stopped", "rejected")
         # Any other answer comes with a `decision` or a `result` record, which does the rest.
+
+
+def _send_again(call: Call) -> None:
+    call.phase, call.doubt, call.is_checking = "proposed", None, False
+    if call.terms and sum(quorum.count for quorum in call.terms.quorums) > 1:
+        # What took several people to send once takes them to send twice.
+        call.approvals, call.sent_for_approval = [], False
 
 
 def _approved(state: JobState, call: Call, record: r.Answered) -> None:
