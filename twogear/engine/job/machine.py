@@ -9,6 +9,7 @@ from twogear.engine.job.state import Backoff, Ending, JobState, NextCheck, OpenC
 from twogear.engine.job.transcript import ASK_USER
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.spec.catalog import Definition
+from twogear.engine.templates import excerpt
 
 PATIENCE = 3
 """How many times in a row a job puts up with the same call, a refused turn or a malformed reply."""
