@@ -16,6 +16,7 @@ BENCHMARKS = {
     "recovery": "how soon the jobs of a killed worker go on",
     "long_job": "the cost of a step early and late in a job of 5,000",
     "steps": "what steps and short jobs cost, beside pydantic-ai, LangGraph and DBOS",
+    "gateway": "an allowed read through the gateway, beside a direct MCP call and a one-step job",
     "decisions": "the latency and throughput of a whole decision, beside eager torch and semantic-router",
     "gpu": "speed and parity of each back end on a GPU, with no service and no network",
     "scale": "10,000 waiting jobs, and listings over a million audit rows",
