@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from twogear.engine.audit.chain import GENESIS
+from twogear.engine.audit.register import QuestionsAnswered
 from twogear.engine.canonical import digest
 from twogear.store import links
 from twogear.store.database import Database
@@ -17,10 +18,14 @@ async def register_of(database):
         return [link async for link in links.read(connection, await links.chain(connection))]
 
 
+def noted(data):
+    return QuestionsAnswered(batch="b", requests=[data])
+
+
 async def enter(database, *entries):
     async with database.transaction("default") as connection:
         for data in entries:
-            await links.enter(connection, "noted", data)
+            await links.enter(connection, noted(data))
 
 
 async def test_concurrent_entries_form_one_chain_with_the_hashes_that_verification_expects(world):
@@ -28,7 +33,7 @@ async def test_concurrent_entries_form_one_chain_with_the_hashes_that_verificati
         await asyncio.gather(*(enter(database, *DATA) for _ in range(8)))
         register = await register_of(database)
 
-    assert [link.data for link in register] == DATA * 8
+    assert [link.data["requests"][0] for link in register] == DATA * 8
     assert [link.hash for link in register] == [digest(link.covered()) for link in register]
     assert [link.previous for link in register] == [GENESIS, *(link.hash for link in register[:-1])]
     assert await asyncio.to_thread(world.sql, "SELECT FROM register_entries") == []
@@ -38,7 +43,7 @@ async def test_an_open_transaction_holds_up_no_other_and_leaves_nothing_if_it_fa
     async with Database(world.settings.database_url) as database:
         with pytest.raises(ZeroDivisionError):
             async with database.transaction("default") as connection:
-                await links.enter(connection, "noted", {"which": "slow"})
+                await links.enter(connection, noted({"which": "slow"}))
                 await enter(database, {"which": "quick"})
                 raise ZeroDivisionError
-        assert [link.data for link in await register_of(database)] == [{"which": "quick"}]
+        assert [link.data["requests"] for link in await register_of(database)] == [[{"which": "quick"}]]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from twogear.engine.audit import register
 from twogear.engine.rollout import Assurance, Rollout
 from twogear.learning import evidence
 from twogear.learning.evidence import Scored
@@ -72,8 +73,9 @@ async def reassess(connection: Connection, agent: str, *, scored_all: bool = Fal
         rollout = rollout.assuring(model.version, model.assurance)
         if (facts := _facts(model.assurance)) != _facts(standing.assurance(model.version)):
             changed = True
-            about = {"agent": agent, "model_version": model.version}
-            await links.enter(connection, "assurance_changed", about | facts)
+            await links.enter(
+                connection, register.AssuranceChanged(agent=agent, model_version=model.version, **facts)
+            )
         await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
 
     acts = champion.version in standing.shares
@@ -111,8 +113,15 @@ async def promote(
     )
     await rollouts.keep_for_replay(connection, agent, challenger.version)
     await rollouts.mark_stale(connection, agent)
-    about = {"agent": agent, "model_version": challenger.version, "replaces": replaces, "by": by}
-    await links.enter(connection, "promoted", about | {"canary": canary} | _facts(challenger.assurance))
+    promoted = register.Promoted(
+        agent=agent,
+        model_version=challenger.version,
+        replaces=replaces,
+        by=by,
+        canary=canary,
+        **_facts(challenger.assurance),
+    )
+    await links.enter(connection, promoted)
 
 
 def _facts(assurance: Assurance) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from twogear.engine.audit import register
 from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import Training
@@ -268,9 +269,11 @@ class Learner:
         await rollouts.change(connection, self._agent, replace(rollout, assurances=assurances))
         await predictions.keep_only(connection, self._agent, kept)
         planners = sum(each.by_planner for each in stored)
-        about = {"agent": self._agent, "model_version": router.version, "by": by}
-        await links.enter(
-            connection,
-            "challenger_trained",
-            about | {"labels": len(stored) - planners, "planner_rows": planners},
+        trained = register.ChallengerTrained(
+            agent=self._agent,
+            model_version=router.version,
+            by=by,
+            labels=len(stored) - planners,
+            planner_rows=planners,
         )
+        await links.enter(connection, trained)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from twogear.engine.audit import chain
+from twogear.engine.audit import chain, register
 from twogear.engine.canonical import dumps, json_of, loads, version_of
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from twogear.engine.policy.roles import Principal
@@ -127,7 +127,7 @@ async def publish(
             *(file_version, applied and applied.number),
         )
         await links.enter(
-            connection, "policy_published", {"agent": agent, "version": policy.version, "by": who.name}
+            connection, register.PolicyPublished(agent=agent, version=policy.version, by=who.name)
         )
 
 
@@ -266,11 +266,7 @@ async def accept(
             *(agent, seen.name, _text(seen), who.name, signature),
         )
         await jobs.wake_held(connection, agent=agent)
-        data = {
-            "agent": agent,
-            "tool": seen.name,
-            "descriptor": seen.version,
-            "signature": signature,
-            "by": who.name,
-        }
-        await links.enter(connection, "tool_accepted", data)
+        entry = register.ToolAccepted(
+            agent=agent, tool=seen.name, descriptor=seen.version, signature=signature, by=who.name
+        )
+        await links.enter(connection, entry)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from twogear.engine.audit import register
 from twogear.faults import log
 from twogear.store import links
 from twogear.store.database import Connection
@@ -28,17 +29,15 @@ async def sound(
         await connection.execute(delete, agent, version, kind, message)
     insert = f"INSERT INTO alerts VALUES ({_TENANT}, $1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING tenant"
     if tenant := await connection.fetchval(insert, agent, version, kind, message):
-        about = {"agent": agent, "model_version": version, "alert": kind, "message": message}
-        await links.enter(connection, "alert_raised", about)
+        entry = register.AlertRaised(agent=agent, model_version=version, alert=kind, message=message)
+        await links.enter(connection, entry)
         log.warning("Alert for %s, tenant %s: %s", agent, tenant, message)
 
 
 async def clear(connection: Connection, agent: str, version: str, kind: str) -> None:
     delete = "DELETE FROM alerts WHERE (agent, model_version, kind) = ($1, $2, $3) RETURNING true"
     if await connection.fetchval(delete, agent, version, kind):
-        await links.enter(
-            connection, "alert_cleared", {"agent": agent, "model_version": version, "alert": kind}
-        )
+        await links.enter(connection, register.AlertCleared(agent=agent, model_version=version, alert=kind))
 
 
 async def claim_check(

@@ -4,6 +4,7 @@ from typing import Any
 
 import asyncpg
 
+from twogear.engine.audit import register
 from twogear.engine.canonical import loads
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job.commands import JobRef, Outcome
@@ -162,4 +163,4 @@ async def erase(connection: Connection, ref: JobRef, by: str) -> None:
     await connection.execute("DELETE FROM uploads WHERE used_by && $1::uuid[]", uids)
     delete = "DELETE FROM content WHERE chain = $1"
     for row in [row for row in rows if await connection.execute(delete, row["uid"]) != "DELETE 0"]:
-        await links.enter(connection, "job_erased", {"uid": row["uid"], "job": row["id"], "by": by})
+        await links.enter(connection, register.JobErased(uid=row["uid"], job=row["id"], by=by))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from twogear.engine.audit import register
 from twogear.engine.audit.chain import Signer, new_private_key
 from twogear.engine.errors import ConfigError, Conflict, NotFound
 from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Only, Principal
@@ -48,7 +49,7 @@ async def create(
     only: Only | None = None,
 ) -> str:
     _require_operator_for(who, roles)
-    key, by = new_key(), {"by": who.name, "by_tenant": who.tenant}
+    key = new_key()
     async with database.transaction(tenant, "changing_controls" if scope else "plain") as connection:
         await connection.execute("INSERT INTO tenants (id) VALUES ($1) ON CONFLICT DO NOTHING", tenant)
         insert = """INSERT INTO keys (hash, tenant, name, roles, confined_to) VALUES ($1, $2, $3, $4, $5)
@@ -59,15 +60,14 @@ async def create(
             )
         if scope:
             await connection.execute("UPDATE tenants SET scope = $1", scope)
-            await links.enter(connection, "scope_set", {"scope": scope, **by})
+            await links.enter(connection, register.ScopeSet(scope=scope, by=who.name, by_tenant=who.tenant))
+        created = register.KeyCreated(
+            tenant=tenant, name=name, roles=roles, only=only, by=who.name, by_tenant=who.tenant
+        )
         # Also in its maker's register, which then shows that the tenant exists.
         for keeper in sorted({tenant, who.tenant}):
             await links.act_as(connection, keeper)
-            await links.enter(
-                connection,
-                "key_created",
-                {"tenant": tenant, "name": name, "roles": roles, **by} | ({"only": only} if only else {}),
-            )
+            await links.enter(connection, created)
     return key
 
 
@@ -78,7 +78,7 @@ async def revoke(connection: Connection, who: Principal, name: str) -> None:
     if roles is None:
         raise NotFound(f"This tenant has no live key named {name!r}. `twogear keys list` shows its keys.")
     _require_operator_for(who, roles)
-    await links.enter(connection, "key_revoked", {"name": name, "by": who.name, "by_tenant": who.tenant})
+    await links.enter(connection, register.KeyRevoked(name=name, by=who.name, by_tenant=who.tenant))
 
 
 async def listing(connection: Connection) -> list[dict[str, Any]]:

@@ -7,7 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from twogear.engine.audit.chain import Encoded, Link, link
+from twogear.engine.audit.register import Entry
 from twogear.engine.canonical import canonical
+from twogear.engine.job.encoding import encode
 from twogear.store.database import Connection
 
 _BATCH_RECORDS = 500
@@ -94,10 +96,11 @@ async def act_as(connection: Connection, tenant: str) -> None:
     await connection.execute("SELECT set_config('twogear.tenant', $1, true)", tenant)
 
 
-async def enter(connection: Connection, kind: str, data: dict[str, Any]) -> None:
+async def enter(connection: Connection, entry: Entry) -> None:
     """Append to the current tenant's register. Postgres chains the entry while the transaction commits."""
-    entry = "INSERT INTO register_entries (kind, data, canonical) VALUES ($1, $2::text::jsonb, $3)"
-    await connection.execute(entry, kind, json.dumps(data), canonical(data))
+    data, _ = encode(entry)
+    insert = "INSERT INTO register_entries (kind, data, canonical) VALUES ($1, $2::text::jsonb, $3)"
+    await connection.execute(insert, entry.KIND, json.dumps(data), canonical(data))
 
 
 async def chain(connection: Connection) -> str:

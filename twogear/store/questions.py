@@ -1,8 +1,8 @@
 """What agents offer at /v1/systemone, and the record of what was answered there."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
+from twogear.engine.audit import register
 from twogear.store import links
 from twogear.store.database import Connection
 
@@ -36,14 +36,14 @@ async def is_halted(connection: Connection) -> bool:
     return bool(await connection.fetchval("SELECT EXISTS (SELECT FROM halts WHERE system1)"))
 
 
-async def record(connection: Connection, batch: dict[str, Any], *, again: bool) -> None:
+async def record(connection: Connection, batch: register.QuestionsAnswered, *, again: bool) -> None:
     """`again`: an earlier try may have committed unseen."""
     if again:
         chain = await connection.fetchval("SELECT register FROM tenants FOR NO KEY UPDATE")
         if await connection.fetchval(
             """SELECT EXISTS (SELECT FROM audit
                WHERE chain = $1 AND kind = 'questions_answered' AND data ->> 'batch' = $2)""",
-            *(chain, batch["batch"]),
+            *(chain, batch.batch),
         ):
             return
-    await links.enter(connection, "questions_answered", batch)
+    await links.enter(connection, batch)

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 from datetime import timedelta
 
+from twogear.engine.audit import register
 from twogear.engine.canonical import version_of
 from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
 from twogear.engine.spec.fields import NAME_PATTERN
@@ -69,9 +70,7 @@ async def _name(connection: Connection, tenant: str, person: Person) -> str:
         *(*identity, roles),
     )
     await links.enter(
-        connection,
-        "signed_in",
-        {"name": name, "issuer": person.issuer, "subject": person.subject, "roles": roles},
+        connection, register.SignedIn(name=name, issuer=person.issuer, subject=person.subject, roles=roles)
     )
     return name
 

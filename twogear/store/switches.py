@@ -1,8 +1,9 @@
 """The kill switch."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from twogear.engine.audit import register
 from twogear.engine.errors import Forbidden, NotFound
 from twogear.engine.policy.roles import DEFAULT_TENANT, OPERATOR, Principal
 from twogear.store import jobs, links
@@ -58,7 +59,7 @@ async def flip(
         changed = await (_set(connection, who, switch) if halt else _lift(connection, who, switch, set_by))
         await links.act_as(connection, tenant or who.tenant)
         if changed:
-            await _record(connection, "halted" if halt else "resumed", who, switch)
+            await _record(connection, register.Halted if halt else register.Resumed, who, switch)
         return await halts(connection, who)
 
 
@@ -66,7 +67,7 @@ async def halt_after_restore(connection: Connection) -> None:
     everything = (NO_TENANT, _EVERY_TOOL, False)
     await _set(connection, _RESTORE, everything)
     await links.act_as(connection, DEFAULT_TENANT)
-    await _record(connection, "halted", _RESTORE, everything)
+    await _record(connection, register.Halted, _RESTORE, everything)
 
 
 async def _set(connection: Connection, who: Principal, switch: _Switch) -> bool:
@@ -97,11 +98,11 @@ async def _lift(connection: Connection, who: Principal, switch: _Switch, set_by:
 
 
 async def _record(
-    connection: Connection, kind: Literal["halted", "resumed"], who: Principal, switch: _Switch
+    connection: Connection, kind: type[register.Switched], who: Principal, switch: _Switch
 ) -> None:
     tenant, tool, system1 = switch
-    data = {"tenant": tenant or None, "tool": tool or None, "system1": system1}
-    await links.enter(connection, kind, data | {"by": who.name, "by_tenant": who.tenant})
+    entry = kind(tenant=tenant or None, tool=tool or None, system1=system1, by=who.name, by_tenant=who.tenant)
+    await links.enter(connection, entry)
 
 
 async def count_fallback(connection: Connection, agent: str) -> int:

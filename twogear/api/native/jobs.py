@@ -206,8 +206,7 @@ async def cancel_job(job_id: str, who: Caller, service: Shared) -> Response:
     """Ends the job at once, or as soon as a write in flight has answered. A stopped job undoes its writes,
     if its playbook says so. Any other ended job stays as it is."""
     ref = await service.job(who, job_id)
-    async with service.journal.edit(ref, by_workflow=False, after_end=True) as edit:
-        requests.cancel(edit.job, "cancelled", by=who.name)
+    edit = await service.journal.cancel(ref, by=who.name)
     if edit.job.new_records:
         about = "retried" if edit.was_ended else "cancelled"
         await service.wake(edit.job.state.agent, ref, about, ended=edit.job.state.ended)

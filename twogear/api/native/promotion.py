@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from twogear.api.native.jobs import Body
 from twogear.api.service import Caller, Service, Shared, reply
+from twogear.engine.audit import register
 from twogear.engine.errors import Conflict, Unavailable
 from twogear.engine.job.commands import LEARNING_WORKFLOW, LearningTask, task_queue
 from twogear.engine.policy.roles import ADMIN, Principal
@@ -179,15 +180,18 @@ async def _promote(
     assert challenger is not None
     judged = await assessment.judge(connection, agent, standing, champion, challenger)
     if judged.refusals:
-        about = {
-            "agent": agent,
-            "model_version": challenger.version,
-            "replaces": standing.champion,
-            "by": who.name,
-        }
-        figures = judged.model_dump(include={"rows", "routed", "wrong"})
-        figures |= {"regressions": len(judged.regressions), "canary": canary}
-        await links.enter(connection, "promotion_refused", about | figures)
+        refusal = register.PromotionRefused(
+            agent=agent,
+            model_version=challenger.version,
+            replaces=standing.champion,
+            by=who.name,
+            canary=canary,
+            rows=judged.rows,
+            routed=judged.routed,
+            wrong=judged.wrong,
+            regressions=len(judged.regressions),
+        )
+        await links.enter(connection, refusal)
     else:
         await assessment.promote(
             connection, agent, standing.stored, standing.champion, challenger, by=who.name, canary=canary
@@ -211,6 +215,6 @@ async def roll_back(given: Rollback, who: Caller, service: Shared) -> Response:
         after = before.rolled_back()
         await rollouts.change(connection, agent, after)
         await rollouts.mark_stale(connection, agent)
-        about = {"agent": agent, "model_version": withdrawn, "to": after.champion, "by": who.name}
-        await links.enter(connection, "rolled_back", about)
+        entry = register.RolledBack(agent=agent, model_version=withdrawn, to=after.champion, by=who.name)
+        await links.enter(connection, entry)
     return await _once_in_force(service, who, agent)

@@ -13,6 +13,7 @@ from twogear.api.guards import ExactJson
 from twogear.api.native.jobs import Body
 from twogear.api.service import Caller, Service, Shared, reply, storable_name
 from twogear.engine.arguments.validation import argument_fault
+from twogear.engine.audit import register
 from twogear.engine.errors import Conflict, InvalidRequest, NotFound
 from twogear.engine.job.commands import JobRef
 from twogear.engine.policy.roles import ADMIN, Principal
@@ -205,8 +206,8 @@ async def give_label(new: NewLabel, who: Caller, service: Shared) -> Response:
         )
         await rollouts.mark_stale(connection, agent)
         stored = await labels.find(connection, agent, ref.uid, seq)
-        about = {"agent": agent, "uid": ref.uid, "job": job, "seq": seq, "tool": new.tool, "by": who.name}
-        await links.enter(connection, "labelled", about)
+        entry = register.Labelled(agent=agent, uid=ref.uid, job=job, seq=seq, tool=new.tool, by=who.name)
+        await links.enter(connection, entry)
         changed = old is not None and await assessment.reassess(connection, agent)
     if changed:
         await asyncio.sleep(IN_FORCE_SECONDS)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from twogear.engine.audit import register
 from twogear.engine.errors import Unavailable
 from twogear.faults import log, log_fault
 from twogear.store import questions
@@ -31,7 +32,7 @@ class Backlog(Unavailable):
 
 class _Queue:
     def __init__(self) -> None:
-        self.batches: deque[dict[str, Any]] = deque()
+        self.batches: deque[register.QuestionsAnswered] = deque()
         self.answers = 0
         self.room = 0
         """For further answers in the last batch. One that is being written has none."""
@@ -69,9 +70,9 @@ class Recorder:
                 f"{CAPACITY:,} answers are waiting to be recorded, so no more are given. Try again."
             )
         if queue.room <= 0:
-            queue.batches.append({"batch": uuid.uuid4().hex, "requests": []})
+            queue.batches.append(register.QuestionsAnswered(batch=uuid.uuid4().hex, requests=[]))
             queue.room = _BATCH_ANSWERS
-        queue.batches[-1]["requests"].append(entry)
+        queue.batches[-1].requests.append(entry)
         queue.answers += len(entry["answers"])
         queue.room -= len(entry["answers"])
 
@@ -86,10 +87,10 @@ class Recorder:
             if len(queue.batches) == 1:
                 queue.room = 0
             await self._write(tenant, queue.batches[0], again=False)
-            queue.answers -= sum(len(entry["answers"]) for entry in queue.batches.popleft()["requests"])
+            queue.answers -= sum(len(entry["answers"]) for entry in queue.batches.popleft().requests)
         del self._queues[tenant]
 
-    async def _write(self, tenant: str, batch: dict[str, Any], *, again: bool) -> None:
+    async def _write(self, tenant: str, batch: register.QuestionsAnswered, *, again: bool) -> None:
         while True:
             try:
                 async with self._database.transaction(tenant) as connection:

@@ -7,8 +7,15 @@ exists at all, the tenant's register does: it is a chain too, and lists each job
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
+from twogear.engine.audit import register
 from twogear.engine.audit.chain import GENESIS, Link, content_digest
 from twogear.engine.canonical import digest
+from twogear.engine.job import records as r
+from twogear.engine.job.encoding import Unreadable, decode, encode
+
+_CHECKED_KINDS = (r.Pinned.KIND, r.Judged.KIND, r.Ended.KIND)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Broken(Exception):
 class _Registered:
     job: str
     first_hash: str
-    ending: dict[str, Any] | None = None
+    ending: register.JobEnded | None = None
     erased: bool = False
 
 
@@ -120,28 +127,38 @@ class Verifier:
             self._note(link)
         elif registered and seq == 0 and link.hash != registered.first_hash:
             raise Broken(heading.job, seq, "the chain is not the one that the register lists")
-        elif seq == 0 and link.data.get("agent") != heading.agent:
-            raise Broken(heading.job, seq, "the job's row names another agent than its chain")
-        elif link.kind == "ended":
-            self._usage = link.data["usage"]
-        if cited := link.data.get(
-            {"pinned": "agent_version", "verdict": "policy_version"}.get(link.kind, "")
-        ):
-            self.cited.setdefault(cited, (heading.job, seq))
+        elif seq == 0 or link.kind in _CHECKED_KINDS:
+            self._check_record(heading, link)
         self._last = link
         self.records += 1
 
+    def _check_record(self, heading: Heading, link: Link) -> None:
+        try:
+            record = decode(link.kind, link.data, None)
+        except Unreadable as error:
+            raise Broken(heading.job, link.seq, f"{error}. Verify with the release that wrote it") from None
+        if link.seq == 0 and not (isinstance(record, r.Started) and record.agent == heading.agent):
+            raise Broken(heading.job, 0, "the job's row names another agent than its chain")
+        match record:
+            case r.Ended(usage=usage):
+                self._usage, _ = encode(usage)
+            case r.Pinned(agent_version=version) | r.Judged(policy_version=version) if version:
+                self.cited.setdefault(version, (heading.job, link.seq))
+
     def _note(self, link: Link) -> None:
-        if link.kind == "key_created":
-            self.tenants.add(link.data["tenant"])
-        elif link.kind == "job_started":
-            self._registered[link.data["uid"]] = _Registered(link.data["job"], link.data["head"])
-        elif link.kind == "job_ended" and link.data["uid"] in self._registered:
-            self._registered[link.data["uid"]].ending = link.data
-        elif link.kind == "job_retried" and link.data["uid"] in self._registered:
-            self._registered[link.data["uid"]].ending = None
-        elif link.kind == "job_erased" and link.data["uid"] in self._registered:
-            self._registered[link.data["uid"]].erased = True
+        try:
+            entry = register.listing(link.kind, link.data)
+        except ValidationError:
+            raise Broken(None, link.seq, f"it is no proper entry of the kind {link.kind}") from None
+        if isinstance(entry, register.KeyCreated):
+            self.tenants.add(entry.tenant)
+        elif isinstance(entry, register.JobStarted):
+            self._registered[entry.uid] = _Registered(entry.job, entry.head)
+        elif isinstance(entry, register.AboutJob) and (listed := self._registered.get(entry.uid)):
+            if isinstance(entry, register.JobErased):
+                listed.erased = True
+            else:
+                listed.ending = entry if isinstance(entry, register.JobEnded) else None
 
     def _close_chain(self) -> None:
         heading, last = self._heading, self._last
@@ -151,7 +168,7 @@ class Verifier:
         expected = [(heading.records, heading.head)]
         ending = self._registered.pop(heading.chain).ending if heading.job is not None else None
         if ending:
-            expected.append((ending["records"], ending["head"]))
+            expected.append((ending.records, ending.head))
         for records, head in expected:
             if found[0] < records or (heading.job is not None and last is None):
                 raise Broken(heading.job, found[0], "the record is missing: the chain's tail has been cut")
@@ -159,7 +176,7 @@ class Verifier:
                 raise Broken(heading.job, found[0] - 1, "the chain does not end where it was recorded to end")
         if ending and self._usage != heading.usage:
             raise Broken(heading.job, found[0] - 1, "the job's row gives another usage than its chain")
-        statuses = (ending["status"],) if ending else ("running", "waiting")
+        statuses = (ending.status,) if ending else ("running", "waiting")
         if heading.job is not None and heading.status not in statuses:
             raise Broken(
                 heading.job, None, f"its status is {heading.status}, which the register does not bear out"

@@ -4,13 +4,14 @@ import asyncio
 import secrets
 import uuid
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from twogear import telemetry
+from twogear.engine.audit import register
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job import machine, requests, steps
 from twogear.engine.job.commands import JobRef
@@ -140,14 +141,17 @@ class Journal:
 
     async def retry(self, ref: JobRef, budget: Mapping[str, Any], *, by: str) -> None:
         async with self.edit(ref, by_workflow=False, after_end=True) as edit:
-            if conversation := edit.job.state.thread:
-                await workspace.lock(edit.connection, conversation)
-            later = "SELECT id FROM jobs WHERE conversation = $1 AND number > (SELECT number FROM jobs WHERE uid = $2)"
-            if conversation and (other := await edit.connection.fetchval(later, conversation, ref.uid)):
+            if other := await _successor(edit):
                 raise Conflict(
                     f"Its conversation has gone on, with {other}. Send a new message there instead."
                 )
             requests.retry(edit.job, budget, by=by)
+
+    async def cancel(self, ref: JobRef, *, by: str) -> Edit:
+        async with self.edit(ref, by_workflow=False, after_end=True) as edit:
+            if not (edit.was_ended and await _successor(edit)):
+                requests.cancel(edit.job, "cancelled", by=by)
+        return edit
 
     @asynccontextmanager
     async def _transaction(
@@ -175,8 +179,8 @@ class Journal:
                 await family.follow(edit, edit.job.new_records[edit.followed - 1], open_job)
             for index, edit in enumerate(edits.values()):
                 await self.write(edit, by_workflow=by_workflow and index == 0)
-            for kind, data in (entry for edit in edits.values() for entry in _listings(edit)):
-                await links.enter(connection, kind, data)
+            for entry in (entry for edit in edits.values() for entry in _listings(edit)):
+                await links.enter(connection, entry)
         await self._after_commit(list(edits.values()), by_workflow=by_workflow)
 
     async def write(self, edit: Edit, *, by_workflow: bool) -> None:
@@ -247,6 +251,18 @@ async def _begin(edit: Edit, start: Start, started: Started) -> None:
     await asyncio.to_thread(judge)  # Large arguments take seconds, and this loop serves every caller.
 
 
+async def _successor(edit: Edit) -> str | None:
+    """A conversation has one open job, so an ended one cannot open again once another has followed it."""
+    if not (conversation := edit.job.state.thread):
+        return None
+    await workspace.lock(edit.connection, conversation)
+    later = (
+        "SELECT id FROM jobs WHERE conversation = $1 AND number > (SELECT number FROM jobs WHERE uid = $2)"
+    )
+    found: str | None = await edit.connection.fetchval(later, conversation, edit.ref.uid)
+    return found
+
+
 async def _said_in_last_job(edit: Edit, conversation: str) -> list[Message]:
     """The jobs of release 0.1 left no memories. Each holds the whole conversation before it."""
     last = await edit.connection.fetchrow(
@@ -260,17 +276,14 @@ async def _said_in_last_job(edit: Edit, conversation: str) -> list[Message]:
     return state.notes.said if state.notes else []
 
 
-def _listings(edit: Edit) -> list[tuple[str, dict[str, Any]]]:
+def _listings(edit: Edit) -> Iterator[register.Entry]:
     """The register lists each job's first and final hash."""
     state, new = edit.job.state, edit.job.new_records
-    about: dict[str, Any] = {"uid": state.uid, "job": state.id}
-    entries = (
-        [("job_started", about | {"head": edit.first_hash})] if new and len(new) == state.records else []
-    )
+    if new and len(new) == state.records:
+        yield register.JobStarted(uid=state.uid, job=state.id, head=edit.first_hash)
     if any(isinstance(record, Retried) for record in new):
-        entries.append(("job_retried", about))
+        yield register.JobRetried(uid=state.uid, job=state.id)
     if new and state.ended:
-        entries.append(
-            ("job_ended", about | {"head": edit.head, "records": state.records, "status": state.status})
+        yield register.JobEnded(
+            uid=state.uid, job=state.id, head=edit.head, records=state.records, status=state.status
         )
-    return entries
