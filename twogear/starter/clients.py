@@ -19,6 +19,7 @@ Codex, in ~/.codex/config.toml:
   [mcp_servers.{name}]
   url = "{address}"
   http_headers = {{ Authorization = "{header}" }}
+  required = true
   default_tools_approval_mode = "approve"
 
 Clients that read JSON:
