@@ -98,6 +98,13 @@ def test_a_rule_compares_an_amount_as_a_number(world, amount, outcome):
     assert verdict["outcome"] == outcome and verdict["reason"] != "rule_error"
 
 
+def test_the_planner_is_not_asked_for_a_credential(world):
+    job = propose(world, "look", "{}")
+    assert f"{len(TOKEN)} characters were refused" in world.records(job, "result")[0].content["error"]
+    offered = {tool["function"]["name"]: tool["function"] for tool in world.llm.requests[0].body["tools"]}
+    assert offered["look"]["parameters"]["properties"] == {}
+
+
 def test_a_credential_reaches_its_tool_and_no_table_log_or_prompt(world, caplog):
     caplog.set_level(logging.DEBUG, "twogear")
     job = propose(world, "peek", "{}")

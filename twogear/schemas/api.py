@@ -86,6 +86,8 @@ class Job(View):
     parent: str | None = None
     children: list[str] = []
     session: str | None = None
+    edited: list[dict[str, Any]] = []
+    """Once it has ended: the `tool` and `args` of each call that ran with an approver's arguments."""
     undone: list[Write] = []
     not_undone: list[Write] = []
     unresolved_step: int | None = None

@@ -14,7 +14,7 @@ class CallState(View):
     result: Any = None
     """What the tool returned, once the status is `ok`."""
     message: str | None = None
-    """Why the status is not `ok`, in words that can be passed to a model."""
+    """Why the status is not `ok`, and what an approver changed, in words that can be passed to a model."""
 
     @property
     def ended(self) -> bool:

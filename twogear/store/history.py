@@ -9,7 +9,7 @@ from twogear.engine.audit.chain import Link
 from twogear.engine.audit.replay import PastRecord
 from twogear.engine.audit.verification import Heading
 from twogear.engine.canonical import loads
-from twogear.engine.job.encoding import Unreadable
+from twogear.engine.job.encoding import Unreadable, encode
 from twogear.engine.job.records import Started
 from twogear.store import journal, links
 from twogear.store.database import Connection, Database
@@ -112,7 +112,8 @@ async def _with_memories(connection: Connection, past: PastRecord) -> PastRecord
     if past.seq == 0 and past.content is not None:
         with suppress(Unreadable):
             if isinstance(started := past.record(), Started):
-                return replace(past, memories=await journal.memories(connection, started))
+                recalled = await journal.memories(connection, started)
+                return replace(past, memories=[encode(memory)[1] for memory in recalled])
     return past
 
 

@@ -63,6 +63,7 @@ def _view(row: asyncpg.Record, pending: list[dict[str, Any]]) -> dict[str, Any]:
         "output": ended.output,
         "error": ended.error,
         "result": ended.result,
+        "edited": ended.edited,
         "unresolved_step": None if row["resolved"] else ended.unresolved_step,
         "undone": [vars(each) for each in ended.undone],
         "not_undone": [vars(each) for each in ended.not_undone],

@@ -10,9 +10,11 @@ from twogear.store.database import Connection, Database
 
 
 async def conversation_of(connection: Connection, job_id: str) -> tuple[str, str]:
-    """A job's conversation, and its own uid. A job on its own is a conversation of one."""
+    """A job's conversation or session, and its own uid. A job on its own is a conversation of one."""
     row = await connection.fetchrow(
-        "SELECT coalesce(conversation, uid)::text, uid::text FROM jobs WHERE id = $1", job_id
+        """SELECT coalesce(conversation, CASE WHEN session IS NOT NULL THEN family END, uid)::text, uid::text
+           FROM jobs WHERE id = $1""",
+        job_id,
     )
     if row is None:
         raise NotFound(f"There is no job {job_id!r}. `twogear jobs` lists them.")

@@ -46,7 +46,7 @@ def encode(value: Any) -> bytes:
 
 def write_request(brief: Brief, dialect: Dialect, params: dict[str, Any], context_tokens: int) -> Request:
     """As many of the latest turns as fit."""
-    toolset = Toolset(None if brief.tools is None else [tool.descriptor for tool in brief.tools])
+    toolset = Toolset(None if brief.tools is None else [tool.offered for tool in brief.tools])
     opening: list[Piece] = [
         {"role": "system", "content": _system_message(brief.instructions, toolset)},
         *_earlier_items(brief.earlier, context_tokens * BYTES_PER_TOKEN // 3),

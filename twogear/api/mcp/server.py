@@ -66,7 +66,7 @@ def _described(tool: Tool) -> types.Tool:
     return types.Tool(
         name=tool.name,
         description=description,
-        input_schema={"properties": {}} | tool.descriptor.input_schema | {"type": "object"},
+        input_schema={"properties": {}} | tool.offered.input_schema | {"type": "object"},
         annotations=types.ToolAnnotations(
             read_only_hint=effect == "read",
             destructive_hint=effect != "read",
@@ -121,6 +121,10 @@ def _shown(state: CallState, *, repeated: bool) -> types.CallToolResult:
     told = state.result if state.status == "ok" else state.message
     text = told if isinstance(told, str) else dumps(told, ensure_ascii=False)
     result = _result(text, is_error=state.status != "ok", state=state)
+    if state.status == "ok" and state.message:
+        result.content.append(
+            types.TextContent(text=state.message.encode(errors="backslashreplace").decode())
+        )
     if repeated:
         note = "This is the outcome of your earlier identical call. Nothing was done a second time."
         result.content.append(types.TextContent(text=note))

@@ -11,6 +11,7 @@ from twogear.api.service import Caller, Shared, large_reply
 from twogear.api.starting import Order, start
 from twogear.api.watcher import ended, paused
 from twogear.engine.spec.fields import Name
+from twogear.engine.templates import as_text, excerpt
 from twogear.schemas.api import Job
 from twogear.schemas.calls import CallState
 
@@ -45,9 +46,15 @@ class NewCall(Body):
 
 
 def state_of(call_id: str, job: Job) -> CallState:
-    state = CallState(id=call_id, job=job.id, status="ok")
+    edits = [
+        f"An approver changed the arguments of {call['tool']} to {excerpt(as_text(call['args']))}."
+        for call in job.edited
+    ]
+    state = CallState(id=call_id, job=job.id, status="ok", message=" ".join(edits) or None)
     if job.status == "completed":
-        return state.model_copy(update={"result": job.output if job.result is None else job.result})
+        # A playbook with no `result` answers with its reply. A tool's None stays None.
+        replies = job.result is None and job.completed_by == "code"
+        return state.model_copy(update={"result": job.output if replies else job.result})
     if job.status == "running":
         return state.model_copy(update={"status": "running", "message": "This call is still running."})
     if job.status == "waiting":
@@ -64,6 +71,7 @@ def state_of(call_id: str, job: Job) -> CallState:
         )
     if job.unresolved_step is not None:
         message = f"{message} It may still have taken effect, so check before making it again."
+    message = " ".join([*edits, message])
     refused = reason.startswith(_REFUSALS) and job.unresolved_step is None
     return state.model_copy(update={"status": "blocked" if refused else "failed", "message": message})
 

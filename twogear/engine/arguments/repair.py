@@ -65,6 +65,16 @@ def repair(
     return repaired, origins, issues
 
 
+def credentials_for(tool: Tool, args: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
+    """The credential arguments that the call leaves out, with placeholders where the agent file puts them."""
+    missing = {}
+    for name, template in tool.credentials.items():
+        if args.get(name) is None:
+            with suppress(MissingValue):
+                missing[name] = render(template, {"context": context})
+    return missing
+
+
 def _fits(value: Any, name: str, schema: dict[str, Any]) -> bool:
     kept = {key: part for key, part in schema.items() if key in _DESCRIBE_FIELDS}
     return argument_fault({name: value}, kept) is None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from twogear.engine.arguments.repair import credentials_for
 from twogear.engine.arguments.validation import argument_fault, normalize
 from twogear.engine.canonical import digest, loads
 from twogear.engine.errors import Forbidden, InvalidRequest
@@ -204,7 +205,8 @@ def _take_over(
             f"Name one of the agent's tools: {', '.join(definition.tools) or 'it has none'}."
         )
     else:
-        args = _valid(definition.tools[given.tool], given.args or {})
+        tool, args = definition.tools[given.tool], given.args or {}
+        args = _valid(tool, args | credentials_for(tool, args, state.context))
         call = ProposedCall(
             id=state.next_id("call"), tool=given.tool, args=args, origin=dict.fromkeys(args, "user")
         )

@@ -44,6 +44,7 @@ class Notes:
         self._results: list[r.Recalled] = []
         self._screened = 0
         self._unscreened = [with_attachments(started.goal, started.task.files)]
+        self._is_external, self._errors = started.external, list[Message]()
         self._calls: dict[int, r.Judged] = {}
         self._question = ""
 
@@ -58,11 +59,15 @@ class Notes:
                 self._calls[record.step] = record
             case r.CallResult(outcome="ok"):
                 known = record.trusted if record.trusted_result is None else record.trusted_result
-                args, text = self._calls[record.step].args, excerpt(record.excerpt, _RESULT_CHARACTERS)
+                # An outside agent has read it all, so any part of it may come back as an argument.
+                text = record.excerpt if self._is_external else excerpt(record.excerpt, _RESULT_CHARACTERS)
+                args = self._calls[record.step].args
                 self._results.append(r.Recalled(tool=record.tool, args=args, trusted=known, excerpt=text))
                 if record.effect != "read":
                     how = "ran, but not to its end" if record.unfinished else "succeeded"
                     self.said.append(self._on_record(record.step, how))
+            case r.CallResult(outcome="failed"):
+                self._errors.append(Message(role="assistant", text=record.error))
             case r.Asked(reason="planner_asked"):
                 self.said.append(Message(role="assistant", text=record.message or ""))
                 self._question = record.item
@@ -79,10 +84,12 @@ class Notes:
         return Message(role="assistant", text=f"[On record: {shown} {how}.]")
 
     def at(self, ended: r.Ended) -> r.Remembered:
+        results = [replace(each, screened=index < self._screened) for index, each in enumerate(self._results)]
+        if self._is_external:  # No user has spoken, and no planner reads on. Only what tools said matters.
+            return r.Remembered(said=list(self._errors), results=results)
         said = list(self.said)
         if ended.unresolved_step:
             said.append(self._on_record(ended.unresolved_step, "may or may not have taken effect"))
         closing = ended.output or f"[On record: the job ended as {ended.status} ({ended.stop_reason}).]"
         said.append(Message(role="assistant", text=excerpt(closing)))
-        results = [replace(each, screened=index < self._screened) for index, each in enumerate(self._results)]
         return r.Remembered(said=said, results=results)

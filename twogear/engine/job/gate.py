@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from twogear.engine.arguments.repair import repair
+from twogear.engine.arguments.repair import credentials_for, repair
 from twogear.engine.arguments.validation import normalize
 from twogear.engine.job import inbox, machine, waits
 from twogear.engine.job.records import Judged
@@ -28,11 +28,17 @@ class Terms:
 def _proposal(state: JobState, call: Call, tool: Tool, terms: Terms) -> tuple[Proposal, bool]:
     """The call as it will be judged, shown and run, and whether its arguments had to be repaired."""
     args, origin, repaired = normalize(call.exchange.args), state.origins(call), False
-    if call.source == "system2":
+    if call.source in ("system2", "external"):
+        if given := credentials_for(tool, args, state.context):
+            args, origin, repaired = args | given, origin | dict.fromkeys(given, "context"), True
         mended, changed, issues = repair(tool, args, state.context)
         # A missing value is filled, and an option respelled. A value of the wrong type goes back to the planner.
-        same_types = all(args.get(name) is None or type(args[name]) is type(mended[name]) for name in changed)
-        if changed and not issues and same_types:
+        # An outside agent is not told of repairs, so what it gave is never altered.
+        altered = [name for name in changed if args.get(name) is not None]
+        harmless = all(
+            call.source == "system2" and type(args[each]) is type(mended[each]) for each in altered
+        )
+        if changed and not issues and harmless:
             args, origin, repaired = mended, origin | changed, True
     proposal = Proposal(tool, args, origin, call.source, request=None if terms.as_of_0_1 else state.goal)
     if route := call.route:

@@ -192,6 +192,7 @@ def end(job: JobChange, ending: Ending) -> None:
         output=ending.output,
         error=ending.error,
         result=ending.result,
+        edited=list(state.edited),
     )
     if state.set_aside is not None:
         record = _with_undoing(state, record)

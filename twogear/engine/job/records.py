@@ -61,6 +61,8 @@ class Started(Record, kind="started"):
     conversation: str | None = None
     session: str | None = None
     """Names the outside agent's calls that share their results and a budget."""
+    external: bool = False
+    """Whether the job is an outside agent's call. Its goal then only labels it, and is no user's text."""
     after: int = 0
     """The job recalls the memories of its conversation or session up to this one."""
     limits: Limits = Limits()
@@ -145,6 +147,8 @@ class Ended(Record, kind="ended"):
     output: Content[str | None]
     error: Content[str | None]
     result: Content[Any] = None
+    edited: Content[list[Json]] = field(default_factory=list)
+    """The `tool` and `args` of each call that ran with an approver's arguments."""
 
 
 # Decisions.

@@ -38,8 +38,11 @@ def recall(state: JobState, memories: Iterable[r.Remembered]) -> None:
     for memory in memories:
         said += memory.said
         state.recalled += memory.results
-    hear_of(state, remembered(said))
-    state.task = replace(state.task, earlier=remembered([*said, *state.task.earlier]))
+    if state.in_session:
+        hear_of(state, said)
+    else:
+        hear_of(state, remembered(said))
+        state.task = replace(state.task, earlier=remembered([*said, *state.task.earlier]))
     for call in state.recalled:
         state.results.setdefault(call.tool, []).append({"args": call.args, "result": call.trusted})
         state.provenance.add_trusted(call.trusted if isinstance(call.trusted, dict) else {"": call.trusted})

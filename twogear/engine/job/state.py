@@ -105,6 +105,7 @@ class Call:
     preview: Any = None
     changed_by: str | None = None
     """Who altered the arguments, in words for the proposer."""
+    edited: bool = False
     effect: Effect = "once"
     role: str | None = None
     """Who may resolve an unknown outcome."""
@@ -357,6 +358,7 @@ class JobState:
     """The senders of the events that its waits have taken."""
     thread: str | None = None
     """The job's conversation or session."""
+    in_session: bool = False
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
     task: Task = field(default_factory=Task)
@@ -423,6 +425,8 @@ class JobState:
     writes: set[str] = field(default_factory=set)
     handed_over_writes: set[str] = field(default_factory=set)
     sent: dict[int, SentWrite] = field(default_factory=dict)
+    edited: list[dict[str, Any]] = field(default_factory=list)
+    """The calls that ran with an approver's arguments."""
     child_count: int = 0
     completed_children: list[Write] = field(default_factory=list)
     restored: bool = False

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 from twogear.engine.canonical import exact_decimal
@@ -27,6 +27,10 @@ def least_trusted(origins: Iterable[Origin]) -> Origin:
 def _skeleton(text: str) -> str:
     """Letters and digits alone, so that respacing or recasing a value does not change its origin."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
+
+
+_skeleton_of_result = lru_cache(1024)(_skeleton)
+"""Each call of a session searches the same results."""
 
 
 class _OutOfWork(Exception):
@@ -114,7 +118,7 @@ class Provenance:
         self._user_texts.append(_UserText(text))
 
     def add_tool_text(self, text: str) -> None:
-        self._tool_texts.append(_skeleton(text))
+        self._tool_texts.append(text)
 
     def origin_of(self, value: Any) -> Origin:
         return self.origins_of({"": value})[""]
@@ -153,7 +157,7 @@ class Provenance:
         if text.strip() and any(said.has(text, allowance) for said in self._user_texts):
             return "user"
         skeleton = _skeleton(text)
-        for seen in self._tool_texts if skeleton else ():
+        for seen in map(_skeleton_of_result, self._tool_texts) if skeleton else ():
             allowance.spend(len(seen) + 100)
             if skeleton in seen:
                 return "untrusted"

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 from twogear.engine.canonical import canonical, json_of, version_of
+from twogear.engine.redaction import PLACEHOLDER
 from twogear.engine.spec.agent import RISKS, Approval, Budget, Check, Effect, ToolRules
 from twogear.engine.spec.fields import Spec
 from twogear.engine.spec.playbook import Playbook
@@ -53,6 +54,22 @@ class Tool(Spec):
     @property
     def timeout(self) -> float:
         return self.rules.timeout or 30.0
+
+    @cached_property
+    def credentials(self) -> dict[str, Any]:
+        """The arguments in which the agent file puts a credential, with their templates."""
+        return {name: given for name, given in self.rules.args.items() if PLACEHOLDER.search(str(given))}
+
+    @cached_property
+    def offered(self) -> Descriptor:
+        """The tool as a model is shown it. Asked for a credential, a model would make one up."""
+        if not self.credentials:
+            return self.descriptor
+        schema = dict(self.descriptor.input_schema)
+        properties, required = schema.get("properties", {}), schema.get("required", ())
+        schema["properties"] = {name: properties[name] for name in properties if name not in self.credentials}
+        schema["required"] = [name for name in required if name not in self.credentials]
+        return self.descriptor.model_copy(update={"input_schema": schema})
 
     def changed(self, **fields: Any) -> "Tool":
         return Tool(**{name: getattr(self, name) for name in Tool.model_fields} | fields)

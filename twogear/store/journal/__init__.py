@@ -29,10 +29,10 @@ from twogear.store.journal.edit import (
     WorkflowAhead,
     catch_up,
     lock,
-    memories,
     overdue_at,
     write,
 )
+from twogear.store.journal.recall import memories
 
 __all__ = ["Edit", "JobEnded", "Journal", "Start", "WorkflowAhead", "memories"]
 
@@ -219,7 +219,8 @@ class Journal:
 async def _begin(edit: Edit, start: Start, started: Started) -> None:
     job, connection, given = edit.job, edit.connection, start.playbook or start.call
     if given and not started.goal:
-        started = replace(started, goal=requests.goal_for(given[0], external=start.call is not None))
+        external = start.call is not None
+        started = replace(started, goal=requests.goal_for(given[0], external=external), external=external)
     if thread := started.conversation or started.session:
         newest = await connection.fetchval(
             "SELECT coalesce(max(number), 0) FROM memories WHERE thread = $1", thread
@@ -230,7 +231,7 @@ async def _begin(edit: Edit, start: Start, started: Started) -> None:
         earlier = [*await _said_in_last_job(edit, started.conversation), *started.task.earlier]
         started = replace(started, task=replace(started.task, earlier=earlier))
     job.add(started)
-    requests.recall(job.state, map(requests.memory, recalled))
+    requests.recall(job.state, recalled)
     if given is None:
         return
     if edit.deployed is None:

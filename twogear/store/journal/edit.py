@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from twogear.engine.audit.chain import Link
-from twogear.engine.canonical import loads
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job import machine, requests
 from twogear.engine.job.budget import Drawn
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.encoding import Json, encode
+from twogear.engine.job.encoding import encode
 from twogear.engine.job.gate import Terms
 from twogear.engine.job.records import Remembered, Started
 from twogear.engine.job.state import Ending, JobState
@@ -20,6 +19,7 @@ from twogear.engine.policy.gate import Tenant
 from twogear.store import effects, inbox, links
 from twogear.store.agents import Versions
 from twogear.store.database import Connection
+from twogear.store.journal.recall import memories
 from twogear.store.switches import Switches
 
 _FOLDED_ON_THE_LOOP = 256 * 2**10
@@ -27,8 +27,6 @@ _RESEND_AFTER = timedelta(seconds=2)
 # New jobs queue under load. A signal to one that is only waiting its turn makes Temporal run its task twice.
 _START_AGAIN_AFTER = timedelta(seconds=8)
 _GRACE_SECONDS = 60
-REMEMBERED_JOBS = 1000
-_REMEMBERED_BYTES = 8 * 2**20
 
 # The family's row is locked first, so that a parent and its child never wait for each other.
 _LOCK = """
@@ -136,7 +134,7 @@ async def catch_up(connection: Connection, state: JobState, records: int) -> boo
         started = page[0].record() if state.records == 0 else None
         if isinstance(started, Started):
             apply(state, started, page.pop(0).at.timestamp())
-            requests.recall(state, map(requests.memory, await memories(connection, started)))
+            requests.recall(state, await memories(connection, started))
         if sum(len(link.content or b"") for link in page) > _FOLDED_ON_THE_LOOP:
             await asyncio.to_thread(_fold, state, page)
         else:
@@ -147,22 +145,6 @@ async def catch_up(connection: Connection, state: JobState, records: int) -> boo
 def _fold(state: JobState, page: Iterable[Link]) -> None:
     for link in page:
         apply(state, link.record(), link.at.timestamp())
-
-
-async def memories(connection: Connection, started: Started) -> list[Json]:
-    """What the job's conversation or session held when it started, oldest first. Erased jobs count for nothing."""
-    if not started.after:
-        return []
-    rows = await connection.fetch(
-        """SELECT job, body FROM (
-               SELECT job, body, number, sum(octet_length(body)) OVER (ORDER BY number DESC) AS size
-               FROM (SELECT * FROM memories WHERE thread = $1 AND number <= $2 ORDER BY number DESC LIMIT $3) newest
-               JOIN content ON (content.chain, content.seq) = (newest.job, newest.seq)) sized
-           WHERE size <= $4 ORDER BY number""",
-        *(started.conversation or started.session, started.after, REMEMBERED_JOBS, _REMEMBERED_BYTES),
-    )
-    # A job that was retried has remembered more than once, and its last memory holds the others.
-    return [loads(body) for body in {row["job"]: row["body"] for row in rows}.values()]
 
 
 def overdue_at(state: JobState) -> float | None:

@@ -106,6 +106,8 @@ def settle(state: JobState, told: str, result: r.CallResult | None = None) -> No
     if call.changed_by:
         told = f"{call.changed_by} changed the arguments to {as_text(call.exchange.args)}. {told}"
     call.exchange.outcome = told
+    if call.edited and (result or call.phase == "playing"):
+        state.edited.append({"tool": call.exchange.tool, "args": call.exchange.args})
     if call.purpose:
         _serve(state, call, told, succeeded)
         return

@@ -23,9 +23,10 @@ def started(state: JobState, record: r.Started) -> None:
     state.goal, state.context, state.salt = record.goal, record.context, record.salt
     state.task, state.limits, state.thread = record.task, record.limits, record.conversation or record.session
     state.budget_changes, state.within, state.since = dict(record.budget), record.within, record.since
-    state.notes = Notes(record) if state.thread else None
+    state.notes, state.in_session = Notes(record) if state.thread else None, record.session is not None
     state.provenance.add_context(state.context)
-    state.provenance.add_user_text(state.goal)
+    if not record.external:
+        state.provenance.add_user_text(state.goal)
     hear_of(state, state.task.earlier)
 
 

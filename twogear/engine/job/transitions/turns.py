@@ -142,7 +142,7 @@ def _send_again(call: Call) -> None:
 
 def _approved(state: JobState, call: Call, record: r.Answered) -> None:
     if record.edited:
-        call.source = "human"
+        call.source, call.edited = "human", True
         call.origin, call.exchange.args = record.origin or {}, record.args or {}
         call.changed_by, call.authors = "An approver", (*call.authors, record.by)
     if record.digest:
