@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,8 @@ from twogear.system1.encoder.interface import Floats as Floats
 from twogear.system1.encoder.onnx_cpu import MIDDLE_OUTPUT as MIDDLE_OUTPUT
 from twogear.system1.encoder.onnx_cpu import OnnxOnCpu
 from twogear.system1.encoder.tokens import Tokens
+
+_FIXED_LISTS = 256
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ class Encoder:
         """A unit vector for each text, from the last layer."""
         return np.ascontiguousarray(self.layers(texts)[:, 0])
 
+    def encode_fixed(self, texts: Sequence[str]) -> Floats:
+        """The same for texts that come again and again, such as a question's options."""
+        return self._fixed(tuple(texts))
+
     def layers(self, texts: Sequence[str]) -> Floats:
         held = getattr(self._held, "layers", {})
         if texts and all(text in held for text in texts):
@@ -100,6 +107,7 @@ class Encoder:
 
     def _use(self, backend: Backend) -> None:
         self.runner, self._held = backend, threading.local()
+        self._fixed = lru_cache(_FIXED_LISTS)(self.encode)
         self.backend, self.device, self.precision = backend.name, backend.device, backend.precision
 
     def _computed(self, texts: Sequence[str]) -> Encoded:

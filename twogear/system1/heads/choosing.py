@@ -50,7 +50,11 @@ def choose(encoder: Encoder, text: str, options: Sequence[Sequence[str]], *, pic
     whole, text = len(text) <= MAX_CHARACTERS and encoder.fits(text), text[:MAX_CHARACTERS]
     # An id says nothing about a question's answer, but it may be what names a candidate.
     read = text if pick else encoder_text(text)
-    vectors = encoder.encode([read, *(wording for option in options for wording in option)])
+    wordings = [wording for option in options for wording in option]
+    if pick:
+        vectors = encoder.encode([read, *wordings])
+    else:
+        vectors = np.concatenate([encoder.encode([read]), encoder.encode_fixed(wordings)])
     ends = np.cumsum([len(option) for option in options])[:-1]
     resemblance = np.array(
         [part.max() for part in np.split(vectors[1:] @ vectors[0], ends)], dtype=np.float64
