@@ -172,6 +172,8 @@ async def _records_seen(client: Client, job: JobRef, run_id: str) -> int:
 
 
 async def _start(client: Client, agent: str, job: JobRef, about: str, reuse: WorkflowIDReusePolicy) -> None:
+    # A new job needs no signal. Without one, a worker in this process gets its first task with the reply.
+    is_new = about == "started" and reuse == WorkflowIDReusePolicy.REJECT_DUPLICATE
     await client.start_workflow(
         WORKFLOW,
         job,
@@ -181,8 +183,9 @@ async def _start(client: Client, agent: str, job: JobRef, about: str, reuse: Wor
         id_reuse_policy=reuse,
         static_summary=f"{agent}: job `{job.id.replace('`', '')}`",
         priority=Priority(fairness_key=job.tenant),
-        start_signal=WAKE_SIGNAL,
+        start_signal=None if is_new else WAKE_SIGNAL,
         start_signal_args=[about],
+        request_eager_start=is_new,
         rpc_timeout=_ANSWER_WITHIN,
     )
 

@@ -17,7 +17,6 @@ from twogear.workflows import job as job_workflow
 def test_history_rolls_over_with_budget_and_approvals_intact(world, monkeypatch):
     # An activity for each step, as for slow tools.
     monkeypatch.setattr("twogear.activities.driver.SHARED_SECONDS", 0)
-    monkeypatch.setattr("twogear.activities.driver._LOCAL_SECONDS", 0)
     set_constants(monkeypatch, job_workflow, _HISTORY_EVENTS=60)
     numbers = itertools.count()
 

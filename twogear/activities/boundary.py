@@ -14,12 +14,12 @@ from twogear.activities.driver import Driver
 from twogear.activities.runtime import Runtime
 from twogear.engine.errors import NotFound, Unavailable
 from twogear.engine.job import machine
-from twogear.engine.job.commands import Abandon, Activity, Command, JobRef
+from twogear.engine.job.commands import Abandon, Activity, Command, JobRef, Outcome
+from twogear.engine.job.records import Ended
 from twogear.engine.job.state import Ending
-from twogear.engine.job.transitions import JobChange
 from twogear.faults import log, log_fault
 from twogear.store import jobs, restores
-from twogear.store.journal import JobEnded, WorkflowAhead
+from twogear.store.journal import Edit, JobEnded, WorkflowAhead
 from twogear.telemetry import facts, logs, metrics
 from twogear.tools.outcome import PROGRESS_FACTOR
 
@@ -47,7 +47,7 @@ class JobActivities:
 
         return activity.defn(name=name)(run)
 
-    async def _drive(self, ref: JobRef, kind: Activity) -> JobChange:
+    async def _drive(self, ref: JobRef, kind: Activity) -> Edit:
         try:
             return await self._driver.drive(ref, kind)
         except WorkflowAhead:
@@ -58,7 +58,7 @@ class JobActivities:
     async def abandon(self, request: Abandon) -> Command:
         return await self._run(request.job, abandon(self._runtime, request))
 
-    async def _run(self, ref: JobRef, work: Awaitable[JobChange]) -> Command:
+    async def _run(self, ref: JobRef, work: Awaitable[Edit]) -> Command:
         agent = self._runtime.spec.name
         about: facts.Facts = {"tenant": ref.tenant, "agent": agent, "job_id": ref.id, "job_uid": ref.uid}
         with logs.about(about):
@@ -92,9 +92,11 @@ class JobActivities:
         async with journal.database.transaction(ref.tenant) as connection:
             await jobs.show_held(connection, ref, "internal_error")
 
-    async def _next(self, ref: JobRef, work: Awaitable[JobChange]) -> Command:
+    async def _next(self, ref: JobRef, work: Awaitable[Edit]) -> Command:
+        outcome = None
         with suppress(JobEnded):
-            job = await work
+            edit = await work
+            job = edit.job
             if not job.state.ended:
                 planner, command = self._runtime.spec.system2, machine.next_command(job)
                 longest = max(job.state.longest_call * PROGRESS_FACTOR, planner.timeout if planner else 0)
@@ -102,8 +104,11 @@ class JobActivities:
                 # server before the call and to wait for Postgres after it.
                 command = replace(command, timeout=3 * longest + 600, records=job.state.records)
                 return replace(command, heartbeat_timeout=HEARTBEAT_TIMEOUTS.get(command.do, 0.0))
-        async with self._runtime.journal.database.transaction(ref.tenant) as connection:
-            outcome = await jobs.outcome(connection, ref)
+            if job.new_records and isinstance(last := job.new_records[-1], Ended) and not edit.wake:
+                outcome = Outcome(last.status, last.stop_reason, job.state.records, edit.head)
+        if outcome is None:
+            async with self._runtime.journal.database.transaction(ref.tenant) as connection:
+                outcome = await jobs.outcome(connection, ref)
         if outcome is None:
             return Command("record")
         if outcome.status == "cancelled" and activity.info().activity_type != "abandon":
@@ -118,7 +123,7 @@ class JobActivities:
         return Command("record", outcome=outcome)
 
 
-async def abandon(runtime: Runtime, request: Abandon) -> JobChange:
+async def abandon(runtime: Runtime, request: Abandon) -> Edit:
     """Close the audit of a job whose workflow was ended in Temporal."""
     async with runtime.edit(replace(request.job, records=0)) as edit:
         if request.status == "cancelled":
@@ -126,7 +131,7 @@ async def abandon(runtime: Runtime, request: Abandon) -> JobChange:
         elif request.reason == "workflow_terminated":
             error = "The job's workflow was terminated in Temporal. `twogear retry` goes on with it."
             machine.end(edit.job, Ending(request.status, request.reason, error=error))
-    return edit.job
+    return edit
 
 
 async def with_heartbeats(work: Awaitable[T]) -> T:

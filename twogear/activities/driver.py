@@ -1,6 +1,6 @@
 """The one loop that drives a job: commit what is about to be done, do it, record what came of it.
 
-Quick steps share an activity, since a trip through Temporal costs more than they do. That loses nothing:
+Steps share an activity, since a trip through Temporal costs more CPU than they do. That loses nothing:
 each step commits its records before its work begins, and another worker goes on from the last.
 """
 
@@ -16,17 +16,14 @@ from twogear.activities.runtime import Runtime, Step, Work
 from twogear.engine.errors import Unavailable
 from twogear.engine.job import machine, steps
 from twogear.engine.job.commands import Activity, JobRef
-from twogear.engine.job.transitions import JobChange
 from twogear.store.journal import Edit
 
-# Far below the heartbeat time-out, so that no work is begun by an activity that Temporal has given up on.
-SHARED_SECONDS = 0.5
-# A local activity only decides and reads, and has the workflow task's time. On a busy worker even a short job
-# needs more than the above, and a further trip through Temporal would make that worker busier still.
-_LOCAL_SECONDS = 3.0
+# For how long an activity begins further work. It is at most half of the heartbeat time-out, or of a local
+# activity's workflow task, so that none is begun by an activity that Temporal has given up on.
+SHARED_SECONDS = 3.0
 # A long run of skipped or blocked calls goes on in the next commit, and holds no lock or event loop for long.
 _SLICE_SECONDS = 0.25
-_QUICK_SECONDS = 0.1
+_QUICK_SECONDS, _QUICK_WHEN_BUSY_SECONDS = 0.1, 1.0
 _LONGEST_LOCAL_CALL = 60.0
 
 
@@ -44,32 +41,38 @@ class Driver:
     def __init__(self, runtime: Runtime, begin: Mapping[Activity, Step]) -> None:
         """`begin` has the step that begins each kind of work."""
         self._runtime, self._begin = runtime, begin
-        self._runs: dict[JobRef, asyncio.Future[JobChange]] = {}
+        self._runs: dict[JobRef, asyncio.Future[Edit]] = {}
         self._quick: set[str | None] = set()
 
-    async def drive(self, ref: JobRef, name: Activity) -> JobChange:
+    async def drive(self, ref: JobRef, name: Activity) -> Edit:
+        """Gives the last commit."""
         # Temporal may give up on an attempt that is only slow. Its work goes on, and the answer is
         # recorded; a retry that lands on this worker waits for it.
         if ref not in self._runs:
-            seconds = SHARED_SECONDS if name in ("plan", "execute") else _LOCAL_SECONDS
+            silence = activity.info().heartbeat_timeout
+            seconds = min(SHARED_SECONDS, silence.total_seconds() / 2) if silence else SHARED_SECONDS
             self._runs[ref] = asyncio.ensure_future(self._loop(ref, _Run(name, time.monotonic() + seconds)))
             self._runs[ref].add_done_callback(partial(self._forget, ref))
         return await asyncio.shield(self._runs[ref])
 
-    def _forget(self, ref: JobRef, done: asyncio.Future[JobChange]) -> None:
+    def _forget(self, ref: JobRef, done: asyncio.Future[Edit]) -> None:
         del self._runs[ref]
         if not done.cancelled():
             done.exception()  # Marks it as seen, or asyncio would log its text.
 
-    async def _loop(self, ref: JobRef, run: _Run) -> JobChange:
+    async def _loop(self, ref: JobRef, run: _Run) -> Edit:
+        committing = time.monotonic()
         async with self._runtime.edit(ref) as edit:
             work = await self._go_on(run, None, edit)
         while work:
             began = time.monotonic()
             record = await work()
-            (self._quick.add if time.monotonic() - began < _QUICK_SECONDS else self._quick.discard)(run.doing)
+            # On a busy worker everything takes long, as the last commit shows. More trips would make it busier.
+            allowed = min(_QUICK_SECONDS + 2 * (began - committing), _QUICK_WHEN_BUSY_SECONDS)
+            committing = time.monotonic()
+            (self._quick.add if committing - began < allowed else self._quick.discard)(run.doing)
             edit, work = await self._commit(ref, run, record)
-        return edit.job
+        return edit
 
     async def _commit(self, ref: JobRef, run: _Run, record: Step | None) -> tuple[Edit, Work | None]:
         try:

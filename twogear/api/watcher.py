@@ -12,7 +12,7 @@ from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.transitions import JobChange
 from twogear.faults import log_fault
-from twogear.store.database import NO_TENANT, Database
+from twogear.store.database import Database
 
 _TICK_SECONDS = 0.02
 _SLOWEST_TICKS = 8
@@ -124,6 +124,5 @@ class Watcher:
             self._tell(uid, progress)
 
     async def progress(self, uids: list[str]) -> dict[str, Progress]:
-        async with self._database.transaction(NO_TENANT) as connection:
-            rows = await connection.fetch("SELECT uid::text, records, status FROM job_progress($1)", uids)
+        rows = await self._database.read("SELECT uid::text, records, status FROM job_progress($1)", uids)
         return {uid: Progress(records, status) for uid, records, status in rows}

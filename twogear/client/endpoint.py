@@ -72,8 +72,13 @@ class Endpoint:
         """None leaves the choice to the server."""
         if self._path is None or self._agent:
             return self._agent.name if self._agent else None
+        return self._name_in_file
+
+    @cached_property
+    def _name_in_file(self) -> str:
         from twogear.agent import read_agent_name
 
+        assert self._path
         if self._settings.url and not self._path.exists() and re.fullmatch(NAME_PATTERN, str(self._path)):
             return str(self._path)  # A server's agent can be named without its file.
         return read_agent_name(self._path)

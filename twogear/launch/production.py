@@ -1,6 +1,7 @@
 """The API alone, or a worker alone, on services that someone else runs."""
 
 import asyncio
+import gc
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -20,6 +21,8 @@ from twogear.store.migrate import require_migrated
 from twogear.telemetry import metrics
 
 Phase = Literal["working", "stopping"]
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 
 
 @asynccontextmanager
@@ -54,6 +57,9 @@ async def _monitored(
 
 @contextmanager
 def _working(enter: Callable[[Phase], None], what: str) -> Iterator[None]:
+    # What start-up has made stays for good, and each full collection would walk through all of it.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     enter("working")
     log.info("%s is ready.", what)
     try:

@@ -3,8 +3,8 @@
 import re
 import secrets
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import asyncpg
@@ -27,6 +27,7 @@ _POOL_WAIT_SECONDS = 30
 # After a failover the old server's sockets may stay open and say nothing. Only a time limit notices that.
 ANSWER_SECONDS = 20.0
 _LONG_READ_SECONDS = 120.0
+_AS_THE_APP = f"SET {{0}} ROLE {APP_ROLE}; SET {{0}} search_path = twogear"
 
 Mode = Literal["plain", "snapshot", "under_controls", "changing_controls"]
 # A process that is frozen or cut off must lose its locks, before those who wait for them give up.
@@ -101,7 +102,7 @@ async def connect(url: str) -> _Driver:
 
 
 async def _keep_as_is(connection: Connection) -> None:
-    """Every setting is local to its transaction, so the pool's reset would be a wasted round trip."""
+    """A transaction's settings end with it, so the pool's reset would be a wasted round trip."""
 
 
 class Database:
@@ -129,6 +130,8 @@ class Database:
             is_direct = f"SELECT WHERE pg_backend_pid() = {session.get_server_pid()}"
             if not keep_statements or await session.execute(is_direct) == "SELECT 1":
                 await session.set_type_codec("jsonb", encoder=dumps, decoder=loads, schema="pg_catalog")
+                if keep_statements:
+                    await session.execute(_AS_THE_APP.format("SESSION"))
                 return session
         except BaseException:
             session.terminate()
@@ -142,16 +145,29 @@ class Database:
         # The name goes into the statement below, which saves a round trip, so it must be a plain one.
         if tenant != NO_TENANT and not re.fullmatch(NAME_PATTERN, tenant):
             raise InvalidRequest(f"{tenant!r} is no tenant's name. Use letters, digits, '_', '.' and '-'.")
-        try:
+        with self._explained():
             async with self._connection(tenant) as connection:
                 await connection.execute(
-                    f"{_BEGIN[mode]}; SET LOCAL ROLE {APP_ROLE}; SET LOCAL search_path = twogear;"
-                    f" SET LOCAL twogear.tenant = '{tenant}'"
+                    f"{_BEGIN[mode]}; {_AS_THE_APP.format('LOCAL')}; SET LOCAL twogear.tenant = '{tenant}'"
                 )
                 if mode == "snapshot":
                     _allow(connection, _LONG_READ_SECONDS)
                 yield connection
                 await self.commit(connection)
+
+    async def read(self, query: str, *values: Any) -> list[asyncpg.Record]:
+        """One query of no tenant's. It takes one round trip, unless a pooler makes it need a transaction."""
+        with self._explained():
+            async with self._connection(NO_TENANT) as connection:
+                if not self._is_pooled:
+                    return await connection.fetch(query, *values)
+        async with self.transaction(NO_TENANT) as connection:
+            return await connection.fetch(query, *values)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except _OUTAGES as error:
             if isinstance(error, asyncpg.exceptions._base.DataError):
                 raise  # A value that a query cannot take is a fault of ours, not an outage.

@@ -13,7 +13,7 @@ from twogear.engine.audit.chain import Signer, new_private_key
 from twogear.engine.errors import ConfigError, Conflict, NotFound
 from twogear.engine.policy.roles import EVERY_ROLE, OPERATOR, Only, Principal
 from twogear.store import links
-from twogear.store.database import NO_TENANT, Connection, Database
+from twogear.store.database import Connection, Database
 
 
 def new_key() -> str:
@@ -26,11 +26,9 @@ def hash_of(key: str) -> bytes:
 
 
 async def holder(database: Database, key_hash: bytes) -> Principal | None:
-    async with database.transaction(NO_TENANT) as connection:
-        row = await connection.fetchrow("SELECT tenant, name, roles, confined_to FROM live_key($1)", key_hash)
-    if row is None:
-        return None
-    return Principal(row["tenant"], row["name"], frozenset(row["roles"]), only=row["confined_to"])
+    for row in await database.read("SELECT tenant, name, roles, confined_to FROM live_key($1)", key_hash):
+        return Principal(row["tenant"], row["name"], frozenset(row["roles"]), only=row["confined_to"])
+    return None
 
 
 def _require_operator_for(who: Principal, roles: list[str]) -> None:

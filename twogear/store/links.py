@@ -26,8 +26,13 @@ def seal(
     return links
 
 
-async def insert(connection: Connection, links: Sequence[Link], then: str, *values: Any) -> None:
-    """`then` moves the chain's head in the same round trip. $2 is the chain, and its own `values` begin at $12."""
+async def insert(
+    connection: Connection, links: Sequence[Link], entries: Sequence[Entry], then: str, *values: Any
+) -> None:
+    """One round trip also adds `entries` to the register, and runs `then`, which moves the chain's head.
+
+    In `then`, $2 is the chain, and its own `values` begin at $14.
+    """
     rows = [
         (
             new.seq,
@@ -51,9 +56,14 @@ async def insert(connection: Connection, links: Sequence[Link], then: str, *valu
             INSERT INTO content SELECT $1::text, $2::uuid, seq, salt, body FROM new WHERE body IS NOT NULL
         ), records AS (
             INSERT INTO audit SELECT $1, $2, seq, $3, kind, data::jsonb, content_digest, previous, hash FROM new
+        ), entries AS (
+            INSERT INTO register_entries (kind, data, canonical)
+            SELECT kind, convert_from(data, 'UTF8')::jsonb, data
+            FROM unnest($12::text[], $13::bytea[]) AS e (kind, data)
         )
         {then}""",
-        *(links[0].tenant, links[0].chain, links[0].at, *zip(*rows, strict=True), *values),
+        *(links[0].tenant, links[0].chain, links[0].at, *zip(*rows, strict=True)),
+        *([entry.KIND for entry in entries], [canonical(encode(entry)[0]) for entry in entries], *values),
     )
 
 

@@ -4,22 +4,21 @@ import asyncio
 import secrets
 import uuid
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from twogear import telemetry
-from twogear.engine.audit import register
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job import machine, requests, steps
 from twogear.engine.job.commands import JobRef
-from twogear.engine.job.records import Limits, ProposedCall, Restored, Retried, Started
+from twogear.engine.job.records import Limits, ProposedCall, Restored, Started
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transcript import Message, Task
 from twogear.engine.policy.roles import Principal
-from twogear.store import links, workspace
+from twogear.store import workspace
 from twogear.store.agents import Versions
 from twogear.store.database import Connection, Database
 from twogear.store.journal import family
@@ -179,8 +178,6 @@ class Journal:
                 await family.follow(edit, edit.job.new_records[edit.followed - 1], open_job)
             for index, edit in enumerate(edits.values()):
                 await self.write(edit, by_workflow=by_workflow and index == 0)
-            for entry in (entry for edit in edits.values() for entry in _listings(edit)):
-                await links.enter(connection, entry)
         await self._after_commit(list(edits.values()), by_workflow=by_workflow)
 
     async def write(self, edit: Edit, *, by_workflow: bool) -> None:
@@ -275,16 +272,3 @@ async def _said_in_last_job(edit: Edit, conversation: str) -> list[Message]:
         return []
     await catch_up(edit.connection, state := JobState(edit.ref.tenant, last["uid"]), last["records"])
     return state.notes.said if state.notes else []
-
-
-def _listings(edit: Edit) -> Iterator[register.Entry]:
-    """The register lists each job's first and final hash."""
-    state, new = edit.job.state, edit.job.new_records
-    if new and len(new) == state.records:
-        yield register.JobStarted(uid=state.uid, job=state.id, head=edit.first_hash)
-    if any(isinstance(record, Retried) for record in new):
-        yield register.JobRetried(uid=state.uid, job=state.id)
-    if new and state.ended:
-        yield register.JobEnded(
-            uid=state.uid, job=state.id, head=edit.head, records=state.records, status=state.status
-        )

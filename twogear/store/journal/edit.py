@@ -1,10 +1,11 @@
 """A locked job: reading its state from its chain, and writing its new records."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from twogear.engine.audit import register
 from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Conflict, NotFound
 from twogear.engine.job import machine, requests
@@ -12,7 +13,7 @@ from twogear.engine.job.budget import Drawn
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.encoding import encode
 from twogear.engine.job.gate import Terms
-from twogear.engine.job.records import Remembered, Started
+from twogear.engine.job.records import Remembered, Retried, Started
 from twogear.engine.job.state import Ending, JobState
 from twogear.engine.job.transitions import JobChange, apply
 from twogear.engine.policy.gate import Tenant
@@ -76,8 +77,6 @@ class Edit:
     waking: bool
     wake: bool = False
     """Whether to leave a note for the workflow, which does not know of this change."""
-    first_hash: str = ""
-    """Of the new records."""
     followed: int = field(default=0, repr=False)
     """How many of the new records have had their effect on the job's relatives."""
 
@@ -154,19 +153,20 @@ def overdue_at(state: JobState) -> float | None:
 
 
 async def write(edit: Edit, *, by_workflow: bool) -> None:
-    """Store the new records, and the summaries that follow from them. The register's entry comes later."""
+    """Store the new records, and the summaries that follow from them."""
     connection, job, state = edit.connection, edit.job, edit.job.state
     first = state.records - len(job.new_records)
     encoded = [(record.KIND, *encode(record)) for record in job.new_records]
     new = links.seal(state.tenant, state.uid, first, edit.head, edit.at, encoded)
-    edit.first_hash, edit.head = new[0].hash, new[-1].hash
+    edit.head = new[-1].hash
     await links.insert(
         connection,
         new,
-        """UPDATE jobs SET records = $12, head = $13, status = $14, held = $15, usage = coalesce($16, usage),
-               ended_at = CASE WHEN $17 THEN coalesce(ended_at, $3) END, cancelling = $18, restored = false,
-               wake_at = CASE WHEN $19 THEN clock_timestamp() + $22 WHEN NOT $20 THEN wake_at
-                   ELSE to_timestamp($21) END
+        list(_listings(edit, new[0].hash)),
+        """UPDATE jobs SET records = $14, head = $15, status = $16, held = $17, usage = coalesce($18, usage),
+               ended_at = CASE WHEN $19 THEN coalesce(ended_at, $3) END, cancelling = $20, restored = false,
+               wake_at = CASE WHEN $21 THEN clock_timestamp() + $24 WHEN NOT $22 THEN wake_at
+                   ELSE to_timestamp($23) END
            WHERE uid = $2""",
         *(state.records, edit.head, state.status, state.held),
         None if state.erased else encode(state.usage.summary())[0],
@@ -190,4 +190,17 @@ async def write(edit: Edit, *, by_workflow: bool) -> None:
                    reserved_nano_usd = reserved_nano_usd + $7
                WHERE id = $1""",
             *(edit.family, *more),
+        )
+
+
+def _listings(edit: Edit, first_hash: str) -> Iterator[register.Entry]:
+    """The register lists each job's first and final hash."""
+    state, new = edit.job.state, edit.job.new_records
+    if len(new) == state.records:
+        yield register.JobStarted(uid=state.uid, job=state.id, head=first_hash)
+    if any(isinstance(record, Retried) for record in new):
+        yield register.JobRetried(uid=state.uid, job=state.id)
+    if state.ended:
+        yield register.JobEnded(
+            uid=state.uid, job=state.id, head=edit.head, records=state.records, status=state.status
         )

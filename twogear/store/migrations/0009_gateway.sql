@@ -2,9 +2,10 @@
 ALTER TABLE keys ADD COLUMN confined_to text CHECK (confined_to IN ('read', 'calls'));
 
 CREATE FUNCTION live_key(key_hash bytea) RETURNS SETOF keys
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
-    SELECT * FROM keys WHERE hash = key_hash AND revoked_at IS NULL
-$$;
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM keys WHERE hash = key_hash AND revoked_at IS NULL;
+END $$;
 
 -- Release 0.1 looks keys up with this, and may still be serving during a deploy. It cannot confine a key.
 CREATE OR REPLACE FUNCTION key_holder(key_hash bytea) RETURNS TABLE (tenant text, name text, roles text[])
@@ -15,16 +16,20 @@ $$;
 -- One query serves every caller that waits, of whichever tenant. It returns counts and statuses, never content.
 -- A parent counts as running while a descendant is.
 CREATE FUNCTION job_progress(uids uuid[]) RETURNS TABLE (uid uuid, records integer, status text)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
-    SELECT uid, records, CASE WHEN held = 'children' AND EXISTS (
+-- Planning it costs five times what running it does, and only PL/pgSQL keeps a plan.
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp SET plan_cache_mode = force_generic_plan
+AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY SELECT uid, records, CASE WHEN held = 'children' AND EXISTS (
         WITH RECURSIVE below AS (
             SELECT uid, status, held FROM jobs WHERE parent = asked.uid
             UNION ALL
             SELECT jobs.uid, jobs.status, jobs.held FROM jobs JOIN below ON parent = below.uid
             WHERE below.held = 'children')
         SELECT FROM below WHERE status = 'running') THEN 'running' ELSE status END
-    FROM jobs asked WHERE uid = ANY (uids)
-$$;
+    FROM jobs asked WHERE uid = ANY (uids);
+END $$;
 
 REVOKE ALL ON FUNCTION live_key, job_progress FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION live_key, job_progress TO twogear_app;

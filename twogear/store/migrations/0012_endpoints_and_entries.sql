@@ -54,3 +54,6 @@ REVOKE ALL ON FUNCTION chain_entry FROM PUBLIC;
 
 CREATE CONSTRAINT TRIGGER chain_at_commit AFTER INSERT ON register_entries
 DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION chain_entry();
+
+-- It runs at the end of every job, and would plan its summary anew each time.
+ALTER FUNCTION index_record SET plan_cache_mode = force_generic_plan;
