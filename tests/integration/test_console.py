@@ -47,6 +47,7 @@ def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
     client.halt(tool="ship")
     names = {"job_id": job.id, "item_id": item, "decision": job.id}
     form = {"action": "approve", "tool": "", "what": "tool:ship", "tenant": "owner", "goal": "Hello"}
+    form["text"] = "Hello"
     as_other = {
         ("GET", "/"): 200,
         ("GET", "/inbox"): 200,
@@ -63,6 +64,8 @@ def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
         ("POST", "/jobs"): 303,
         ("GET", "/jobs/{job_id}"): 404,
         ("POST", "/jobs/{job_id}/cancel"): 404,
+        ("POST", "/jobs/{job_id}/retry"): 404,
+        ("POST", "/jobs/{job_id}/events"): 404,
         ("GET", "/jobs/{job_id}/records.csv"): 404,
         ("GET", "/jobs/{job_id}/audit.jsonl"): 404,
         ("GET", "/review"): 200,
@@ -189,7 +192,7 @@ def test_a_quorum_children_waits_and_a_result_show_on_the_pages_and_in_the_repor
     desk = world.person("desk")
     ann, bob = (join(world, name, tenant="default")[1] for name in ("ann", "bob"))
     desk.run(playbook="pay_all", inputs={"orders": ["A-1"]}, id="all")
-    assert "It waits for an event" in ann.get("/jobs", params={"status": "held"}).text
+    assert "Waits for an event" in ann.get("/jobs", params={"status": "held"}).text
     assert desk.report().held == {"event": 1}
     desk.send("all", "go", data={"note": "Fine"})
     (item,) = until(desk.inbox)

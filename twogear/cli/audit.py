@@ -18,6 +18,7 @@ from twogear.engine.errors import ConfigError
 
 if TYPE_CHECKING:
     from twogear.schemas.api import Verification
+    from twogear.schemas.insights import CallRecord
 
 app = typer.Typer(help="Show, verify, export and erase the audit.", no_args_is_help=True)
 
@@ -52,6 +53,12 @@ class _Source(StrEnum):
     external = "external"
 
 
+def _call(call: "CallRecord") -> str:
+    tool = call.tool or "(no such tool)"
+    text = f"{tool} (erased)" if call.args is None else one_line(call_text(tool, call.args), 100)
+    return f"{text}: {one_line(call.summary, 100)}" if call.summary else text
+
+
 @app.command()
 def calls(
     tool: Annotated[str | None, typer.Option(help="Only calls of this tool.")] = None,
@@ -84,7 +91,7 @@ def calls(
         (
             *(f"{call.at.astimezone():%Y-%m-%d %H:%M}", call.job, call.seq, call.source),
             *(", ".join(call.approved_by) or None, call.outcome),
-            f"{call.tool} (erased)" if call.args is None else one_line(call_text(call.tool, call.args), 100),
+            _call(call),
         )
         for call in found
     )

@@ -31,14 +31,6 @@ _SKIPPED = {
     "decisions_of_promoted_models": "Decisions skipped because a promoted model would still make them: {0:,}.",
 }
 _HARMLESS = {"erased_jobs", "decisions_of_promoted_models"}
-_WHO = {
-    "system1": "System 1",
-    "system2": "System 2",
-    "human": "person",
-    "external": "outside agent",
-    "tool": "tool call",
-    "job": "whole job",
-}
 
 
 def _progress() -> Callable[[int, int, int], None]:
@@ -133,10 +125,10 @@ def _say_report(figures: "Report") -> None:
     statuses = ", ".join(f"{count:,} {status}" for status, count in figures.jobs.items())
     say(f"Jobs of {figures.agent}: {statuses}. Completed with no LLM call: {figures.jobs_without_llm:,}.\n")
     total = max(sum(figures.steps.values()), 1)
-    steps = [(_WHO.get(who, who), f"{n:,}", f"{n / total:.0%}") for who, n in figures.steps.items()]
+    steps = [(words.say(who, "source"), f"{n:,}", f"{n / total:.0%}") for who, n in figures.steps.items()]
     say_table(("DECIDED BY", "STEPS", "SHARE"), steps, empty="")
     latencies = [
-        (_WHO.get(part, part), f"{each.count:,}", f"{each.p50_ms:,.1f} ms", f"{each.p95_ms:,.1f} ms")
+        (words.say(part, "timed"), f"{each.count:,}", f"{each.p50_ms:,.1f} ms", f"{each.p95_ms:,.1f} ms")
         for part, each in figures.latency.items()
     ]
     say("")

@@ -8,7 +8,7 @@ import typer
 from twogear.cli.inbox import ask
 from twogear.cli.options import AgentPath, AsJson, JobId, client, parse_json
 from twogear.cli.terminal import one_line, say, say_json, say_table, tell
-from twogear.cli.timeline import record_lines, report, summary_lines
+from twogear.cli.timeline import job_lines, report
 from twogear.engine.errors import ConfigError
 
 app = typer.Typer()
@@ -117,12 +117,8 @@ def show(job_id: JobId, agent: AgentPath = None, as_json: AsJson = False) -> Non
         if as_json:
             say_json(job)
             return
-        say(job.goal or "(erased)")
-        for record in twogear.audit_show(job_id, full=False):
-            for line in record_lines(record):
-                say(line)
-    for line in (*summary_lines(job), *filter(None, [job.output])):
-        say(line)
+        for line in job_lines(job, twogear.audit_show(job_id, full=False)):
+            say(line)
 
 
 @app.command()

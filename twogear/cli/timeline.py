@@ -1,13 +1,18 @@
 """Records, items and jobs as lines in a terminal, with the commands that act on them."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from twogear.cli.terminal import one_line, say, say_json, tell
 from twogear.engine.audit import words
 from twogear.engine.audit.words import call_text as call_text
+from twogear.engine.canonical import loads
+from twogear.engine.invisible import exact_json
 
 if TYPE_CHECKING:
+    from twogear.engine.audit.describe import Description
     from twogear.schemas.api import AuditRecord, Item, Job
 
 _WIDTH = 280
@@ -36,27 +41,39 @@ def _advised(text: str, code: str | None) -> str:
     return f"{text}. {_ADVICE[code]}" if code in _ADVICE else text
 
 
-def record_lines(stored: "AuditRecord") -> Iterator[str]:
+def record_lines(*history: "AuditRecord") -> Iterator[str]:
     # Most commands show no record, and the types are slow to import.
-    from twogear.engine.audit.describe import describe, unreadable
+    from twogear.engine.audit.describe import Outage, describe, unreadable
     from twogear.engine.job import records
     from twogear.engine.job.encoding import Unreadable, decode
 
-    try:
-        record = decode(stored.kind, stored.data, stored.content)
+    outage = Outage()
+    last_retry = max((each.seq for each in history if each.kind == records.Retried.KIND), default=0)
+    for stored in history:
+        try:
+            record = decode(stored.kind, stored.data, stored.content)
+        except Unreadable:
+            yield _line(unreadable(stored.kind))
+            continue
         said = describe(record)
-    except Unreadable:
-        record, said = None, unreadable(stored.kind)
-    # What waits and how the job ended are in its summary, and a result is in the answer.
-    if said.routine or isinstance(record, records.Asked | records.Ended):
-        return
-    note = record.message if isinstance(record, records.Judged) else said.note
-    quote = None if said.tone == "good" else said.quote
+        if isinstance(record, records.Judged):
+            said = replace(said, note=record.message)
+        # What waits and how the job ended in the end are in its summary.
+        in_summary = isinstance(record, records.Ended) and stored.seq > last_retry
+        if not (
+            outage.is_repeated_by(record) or said.routine or in_summary or isinstance(record, records.Asked)
+        ):
+            yield _line(said)
+
+
+def _line(said: "Description") -> str:
+    quote = None if said.tone == "good" else said.quote and said.quote.replace("\n", "; ")
     until = f"until {said.until.astimezone():%Y-%m-%d %H:%M:%S %Z}" if said.until else None
     title = " ".join(filter(None, [said.title, "; ".join(said.calls), said.job, until]))
-    detail = ": ".join(filter(None, [title, note, quote]))
+    detail = ": ".join(filter(None, [title, said.note, quote]))
     figures = f"  [{', '.join(said.figures)}]" if said.figures else ""
-    yield f"{said.who:>9}  {_advised(one_line(detail, _WIDTH), said.code)}{figures}"
+    who = "Outside" if said.source == "external" else said.who
+    return f"{who:>9}  {_advised(one_line(detail, _WIDTH), said.code)}{figures}"
 
 
 def tell_record(record: "AuditRecord") -> None:
@@ -79,11 +96,14 @@ def item_lines(item: "Item") -> Iterator[str]:
         yield f"  origin   {one_line(', '.join(f'{name}: {origin}' for name, origin in item.origin.items()), 400)}"
     if item.goal:
         yield f"  request  {one_line(item.goal, 400)}"
-    yield f"  {'asks' if item.kind == 'question' else 'why':<7}  {_indented(item.message or item.reason or '')}"
+    why = [words.say(item.reason, "reason")] if item.kind == "escalation" or not item.message else []
+    why += [item.message] if item.message else []
+    yield f"  {'asks' if item.kind == 'question' else 'why':<7}  {_indented('. '.join(why))}"
     if item.kind == "unknown_outcome" and item.reason == "error":
         yield f"  hint     If this error always means that nothing changed, add it to `harmless_errors` of {item.tool}."
-    if item.candidates:
-        yield f"  guesses  {', '.join(f'{each.tool} {each.probability:.0%}' for each in item.candidates[:3])}"
+    likely = [each for each in item.candidates or () if each.probability >= 0.01]
+    if likely and item.kind == "escalation":
+        yield f"  guesses  {', '.join(f'{each.tool} {each.probability:.0%}' for each in likely[:3])}"
     for twin in item.identical[1:]:  # The message names the first.
         yield f"  warning  {words.say(twin.state, 'identical')}, in job {twin.job}"
     if item.count > 1:
@@ -108,12 +128,42 @@ def summary_lines(job: "Job") -> Iterator[str]:
     if job.held:
         yield f"Held: {_advised(words.say(job.held, 'held'), job.held)}."
     for how, writes in (("Undone", job.undone), ("Not undone, and still in effect", job.not_undone)):
-        if writes:
+        if writes and not job.error:  # The error lists them too, until it is erased.
             yield f"{how}: {', '.join(f'{each.tool} (step {each.step})' for each in writes)}."
     if job.unresolved_step:
         yield f"Step {job.unresolved_step} may or may not have taken effect. Check it by hand."
+    if job.status == "stopped" and (limit := words.limit_of(job.stop_reason)):
+        yield f"To go on with a higher limit: twogear retry {shlex.quote(job.id)} --budget {limit}=N"
     for item in job.pending:
         yield from item_lines(item)
+
+
+def _outcome_lines(job: "Job") -> Iterator[str]:
+    """The typed result comes last, so that `tail -1` gives JSON."""
+    if job.output is not None:
+        yield job.output
+    if job.result is not None and job.result != job.output and not _holds(job.output, job.result):
+        yield exact_json(job.result)
+
+
+def _holds(output: str | None, result: object) -> bool:
+    try:
+        return bool(loads(output or "") == result)
+    except (ValueError, RecursionError):
+        return False
+
+
+def job_lines(job: "Job", history: Iterable["AuditRecord"]) -> Iterator[str]:
+    yield job.goal or "(erased)"
+    if job.parent:
+        yield f"A child of the job {job.parent}."
+    if job.session:
+        yield f"A call of the session {job.session}."
+    yield from record_lines(*history)
+    if job.children:
+        yield f"{'Children':>9}  {one_line(f'{len(job.children):,}: ' + ', '.join(job.children), _WIDTH)}"
+    yield from summary_lines(job)
+    yield from _outcome_lines(job)
 
 
 def report(job: "Job", as_json: bool) -> None:
@@ -123,5 +173,5 @@ def report(job: "Job", as_json: bool) -> None:
         return
     for line in summary_lines(job):
         (tell if job.status == "completed" else say)(line)
-    if job.output is not None:
-        say(job.output)
+    for line in _outcome_lines(job):
+        say(line)

@@ -8,11 +8,12 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import rfc8785
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _SORTED = json.JSONEncoder(ensure_ascii=False, check_circular=False, sort_keys=True, separators=(",", ":"))
@@ -79,9 +80,11 @@ def dumps(value: Any, *, default: Callable[[Any], Any] | None = None, **options:
     return marks.remove(json.dumps(marks.put(value), default=hook, **options))
 
 
-def json_of(model: BaseModel, **options: Any) -> Any:
+def json_of(model: "BaseModel", **options: Any) -> Any:
     """`model_dump(mode="json")`, keeping every digit."""
     if holds_exact_number(dumped := model.model_dump(**options)):
+        from pydantic_core import to_jsonable_python  # `--help` does without pydantic.
+
         return loads(dumps(dumped, default=to_jsonable_python))
     return model.model_dump(mode="json", **options)
 

@@ -27,6 +27,8 @@ class CallRecord(View):
     """When the gate last judged it."""
     seq: int
     """That verdict's place among the job's records."""
+    summary: str | None = None
+    """What its approvers were told that it would do."""
 
 
 class Change(View):

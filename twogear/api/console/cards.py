@@ -12,7 +12,17 @@ from twogear.engine.audit.words import plain, say
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.job.answers import summary_after
-from twogear.engine.job.records import Answered, Asked, CallResult, Decided, Expired, Judged, Started
+from twogear.engine.job.records import (
+    Answered,
+    Asked,
+    CallResult,
+    Decided,
+    Expired,
+    Judged,
+    Started,
+    Steered,
+    WaitEnded,
+)
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.schemas.api import Item, Job
 from twogear.store import inbox, links
@@ -61,7 +71,13 @@ class Card:
     tool: Tool | None
     """The call's, or for an escalation the one whose form is shown."""
     fields: list[forms.Field]
+    output: dict[str, Any] | None
+    """The schema that a final answer has to fit."""
+    job: dict[str, Any]
     start: Started | None
+    messages: list[Steered]
+    undoes: bool
+    """Whether the call undoes one of the job's writes."""
     before: Job | None
     """In its conversation."""
     recent: list[Entry]
@@ -81,6 +97,10 @@ class Card:
     roles: list[str]
     """The viewer needs one of these, if there are any."""
     lacks_role: bool
+
+    @property
+    def answer_fields(self) -> list[forms.Field]:
+        return forms.answer_fields(self.output)
 
     @property
     def told(self) -> list[str]:
@@ -107,7 +127,14 @@ class Card:
 def _is_news(entry: Entry) -> bool:
     """To someone who decides an item. A call's result implies that a playbook made it and the gate let it."""
     match entry.record:
-        case Started() | Asked() | Decided(output="step") | Decided(purpose="preview"):
+        case (
+            Started()
+            | Asked()
+            | Steered()
+            | WaitEnded(outcome="event")
+            | Decided(output="step")
+            | Decided(purpose="preview")
+        ):
             return False
         case Judged(outcome="allow" | "approval"):
             return False
@@ -130,9 +157,12 @@ async def _decision(connection: Connection, entry: inbox.Entry, item: Item) -> D
     answers = [each for each in read if isinstance(each.record, Answered | Expired)]
     edits = [each.record for each in answers if isinstance(each.record, Answered) and each.record.edited]
     of_call = item.step is not None and item.kind in ("approval", "unknown_outcome")
+    words = answers[0].says.title if answers else say(entry.outcome, "outcome")
+    if item.approved_by and entry.outcome == "approve" and not edits:
+        words = f"Approved by {', '.join(item.approved_by)} and {entry.decided_by}"
     return Decision(
         entry.outcome or "",
-        answers[0].says.title if answers else say(entry.outcome, "outcome"),
+        words,
         edits[0].args if edits else None,
         edits[0].summary if edits else item.summary,
         await calls.outcome(connection, entry.job.uid, item.step or 0) if of_call else None,
@@ -174,12 +204,20 @@ async def card(
     decision = await _decision(connection, entry, item) if entry.outcome else None
     roles = list(dict.fromkeys([item.role, *others])) if item.role else []
     later = await inbox.pending(connection, jobs=[uid]) if entry.outcome else []
+    state = (
+        await search.state_of(connection, entry.job) if item.kind == "escalation" and not decision else None
+    )
+    decisions = [it for each in read if isinstance(it := each.record, Decided) and it.purpose != "preview"]
     return Card(
         item,
         definition,
         tool,
         forms.fields_of(tool.descriptor.input_schema, item.args or {}) if tool else [],
+        state.output_schema(definition) if state else None,
+        (await search.named(connection, item.job))[0],
         start if isinstance(start, Started) else None,
+        [it for each in read if isinstance(it := each.record, Steered)],
+        bool(decisions) and decisions[-1].purpose == "undo",
         await search.turn_before(connection, entry.job),
         steps[-_STEPS_SHOWN:],
         has_earlier=first > 0 or len(steps) > _STEPS_SHOWN,

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from twogear.engine.canonical import loads, version_of
@@ -34,11 +34,12 @@ class Field:
     options: dict[str, str]
     """For a choice: each value as JSON, and how it reads."""
     whole: bool
+    prefix: str = "arg"
 
     @property
     def key(self) -> str:
         """An argument's own name could be any text, or that of another of the form's fields."""
-        return f"arg-{version_of(self.name)}"
+        return f"{self.prefix}-{version_of(self.name)}"
 
 
 def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
@@ -115,6 +116,11 @@ def fields_of(schema: dict[str, Any], args: Mapping[str, Any]) -> list[Field]:
         _field(name, _resolved(properties.get(name), schema), name in required, args.get(name))
         for name in dict.fromkeys([*properties, *args])
     ]
+
+
+def answer_fields(schema: dict[str, Any] | None) -> list[Field]:
+    """For a job whose `output` is an object."""
+    return [replace(field, prefix="out") for field in fields_of(schema or {}, {})]
 
 
 def _finite(text: str) -> float:

@@ -10,6 +10,7 @@ from twogear.api.console.text import segment
 from twogear.api.console.visit import Visit, Visitor
 from twogear.api.native.jobs import NewAnswer, answer_item
 from twogear.engine.errors import Conflict, InvalidRequest
+from twogear.engine.invisible import exact_json
 from twogear.engine.job.records import ItemKind
 from twogear.store.reporting import calls, waiting
 
@@ -100,6 +101,8 @@ async def answer(item_id: str, visit: Visitor, wanted: Wanted) -> Response:
         )
     elif button == "call":
         given |= {"action": "answer", "tool": visit.field("tool"), "args": changes}
+    elif button == "answer" and card.answer_fields:
+        given["text"] = exact_json(forms.changes(card.answer_fields, visit.form))
     elif button == "answer":
         given["text"] = visit.field("text")
     elif button == "done" and (result := visit.field("result")):

@@ -3,6 +3,8 @@
 import json
 import secrets
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Depends, Query, Response
@@ -14,14 +16,17 @@ from twogear.api.console.pages import go_to, page_router
 from twogear.api.console.text import segment
 from twogear.api.console.visit import Days, Visit, Visitor
 from twogear.api.native import audit
-from twogear.api.native.jobs import NewJob, cancel_job, start_job
+from twogear.api.native.jobs import NewEvent, NewJob, Retry, cancel_job, retry_job, send_event, start_job
 from twogear.engine.audit.describe import Entry, entries
 from twogear.engine.audit.verification import Broken
+from twogear.engine.audit.words import limit_of
 from twogear.engine.canonical import version_of
 from twogear.engine.errors import Conflict, InvalidRequest
 from twogear.engine.invisible import exact_json
+from twogear.engine.job import machine, requests
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.records import Decided, Metered, Source, Status
+from twogear.engine.job.state import JobState, Timer
 from twogear.schemas.api import Break, Job, Verification
 from twogear.store import jobs, links, switches
 from twogear.store.reporting import search, waiting
@@ -30,7 +35,7 @@ from twogear.store.reporting.search import Search
 router = page_router()
 
 _PAGE = 50
-_CHILDREN_SHOWN = 20
+_CHILDREN_SHOWN = 12
 _BEFORE_CITED = 10
 _EXPORTED_AT_ONCE = 1000
 _SOURCES = get_args(Source)
@@ -41,8 +46,10 @@ async def _search(
     q: Annotated[str, Query(max_length=200)] = "",
     status: Status | Literal["held", ""] = "",
     agent: str = "",
+    parent: str = "",
+    session: str = "",
 ) -> Search:
-    return Search(q.strip(), status or None, agent or None, *days)
+    return Search(q.strip(), status or None, agent or None, *days, parent or None, session or None)
 
 
 Wanted = Annotated[Search, Depends(_search)]
@@ -60,7 +67,7 @@ async def list_jobs(
         "jobs",
         jobs=[*named, *(job for job in found.jobs if job not in named)],
         found=found,
-        query=visit.query("q", "status", "agent", "since", "until"),
+        query=visit.query("q", "status", "agent", "since", "until", "parent", "session"),
         before=before,
         statuses=(*get_args(Status), "held"),
         agent=agent,
@@ -136,6 +143,32 @@ async def _verification(visit: Visit, job: Job, ref: JobRef, whole_register: boo
     return Verification(ok=True, jobs=1, records=job.records, broken=None)
 
 
+@dataclass(frozen=True)
+class Prospects:
+    """What a job waits for, and what a person can do about it."""
+
+    event: str | None = None
+    until: datetime | None = None
+    undoes: bool | None = None
+    """Whether cancelling it undoes its writes. None while it runs, since that may change."""
+    can_retry: bool = False
+    limit: tuple[str, float] | None = None
+    """The one that it has stopped at."""
+
+
+def _prospects(job: Job, state: JobState | None) -> Prospects:
+    if state is None:
+        return Prospects()
+    timer, limit = state.wait(Timer), limit_of(job.stop_reason)
+    return Prospects(
+        timer.event if timer else None,
+        datetime.fromtimestamp(timer.until, UTC) if timer and timer.until else None,
+        machine.can_be_undone(state),
+        requests.why_not_retry(state) is None,
+        (limit, getattr(state.budget, limit)) if limit else None,
+    )
+
+
 @router.get("/jobs/{job_id}")
 async def show_job(
     job_id: str,
@@ -152,25 +185,34 @@ async def show_job(
             await waiting.count(connection, waiting.Filter(visit.who)),
             await switches.halts(connection, visit.who),
         )
-        state = version_of(repr([await jobs.progress(connection, ref), header]))
+        standings, children = await search.children(connection, ref.uid, _CHILDREN_SHOWN)
+        state = version_of(repr([await jobs.progress(connection, ref), header, standings, children]))
         if state == seen:
             return Response(status_code=204)
         job = Job(**await jobs.view(connection, ref))
         before = await search.turn_before(connection, ref)
-        children = await search.named(connection, *job.children[:_CHILDREN_SHOWN])
+        (listed,) = await search.named(connection, job.id)
         read = await links.page(connection, ref.uid, start, LARGEST_CONTENT)
         if read and read[-1].seq < record < job.records:
             read = await links.page(connection, ref.uid, start := record - _BEFORE_CITED, LARGEST_CONTENT)
+    verification, folded = await _verification(visit, job, ref, verify), None
+    if verification and verification.ok and job.status in ("waiting", "stopped", "failed"):
+        async with visit.snapshot() as connection:
+            folded = await search.state_of(connection, ref)
     return await visit.page(
         "job",
         job=job,
+        inputs=listed["inputs"],
+        prospects=_prospects(job, folded),
+        attempt=secrets.token_hex(16),
         before=before,
-        children=children[::-1],
+        children=children,
+        standings=standings,
         state=state,
         start=start,
         cited=record or None,
         entries=list(entries(read)),
-        verification=await _verification(visit, job, ref, verify),
+        verification=verification,
         whole_register=verify,
     )
 
@@ -178,6 +220,28 @@ async def show_job(
 @router.post("/jobs/{job_id}/cancel")
 async def cancel(job_id: str, visit: Visitor) -> Response:
     await cancel_job(job_id, visit.who, visit.service)
+    return go_to(visit.request, f"/jobs/{segment(job_id)}")
+
+
+@router.post("/jobs/{job_id}/retry")
+async def retry(job_id: str, visit: Visitor) -> Response:
+    limit, problem = visit.field("limit"), "The new limit is not a number. Write it like 50, with no unit."
+    budget = {limit: parse_json(visit.form.get("to", ""), problem)} if limit else {}
+    await retry_job(job_id, visit.who, visit.service, Retry(budget=budget))
+    return go_to(visit.request, f"/jobs/{segment(job_id)}")
+
+
+@router.post("/jobs/{job_id}/events")
+async def send(job_id: str, visit: Visitor) -> Response:
+    """A form that is sent twice has the same `attempt`, and counts once."""
+    data, problem = visit.field("data"), 'The data is not JSON. Write it like {"complete": true}.'
+    new = NewEvent(
+        name=visit.field("name"),
+        data=data and parse_json(data, problem),
+        text=visit.form.get("text"),
+        id=version_of(exact_json(visit.form)),
+    )
+    await send_event(job_id, new, visit.who, visit.service)
     return go_to(visit.request, f"/jobs/{segment(job_id)}")
 
 

@@ -71,7 +71,7 @@ def uncapital(text: str) -> str:
 def headline(item: Item) -> str:
     """An item in a list."""
     if item.kind in ("approval", "unknown_outcome"):
-        return item.summary or f"{item.tool}: {words.pairs(item.args or {})}"
+        return item.summary or f"{item.tool} with {words.pairs(item.args or {}) or 'no arguments'}"
     return (item.message if item.kind == "question" else item.goal) or ""
 
 

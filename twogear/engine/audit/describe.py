@@ -14,6 +14,7 @@ from twogear.engine.job.encoding import Record, Unreadable
 Tone = Literal["", "good", "warn", "bad"]
 
 _CANDIDATES = 5
+_LEAST_LIKELY = 0.001
 _VERDICTS: dict[str, tuple[str, Tone]] = {
     "allow": ("Allowed {}", "good"),
     "approval": ("Held {} for approval", "warn"),
@@ -101,7 +102,8 @@ def _decision(it: r.Decided, options: list[list[str]]) -> Description:
     if it.source == "system1" and it.output in ("calls", "value"):
         basis = it.assurance or ("certified" if it.certified else "uncertified")
         figures = [f"{percent(it.confidence)} sure", basis, figures[-1]]
-    return replace(said, candidates=candidates, figures=list(filter(None, figures)))
+    likely = [each for each in candidates if each[1] >= _LEAST_LIKELY]
+    return replace(said, candidates=likely, figures=list(filter(None, figures)))
 
 
 def _verdict(it: r.Judged) -> Description:
@@ -116,15 +118,16 @@ def _result(it: r.CallResult) -> Description:
         outcome, tone = "stopped before it had finished", "warn"
     how = {"check": ", as its check found", "human": ", as a person found", None: ""}[it.settled_by]
     quote = gist(it.result) if isinstance(it.result, dict | list) else it.error or it.excerpt
+    quote = "" if quote == "null" else quote  # The tool returns nothing.
     title = f"{it.tool} {outcome}{how}{' (its answer came late)' if it.late else ''}"
     return Description("Tool", title, tone, note=it.note, quote=quote)
 
 
 def _answered(it: r.Answered) -> Description:
     title = f"{say(it.action, 'outcome')} by {it.by}{', with changes' if it.edited else ''}"
-    quote, calls = "\n".join(filter(None, [it.text, it.reason])), [pairs(it.args)] if it.args else []
+    quote = "\n".join(filter(None, [it.summary, it.text, it.reason and f"Reason: {it.reason}"]))
+    calls = [pairs(it.args)] if it.args else []
     said = Description("Person", title, "bad" if it.action == "reject" else "", "human", calls, quote=quote)
-    said = replace(said, quote="\n".join(filter(None, [it.summary, quote])))
     if it.pending:
         return replace(said, note="More approvals are needed")
     if it.edited and it.digest is None:
@@ -136,10 +139,10 @@ def _ended(it: r.Ended) -> Description:
     if it.status != "completed":
         undoing = (("Undone", it.undone), ("Not undone, and still in effect", it.not_undone))
         writes = [f"{how}: {', '.join(each.tool for each in done)}" for how, done in undoing if done]
-        why = ". ".join([say(it.stop_reason, "reason"), *writes])
-        return Description(
-            "Job", say(it.status, "status"), "bad", note=why, quote=it.error, code=it.stop_reason
-        )
+        # The error lists the writes too, until it is erased.
+        why = ". ".join([say(it.stop_reason, "reason"), *([] if it.error else writes)])
+        error = it.error and plain(it.error)
+        return Description("Job", say(it.status, "status"), "bad", note=why, quote=error, code=it.stop_reason)
     by = {"code": " by the agent's own reply", "system2": " by the LLM", "human": " by a person"}
     title = f"Completed{by.get(it.completed_by or '', '')}{', and verified' if it.verified else ''}"
     return Description("Job", title, "good", quote=it.output)
@@ -214,12 +217,15 @@ def _describe(it: Record, options: list[list[str]]) -> Description:
             title = f"{it.playbook} starts {count(len(it.calls), 'child job') if it.calls else 'child jobs'}"
             return Description("Playbook", title, figures=[f"{it.parallel} at a time"])
         case r.ChildStarted():
-            return Description("Job", f"{'Retried' if it.again else 'Started'} the child job", job=it.job)
+            title = f"{'Retried' if it.again else 'Started'} the child job"
+            return Description("Job", title, job=it.job, routine=not it.again)
         case r.ChildEnded(status="completed"):
-            return Description("Job", "A child job completed:", "good", job=it.job)
+            return Description("Job", "Completed: the child job", "good", job=it.job)
         case r.ChildEnded():
             why = say(it.stop_reason, "reason")
-            return Description("Job", f"A child job ended as {it.status}:", "bad", note=why, job=it.job)
+            return Description(
+                "Job", f"{say(it.status, 'status')}: the child job", "bad", note=why, job=it.job
+            )
         case r.ChildrenEnded():
             return Description("Playbook", "The child jobs have ended")
         case r.UndoBegun():
@@ -280,8 +286,23 @@ def unreadable(kind: str) -> Description:
     )
 
 
+class Outage:
+    """A held job tries the LLM every minute. Only a failure that says something new is worth a line."""
+
+    _last: str | None = None
+
+    def is_repeated_by(self, record: Record) -> bool:
+        if isinstance(record, r.Decided):
+            self._last = None
+        if not isinstance(record, r.LlmFailed):
+            return False
+        before, self._last = self._last, record.error or record.cause
+        return before == self._last and not record.tokens
+
+
 def entries(links: Iterable[Link]) -> Iterator[Entry]:
     options: list[list[str]] = []
+    outage = Outage()
     for link in links:
         try:
             record = link.record()
@@ -290,4 +311,5 @@ def entries(links: Iterable[Link]) -> Iterator[Entry]:
             yield Entry(link, None, unreadable(link.kind))
             continue
         options = record.options if isinstance(record, r.ValueNeeded) else options
-        yield Entry(link, record, describe(record, options))
+        said = describe(record, options)
+        yield Entry(link, record, replace(said, routine=True) if outage.is_repeated_by(record) else said)

@@ -31,12 +31,24 @@ _WORDS = {
         "unknown": "An identical call may have been made",
         "done": "An identical call has already been made",
     },
+    # A job's hold, or with none its status.
+    "stands": {
+        "waiting": "Needs a person",
+        "timer": "Waits for a time",
+        "event": "Waits for an event",
+        "children": "Waits for children",
+        **dict.fromkeys(
+            ("planner_unavailable", "internal_error", "halted", "tool_changed", "same_call_unresolved"),
+            "Held",
+        ),
+    },
+    "limit": {"steps": "steps", "tokens": "LLM tokens", "cost_usd": "US dollars", "time": "seconds"},
     "standing": {"shadow": "In shadow", "familiar": "Familiar only"},
     "labeller": {"people": "Given by people", "planner": "The LLM's choices"},
     "order": {"expiry": "Expiring first"},
     "field": {"since": "First day", "until": "Last day", "q": "Search", "goal": "Request"},
     "event": {
-        "held": "Holds",
+        "held": "Times that a job was held",
         "wait_begun": "Waits for a time or an event",
         "event": "Events received",
         "steered": "Messages from users",
@@ -135,7 +147,7 @@ _WORDS = {
         "user_message": "The user has sent a new message",
         "text_too_long": "The request is too long for System 1",
         "stale_model": "The model does not fit today's tools",
-        "follow_up_step": "No example shows what comes next",
+        "follow_up_step": "System 1 does not know what should follow the last call",
         "no_matching_tool": "No tool seems to fit the request",
         "low_confidence": "System 1 is not sure enough",
         "ambiguous_intent": "The request could mean more than one thing",
@@ -156,6 +168,7 @@ _WORDS = {
         # Why a playbook stopped.
         "unexpected_result": "A result is not what the playbook expects",
         "postcondition_failed": "The playbook's last check failed",
+        "invalid_result": "The playbook's result does not have the form that it should",
         "call_failed": "A call failed",
         "call_refused": "A call was refused",
         "no_candidates": "There is nothing to choose from",
@@ -177,6 +190,7 @@ _WORDS = {
         "quarantined": "A person stopped it for its suspicious text",
         "planner_error": "The LLM's provider failed",
         "cancelled": "A person cancelled it",
+        "parent_cancelled": "Its parent job was cancelled",
         "superseded": "A newer request in its conversation took its place",
         "workflow_terminated": "It was terminated in Temporal",
         "workflow_cancelled": "It was cancelled in Temporal",
@@ -189,6 +203,17 @@ def say(code: str | None, topic: str) -> str:
     """A code that a later release adds is still shown, if less well."""
     name = (code or "").removeprefix("playbook_") if topic == "reason" else code or ""
     return _WORDS.get(topic, {}).get(name) or (code or "").replace("_", " ").capitalize()
+
+
+def limit_of(stop_reason: str | None) -> str | None:
+    """The key of the budget that a job has used up."""
+    limits = {
+        "budget_steps": "steps",
+        "budget_tokens": "tokens",
+        "budget_cost": "cost_usd",
+        "budget_time": "time",
+    }
+    return limits.get(stop_reason or "")
 
 
 _TYPES = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
@@ -204,6 +229,8 @@ _REWORDINGS: list[tuple[str, Any]] = [
     ),
     (r"(?<=decide )item_[0-9a-f]+", "this item"),
     (r", or give the tool `approval.*", "."),
+    (r"(is not as expected|does not hold) \(`.*?`\)(?=\.)", r"\1"),
+    (r"(a condition could not be judged): [^\n]*", r"\1."),
     (r"the rule `.*` applies", "a policy rule applies"),
     (r"the rule `.*` failed: .*", "a policy rule could not be judged, so the call is blocked"),
     (

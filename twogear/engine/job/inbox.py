@@ -107,6 +107,7 @@ def ask_for_approval(job: JobChange, call: Call, tool: Tool) -> None:
         origin=verdict.origin,
         message=verdict.message.rstrip(".") + _MAY_SAY_MORE if unfamiliar else verdict.message,
         summary=summary_of(state, call, tool, verdict.args),
+        goal=excerpt(state.goal, _SUMMARY_CHARACTERS),
     )
     ask_the_rest(job, call, verdict.terms, asked)
 
@@ -167,6 +168,7 @@ def ask_for_outcome(job: JobChange, call: Call) -> None:
             not_by=_barred(job.state, call, four_eyes=call.four_eyes, requester=requester),
             args=call.exchange.args,
             message=f"This call may or may not have taken effect: {call.error}",
+            summary=call.approvals[-1].summary if call.approvals else None,
             idempotency_key=job.state.idempotency_key(call.id),
         )
     )

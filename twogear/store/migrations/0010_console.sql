@@ -32,6 +32,8 @@ CREATE TABLE calls (
     -- An approval is for one exact call, so it lapses when the digest changes.
     digest text,
     approved_by text[] NOT NULL DEFAULT '{}',
+    -- The latest request for approval, or approval, of this very call. Its content has the summary.
+    shown_seq integer,
     PRIMARY KEY (job, step)
 );
 CREATE INDEX newest_calls ON calls (tenant, at, job, step);
@@ -68,16 +70,17 @@ BEGIN
         ON CONFLICT (job, step) DO UPDATE SET seq = excluded.seq, at = excluded.at, source = excluded.source,
             digest = excluded.digest,
             outcome = CASE WHEN calls.outcome = 'unknown' THEN 'unknown' ELSE excluded.outcome END,
-            approved_by = CASE WHEN calls.digest = excluded.digest THEN calls.approved_by ELSE '{}' END
+            approved_by = CASE WHEN calls.digest = excluded.digest THEN calls.approved_by ELSE '{}' END,
+            shown_seq = CASE WHEN calls.digest = excluded.digest THEN calls.shown_seq END
         RETURNING * INTO call;
     ELSIF record.kind = 'answered' AND data ->> 'kind' = 'approval' AND data ->> 'action' = 'approve' THEN
-        UPDATE calls SET digest = data ->> 'digest', approved_by = CASE
+        UPDATE calls SET digest = data ->> 'digest', shown_seq = record.seq, approved_by = CASE
             WHEN data ->> 'digest' IS NULL THEN '{}'
             WHEN digest = data ->> 'digest' THEN array_remove(approved_by, data ->> 'by') || (data ->> 'by')
             ELSE ARRAY[data ->> 'by'] END
         WHERE (job, step) = (record.chain, this_step);
     ELSIF record.kind = 'asked' AND data ->> 'kind' = 'approval' THEN
-        UPDATE calls SET approved_by = ARRAY(SELECT jsonb_array_elements_text(data -> 'approved_by'))
+        UPDATE calls SET shown_seq = record.seq, approved_by = ARRAY(SELECT jsonb_array_elements_text(data -> 'approved_by'))
         WHERE (job, step) = (record.chain, this_step);
     ELSIF record.kind = 'expired' OR (record.kind = 'answered' AND data ->> 'kind' = 'approval') THEN
         UPDATE calls SET outcome = CASE record.kind WHEN 'expired' THEN 'expired' ELSE 'rejected' END

@@ -71,19 +71,24 @@ async def newest(
             f"(SELECT calls.* FROM approvers JOIN calls USING (job, step) WHERE name = {bound(each)} AND {page})"
             for each in (name, PERSON_PREFIX + name)
         )
+    body = f"SELECT body FROM content WHERE octet_length(body) <= {bound(largest_content)} AND chain = job"
     rows = await connection.fetch(
         f"""SELECT (SELECT id FROM jobs WHERE uid = job) AS job, seq, tool, source, approved_by, outcome, at,
-                (SELECT body FROM content WHERE (chain, seq) = (job, chosen.seq)
-                    AND octet_length(body) <= {bound(largest_content)}) AS body
+                ({body} AND seq = chosen.seq) AS judged, ({body} AND seq = shown_seq) AS shown
             FROM ({chosen}) chosen ORDER BY at DESC, chosen.job DESC, step DESC LIMIT {limit:d}""",
         *bound,
     )
-    return [CallRecord(**row, args=_args(row["body"])) for row in rows]
+    return [
+        CallRecord(
+            **row, args=_field(row["judged"], "args", dict), summary=_field(row["shown"], "summary", str)
+        )
+        for row in rows
+    ]
 
 
-def _args(body: bytes | None) -> Any:
+def _field(body: bytes | None, name: str, kind: type) -> Any:
     try:
-        return dict(loads(body or "{}")["args"])
+        return value if isinstance(value := loads(body or "{}")[name], kind) else None
     except (ValueError, LookupError, TypeError):
         return None  # Erased, or damaged. Verification tells which.
 

@@ -8,10 +8,14 @@ from typing import Any
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.audit.verification import Heading, Verifier
+from twogear.engine.canonical import loads
 from twogear.engine.job.commands import JobRef
+from twogear.engine.job.encoding import Unreadable
+from twogear.engine.job.state import JobState
 from twogear.schemas.api import Job
 from twogear.store import jobs, links
 from twogear.store.database import Connection
+from twogear.store.journal.edit import catch_up
 from twogear.store.reporting.calls import Parameters
 
 SEARCHED_AT_ONCE = 20_000
@@ -26,8 +30,14 @@ _CALLS = f"""(
     SELECT string_agg(convert_to(concat_ws(' ', tool, array_to_string(approved_by, ' ')), 'UTF8') || coalesce(
         (SELECT substr(body, 8, {_SEARCHED_BYTES}) FROM content WHERE (chain, seq) = (job, calls.seq)), ''), ' ')
     FROM calls WHERE job = uid)"""
+# The call or playbook that a job was started for. Its goal holds none of the arguments.
+_FIRST_CALL = f"""(
+    SELECT substr(body, 1, {_SEARCHED_BYTES}) FROM audit JOIN content USING (chain, seq)
+    WHERE chain = uid AND seq IN (2, 3) AND kind = 'decision' AND data ? 'final' LIMIT 1)"""
 _DECIDERS = "(SELECT convert_to(string_agg(decided_by, ' '), 'UTF8') FROM inbox WHERE job = uid)"
-_NOT_THE_USERS = r'"context":|"salt":"[0-9a-f]*"|"origin":\{[^}]*\}|"message":"[^"]*"\}'
+_NOT_THE_USERS = (
+    r'"context":|"salt":"[0-9a-f]*"|"origin":\{[^}]*\}|"message":"[^"]*"\}|"calls":|"(id|tool|args)":'
+)
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u.{4})*')
 
 
@@ -40,6 +50,8 @@ class Search:
     since: datetime | None = None
     until: datetime | None = None
     """The first moment that is left out."""
+    parent: str | None = None
+    session: str | None = None
 
 
 @dataclass(frozen=True)
@@ -70,11 +82,19 @@ def _pattern(word: str) -> str:
 
 async def _rows(connection: Connection, source: str, *values: Any) -> list[dict[str, Any]]:
     rows = await connection.fetch(
-        f"""SELECT id, number, agent, status, held, usage, head, created_at, ended_at, {_START} AS start
+        f"""SELECT id, number, agent, status, held, usage, head, created_at, ended_at, session,
+                (SELECT id FROM jobs WHERE uid = found.parent) AS parent, {_START} AS start, {_FIRST_CALL} AS first
             FROM ({source}) found ORDER BY number DESC""",
         *values,
     )
-    return [dict(row) | {"goal": _goal(row["start"])} for row in rows]
+    return [dict(row) | {"goal": _goal(row["start"]), "inputs": _inputs(row["first"])} for row in rows]
+
+
+def _inputs(first_call: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(loads(first_call or "{}")["calls"][0]["args"])
+    except (ValueError, LookupError, TypeError):
+        return {}  # There is none, or it was cut.
 
 
 def _goal(start: bytes | None) -> str | None:
@@ -88,6 +108,23 @@ async def named(connection: Connection, *ids: str) -> list[dict[str, Any]]:
     return await _rows(connection, "SELECT * FROM jobs WHERE id = ANY ($1)", ids)
 
 
+async def children(
+    connection: Connection, uid: str, limit: int
+) -> tuple[dict[str, int], list[dict[str, Any]]]:
+    """How many children stand how, and the first of them: those that need someone come first."""
+    counts = await connection.fetch(
+        "SELECT coalesce(held, status), count(*) FROM jobs WHERE parent = $1 GROUP BY 1 ORDER BY 1", uid
+    )
+    first = await connection.fetch(
+        """SELECT id, status, held FROM jobs WHERE parent = $1
+           ORDER BY CASE WHEN coalesce(held, status) IN ('completed', 'cancelled') THEN 2
+               WHEN coalesce(held, status) IN ('running', 'timer', 'event') THEN 1 ELSE 0 END, number
+           LIMIT $2""",
+        *(uid, limit),
+    )
+    return {row[0]: row[1] for row in counts}, list(map(dict, first))
+
+
 async def search(connection: Connection, wanted: Search, before: int | None, limit: int) -> Found:
     """Newest first."""
     bound = Parameters()
@@ -99,6 +136,9 @@ async def search(connection: Connection, wanted: Search, before: int | None, lim
     chosen += f" AND agent = {bound(wanted.agent)}" if wanted.agent else ""
     chosen += f" AND created_at >= {bound(wanted.since)}" if wanted.since else ""
     chosen += f" AND created_at < {bound(wanted.until)}" if wanted.until else ""
+    chosen += f" AND session = {bound(wanted.session)}" if wanted.session else ""
+    if wanted.parent:
+        chosen += f" AND parent = (SELECT uid FROM jobs WHERE id = {bound(wanted.parent)})"
     chosen += " ORDER BY number DESC"
     source, filters = chosen, len(bound)
     if patterns := [_pattern(word) for word in wanted.words.split()]:
@@ -108,7 +148,7 @@ async def search(connection: Connection, wanted: Search, before: int | None, lim
             SELECT * FROM (
                 SELECT *, encode(convert_to(id, 'UTF8'), 'escape') AS name,
                     concat_ws(' ', encode({_START}, 'escape'), encode({_CALLS}, 'escape'),
-                        encode({_DECIDERS}, 'escape')) AS text
+                        encode({_FIRST_CALL}, 'escape'), encode({_DECIDERS}, 'escape')) AS text
                 FROM ({chosen} LIMIT {SEARCHED_AT_ONCE}) stretch ORDER BY number DESC OFFSET 0) texts
             WHERE CASE WHEN (name || ' ' || text) COLLATE "C" ~* ALL ({every}) THEN
                 (name || ' ' || regexp_replace(text, {bound(_NOT_THE_USERS)}, '', 'g')) COLLATE "C" ~* ALL ({every}) END
@@ -133,6 +173,15 @@ async def verify_job(connection: Connection, uid: str) -> None:
     async for link in links.read(connection, uid):
         verifier.feed(link)
     verifier.finish()
+
+
+async def state_of(connection: Connection, ref: JobRef) -> JobState | None:
+    """Read with no lock, so only for showing. None if the job is erased, or comes from a newer release."""
+    state, (_, records) = JobState(ref.tenant, ref.uid), await jobs.progress(connection, ref)
+    try:
+        return state if await catch_up(connection, state, records) else None
+    except Unreadable:
+        return None
 
 
 async def pinned_version(connection: Connection, uid: str) -> str | None:
