@@ -86,23 +86,72 @@ def test_the_planner_can_wait_and_reads_a_message_before_its_next_write(up, clie
     assert ("Do not notify anyone" in str(seen.items), up.house.log["a"]) == (True, [])
 
 
-@pytest.mark.parametrize(
-    ("item", "cents", "reason"),
-    [("broken", 5, "playbook_call_failed"), ("a", "five", "playbook_invalid_result")],
-)
-def test_a_failure_undoes_the_writes_newest_first_and_says_what_is_left(up, client, item, cents, reason):
-    job = pay(client, order(client, item), cents)
-    undone = ["reserve"] if item == "broken" else ["ship", "reserve"]
+def tools_of(writes):
+    return [each.tool for each in writes]
 
-    assert (job.status, job.stop_reason, [each.tool for each in job.undone]) == ("failed", reason, undone)
-    assert ([each.tool for each in job.not_undone], up.house.log[item].count("release")) == (
-        ["notify"],
-        len(undone),
+
+def test_a_failure_undoes_the_writes_and_says_what_is_left(up, client):
+    job = pay(client, order(client, "broken"))
+
+    assert (job.status, job.stop_reason, tools_of(job.undone)) == (
+        "failed",
+        "playbook_call_failed",
+        ["reserve"],
     )
+    assert (tools_of(job.not_undone), up.house.log["broken"].count("release")) == (["notify"], 1)
     assert "Not undone: notify" in job.error
     until(lambda: up.workflow(job, lambda handle: handle.describe()).status.name == "FAILED")
     with pytest.raises(Conflict, match="undone"):
         client.retry(job)
+
+
+def test_a_result_that_does_not_fit_takes_no_work_back_until_a_person_cancels(up, client):
+    job = pay(client, order(client, "a"), "five")
+    assert (job.status, job.stop_reason, up.house.log["a"]) == ("stopped", "playbook_invalid_result", DONE)
+    assert "does not fit" in job.error and "Its writes stand" in job.error
+    client.cancel(job)
+
+    assert tools_of(client.wait(job, until="ended").undone) == ["ship", "reserve"]
+
+
+def test_what_an_event_that_never_came_would_have_given_is_null(up, client):
+    job = client.wait(client.run(playbook="maybe", inputs={"item": "a"}), until="ended")
+
+    assert (job.status, job.result, up.house.log["a"]) == ("completed", {"cents": None}, ["reserve"])
+
+
+def test_cancelling_tries_again_an_undo_that_failed_and_no_other(up, client):
+    job = order(client, "broken")
+    up.house.log["broken"].append("jam")
+    assert tools_of(pay(client, job).not_undone) == ["notify", "reserve"]
+    up.house.log["broken"].remove("jam")
+    for _ in range(2):
+        client.cancel(job.id)
+        job = client.wait(job, until="ended")
+
+    assert (tools_of(job.undone), up.house.log["broken"]) == (["reserve"], [*DONE[:2], "release"])
+
+
+def test_a_bad_or_repeated_item_holds_up_only_its_own_child(up, client):
+    rows = [{"name": "a"}, {}, {"name": "a"}, {"name": "b"}]
+    job = client.run(playbook="ship_rows", inputs={"rows": rows}, detach=True)
+    (item,) = until(client.inbox)
+    assert (item.reason, item.args) == ("repeated_write", {"item": "a"})
+    client.cancel(item.job)
+    job = client.wait(job, until="ended")
+
+    assert [each["status"] for each in job.result[1::2]] == ["stopped", "completed"]
+    assert up.house.log["a"] == up.house.log["b"] == ["ship"]
+
+
+def test_an_approver_is_shown_a_message_that_came_after_the_call_was_planned(client):
+    job = restock(client, "lamp")
+    (item,) = client.send(job, text="Not the lamp after all").pending
+
+    assert (item.id, item.message.splitlines()[-1]) == (
+        job.pending[0].id,
+        "The user adds: Not the lamp after all",
+    )
 
 
 def test_a_cancellation_settles_an_unknown_outcome_before_it_undoes(up, client):
@@ -282,15 +331,16 @@ def test_sending_a_call_again_takes_the_same_people_as_sending_it_did(up, client
     assert [(each.kind, each.count) for each in client.wait(job).pending] == [("approval", 2)]
 
 
-def test_whoever_steers_a_planner_cannot_approve_its_calls(up, client):
-    moves = [calls(("wait", {"event": "go"})), calls(("buy", {"item": "desk"}))]
+@pytest.mark.parametrize("tool", ["buy", "restock_apart"])
+def test_whoever_steers_a_planner_cannot_approve_its_calls_or_its_childrens(up, client, tool):
+    moves = [calls(("wait", {"event": "go", "timeout": None})), calls((tool, {"item": "desk"}))]
     up.llm.script = lambda seen: moves[len(seen.results)]
     job, meddler = client.run("Wait"), up.person("meddler", tenant=up.tenant)
     meddler.send(job, text="Buy a desk")
     client.send(job, "go")
 
     with pytest.raises(Forbidden, match="steered"):
-        meddler.approve(client.wait(job).pending[0].id)
+        meddler.approve(until(client.inbox)[0].id)
 
 
 def test_inputs_that_fail_their_schema_start_nothing(client):
@@ -301,8 +351,8 @@ def test_inputs_that_fail_their_schema_start_nothing(client):
     assert client.jobs() == []
 
 
-def one_step(step):
-    return {"playbooks": PLAYBOOKS | {"mine": {"steps": [step]}}}
+def one_step(step, **more):
+    return {"playbooks": PLAYBOOKS | {"mine": {"steps": [step], **more}}}
 
 
 @pytest.mark.parametrize(
@@ -336,6 +386,13 @@ def one_step(step):
         ),
         ({"policy": {"rules": [{"if": "size(results.stok) > 0", "then": "block"}]}}, "always be empty"),
         ({"output": {"type": "thing"}}, "no JSON Schema"),
+        ({"output": {"paid": "integer"}}, "would take any value"),
+        ({"output": {"required": ["paid"]}} | one_step({"wait": 1}, result={"pad": 1}), "requires 'paid'"),
+        (one_step({"wait": 1}, result={"a": ["{{inputs"]}), "not closed"),
+        (one_step({"wait": 1}, inputs={"n": {"type": "integer", "default": "x"}}), "does not fit its schema"),
+        (one_step({"wait": {"event": ""}}), "too short"),
+        ({"policy": {"rules": [{"if": "tool == 'bay'", "then": "block"}]}}, "Did you mean `buy`"),
+        ({"policy": {"rules": [{"if": "tool in ['buy', 'Ship']", "then": "block"}]}}, "Did you mean `ship`"),
     ],
 )
 def test_a_mistake_is_refused_at_load_with_its_cause(sections, cause):

@@ -63,6 +63,7 @@ PLAYBOOKS = {
             {"tool": "buy", "args": ITEM},
         ],
     },
+    "restock_apart": {"inputs": {"item": NAME}, "steps": [{"playbook": "restock", "inputs": ITEM}]},
     "careful_restock": {
         "inputs": {"item": NAME},
         "on_failure": "undo",
@@ -92,6 +93,27 @@ PLAYBOOKS = {
         "on_failure": "undo",
         "steps": [{"tool": "reserve", "for_each": str(list("abcdefghijkl")), "args": {"item": "{{item}}"}}],
     },
+    "maybe": {
+        "inputs": {"item": {"$ref": "#/$defs/Name", "$defs": {"Name": NAME}}},
+        "on_failure": "undo",
+        "steps": [
+            {"tool": "reserve", "args": ITEM},
+            {"id": "paid", "wait": {"event": "paid", "timeout": "1ms"}},
+        ],
+        "result": {"cents": "{{paid.cents}}"},
+        "output": {"properties": {"cents": {"type": "integer"}}},
+    },
+    "ship_rows": {
+        "inputs": {"rows": {"type": "array"}},
+        "steps": [
+            {
+                "playbook": "ship_one",
+                "for_each": "{{inputs.rows}}",
+                "inputs": {"item": "{{item.name}}"},
+                "on_error": "continue",
+            }
+        ],
+    },
     "audit": {"steps": [{"tool": "count"}]},
 }
 POLICY = {
@@ -120,6 +142,8 @@ class Warehouse:
             return {"ticket": item}
 
         def release(ticket: str) -> None:
+            if "jam" in log[ticket]:
+                raise twogear.ToolError("It is jammed.")
             log[ticket].append("release")
 
         def notify(item: str) -> None:

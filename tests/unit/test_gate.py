@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twogear.engine.errors import SpecError
-from twogear.engine.policy.gate import Proposal, Tenant, judge
+from twogear.engine.job.state import JobState
+from twogear.engine.policy.gate import History, Proposal, Tenant, judge
 from twogear.engine.policy.origins import Provenance
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.agent import RISKS, PolicySpec, ToolRules
@@ -65,6 +66,34 @@ def test_a_call_that_reaches_far_needs_approval_whoever_proposes_it(source):
     )
 
     assert [(each.outcome, each.risk) for each in (one, every)] == [("allow", "medium"), ("approval", "high")]
+
+
+def verdict_after(reads, call, condition):
+    state, policy = JobState("t", "uid"), Policy(PolicySpec(rules=[{"if": condition, "then": "block"}]))
+    for args, result in reads:
+        state.learn("look", args, result, is_read=True)
+    return judge(call, policy, Tenant("t"), {}, History(state.results))
+
+
+def test_a_rule_rests_on_the_newest_answer_to_a_read():
+    pending, shipped = (({"id": 1}, {"status": status}) for status in ("pending", "shipped"))
+    rule = "!results.look.exists(r, r.result.status == 'pending')"
+
+    assert (
+        verdict_after([shipped, pending, ({"id": 2}, {"status": "lost"})], proposal(), rule).outcome
+        == "allow"
+    )
+    assert verdict_after([pending, shipped], proposal(), rule).outcome == "block"
+
+
+@pytest.mark.parametrize(
+    ("amount", "reason"), [("19.990", "within_policy"), (9, "within_policy"), ("100", "policy_rule")]
+)
+def test_an_amount_in_a_result_is_compared_as_a_number(amount, reason):
+    call = proposal({"amount": amount}, schema={"properties": {"amount": {"type": ["number", "string"]}}})
+    rule = "results.look.exists(r, args.amount > r.result.amount)"
+
+    assert verdict_after([({}, {"amount": "19.99"})], call, rule).reason == reason
 
 
 def test_a_rule_sees_past_a_nul():

@@ -202,31 +202,24 @@ async def _is_clear_of_others(edit: Edit, tool: Tool) -> bool:
     """Whether a write may be claimed, given what other jobs have done with the very same call."""
     job, call, frame = edit.job, edit.job.state.calls[0], edit.job.state.frame
     reads = list(frame.expectations.values()) if frame and not (call.purpose or call.doubt) else []
-    others = await ledger.duplicates(
-        edit.connection, edit.ref.uid, tool.name, call.fingerprint, in_turn=bool(reads)
-    )
+    # A parent and its children are one piece of work, in which a repeat needs approval.
+    related = (job.state.parent or job.state.child_count) and not (call.done_in_family or call.purpose)
+    family = edit.family if related and not call.attempts else None
+    connection, uid, in_turn = edit.connection, edit.ref.uid, bool(reads or family)
+    others = await ledger.duplicates(connection, uid, tool.name, call.fingerprint, in_turn=in_turn)
     if others.unresolved and not call.doubt:
         machine.hold(job, "same_call_unresolved", _UNRESOLVED_SECONDS)
-    elif reads and others.in_flight:
+    elif in_turn and others.in_flight:
         job.pause = _IN_FLIGHT_SECONDS
     elif others.done_at and any(read.read_at <= others.done_at for read in reads):
         job.add(Rejudged(step=call.id, stale=True))
     elif (others.lost or (call.held_behind and others.done_at)) and not call.has_duplicate:
         job.add(Rejudged(step=call.id, has_twin=True))
-    elif others.done_at and await _repeats_a_relative(edit):
+    elif others.done_at and family and await ledger.done_in_family(connection, uid, family, call.fingerprint):
         job.add(Rejudged(step=call.id, repeated=True))
     else:
         return True
     return False
-
-
-async def _repeats_a_relative(edit: Edit) -> bool:
-    """A parent and its children are one piece of work. Only the children of one step may each make the same call."""
-    state, call = edit.job.state, edit.job.state.calls[0]
-    if not (edit.family and (state.parent or state.child_count)) or call.done_in_family or call.purpose:
-        return False
-    before = edit.job.now if state.child_count else state.since or 0.0
-    return await ledger.done_in_family(edit.connection, state.uid, edit.family, call.fingerprint, before)
 
 
 async def _record(

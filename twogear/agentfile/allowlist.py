@@ -1,11 +1,13 @@
 """Cross-checks of the allowlist: within itself, and against what the tools say about themselves."""
 
+import difflib
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from twogear.agentfile.document import KeyPath, suggestion
 from twogear.engine import templates
-from twogear.engine.arguments.validation import schema_fault
+from twogear.engine.arguments.validation import argument_fault, schema_fault
 from twogear.engine.errors import ConfigError, SpecError
 from twogear.engine.job import waits
 from twogear.engine.job.transcript import ASK_USER, WAIT
@@ -18,6 +20,11 @@ from twogear.engine.templates import references
 from twogear.tools import workspace
 
 _KEYWORDS_THAT_ADD_PARAMETERS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties")
+_SCHEMA_KEYWORDS = {
+    *_KEYWORDS_THAT_ADD_PARAMETERS,
+    *("type", "enum", "const", "properties", "required", "items", "default", "description"),
+}
+_COMPARED_WITH_TOOL = re.compile(r"""(?<![\w.])tool\s*(?:[=!]=\s*('[^']*'|"[^"]*")|in\s*\[([^\]]*)\])""")
 
 Offered = Sequence[tuple[Descriptor, str | None]]
 """Each descriptor with its MCP server's name, or with None for a Python function."""
@@ -79,15 +86,47 @@ def check_rules(allowed: Mapping[str, ToolRules]) -> None:
 
 
 def check_agent(spec: AgentSpec) -> None:
-    if spec.output is not None and (fault := schema_fault(spec.output)):
-        raise SpecError(("output",), f"this is no JSON Schema: {fault}. Correct it")
+    check_schema(("output",), spec.output)
+    known = [*spec.tools, *spec.playbooks]
     for index, rule in enumerate(spec.policy.rules):
+        compared = "".join(map("".join, _COMPARED_WITH_TOOL.findall(rule.condition)))
+        for name in re.findall(r"""['"]([^'"]*)['"]""", compared):
+            # A policy may be shared with agents that have other tools, so only a near miss is taken for a slip.
+            alike = [each for each in known if abs(len(each) - len(name)) <= 1]
+            near = difflib.get_close_matches(name.casefold(), alike, n=1, cutoff=1 - 1.1 / max(len(name), 2))
+            if (
+                name not in known
+                and near
+                and not any(each in compared for each in (f"'{near[0]}'", f'"{near[0]}"'))
+            ):
+                raise SpecError(
+                    ("policy", "rules", index, "if"),
+                    f"there is no tool {name!r}, so this rule would not do its work. {suggestion(name, near)}",
+                )
         for name in tools_named_in(rule.condition):
             if name not in spec.tools:
                 remedy = suggestion(name, spec.tools, otherwise="Name an allowed tool")
                 raise SpecError(
                     ("policy", "rules", index, "if"), f"`results.{name}` would always be empty. {remedy}"
                 )
+
+
+def check_schema(path: KeyPath, schema: dict[str, Any] | None) -> None:
+    if schema is not None and (fault := schema_fault(schema)):
+        raise SpecError(path, f"this is no JSON Schema: {fault}. Correct it")
+    if schema and not schema.keys() & _SCHEMA_KEYWORDS:
+        raise SpecError(
+            path,
+            "this is no JSON Schema, and would take any value. "
+            "Write one like {type: string} or {type: object, properties: {paid: {type: integer}}}",
+        )
+
+
+def check_constant(path: KeyPath, tool: Tool, name: str, value: Any) -> None:
+    if not references(value) and (
+        fault := argument_fault({name: value}, tool.descriptor.only(name).input_schema)
+    ):
+        raise SpecError(path, f"this value does not fit {tool.name} ({fault}). Correct it")
 
 
 def check_template(path: KeyPath, template: Any, roots: tuple[str, ...]) -> None:
@@ -189,8 +228,9 @@ def _check_parameters(tool: Tool, tools: Mapping[str, Tool]) -> None:
         path, called = ("tools", tool.name, key, "args"), tools.get(invocation.tool)
         if called is None:
             continue
-        for parameter in invocation.args:
+        for parameter, value in invocation.args.items():
             require_parameter((*path, parameter), called, parameter)
+            check_constant((*path, parameter), called, parameter, value)
         for parameter in called.descriptor.input_schema.get("required", ()):
             if parameter not in invocation.args:
                 raise SpecError(

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from twogear.agentfile.allowlist import check_template, require_parameter
+from twogear.agentfile.allowlist import check_constant, check_schema, check_template, require_parameter
 from twogear.agentfile.document import KeyPath, suggestion
-from twogear.engine.arguments.validation import argument_fault, schema_fault
+from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.errors import ConfigError, SpecError
 from twogear.engine.job import waits
 from twogear.engine.job.transcript import ASK_USER
@@ -20,18 +20,7 @@ from twogear.engine.spec.fields import Pattern
 from twogear.engine.spec.playbook import Generate, Pick, Playbook, Step, WaitFor, form_of
 from twogear.engine.templates import references
 
-_SCHEMA_KEYWORDS = {
-    "type",
-    "enum",
-    "const",
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "properties",
-    "items",
-    "default",
-    "description",
-}
+_DEFINITIONS = ("$defs", "definitions")
 _RESERVED = ("inputs", "context", "item", "result")
 
 
@@ -54,25 +43,42 @@ def check(spec: AgentSpec, tools: Mapping[str, Tool]) -> None:
         _check_expression((*path, "verify"), playbook.verify, known)
         _check_references((*path, "reply"), playbook.reply, playbook, known)
         _check_references((*path, "result"), playbook.result, playbook, known)
-        if playbook.output is not None and (fault := schema_fault(playbook.output)):
-            raise SpecError((*path, "output"), f"this is no JSON Schema: {fault}. Correct it")
+        check_schema((*path, "output"), playbook.output)
+        _check_result((*path, "result"), name, spec)
     for name, schedule in spec.schedules.items():
         if schedule.playbook:
-            _check_start(
-                ("schedules", name), schedule.playbook, schedule.inputs, spec, tools, templates=False
-            )
+            _check_start(("schedules", name), schedule.playbook, schedule.inputs, spec, tools)
+            if references(schedule.inputs):
+                raise SpecError(
+                    ("schedules", name, "inputs"), "these are constants. Write the values themselves"
+                )
+
+
+def _check_result(path: KeyPath, name: str, spec: AgentSpec) -> None:
+    """What can be seen now should not stop a job after its writes."""
+    playbook = spec.playbooks[name]
+    is_child = any(step.playbook == name for each in spec.playbooks.values() for step in each.steps)
+    schema = playbook.output or (None if is_child else spec.output) or {}
+    for key in schema.get("required", ()) if isinstance(playbook.result, dict) else ():
+        if key not in playbook.result:
+            remedy = "Add it" if playbook.output else "Add it, or give the playbook an `output` of its own"
+            raise SpecError(path, f"`output` requires {key!r}. {remedy}")
 
 
 def _check_inputs(path: KeyPath, playbook: Playbook) -> None:
     for name, binding in playbook.fixed.items():
         check_template((*path, name), binding, ("context",))
+    defined: dict[tuple[str, str], Any] = {}
     for name, schema in playbook.schemas.items():
-        if fault := schema_fault(schema):
-            raise SpecError((*path, name), f"this is no JSON Schema: {fault}. Correct it")
-        if schema and not schema.keys() & _SCHEMA_KEYWORDS:
-            raise SpecError(
-                (*path, name), "an input is a JSON Schema or a pattern. Write one like {type: string}"
-            )
+        check_schema((*path, name), schema)
+        if "default" in schema and (fault := argument_fault(schema["default"], schema)):
+            raise SpecError((*path, name, "default"), f"this does not fit its schema ({fault}). Correct it")
+        for keyword in _DEFINITIONS:
+            for key, definition in schema.get(keyword, {}).items():
+                if defined.setdefault((keyword, key), definition) != definition:
+                    raise SpecError(
+                        (*path, name, keyword, key), "another input defines this otherwise. Rename one"
+                    )
     for name, given in playbook.inputs.items():
         try:
             if isinstance(given, dict) and name not in playbook.schemas:
@@ -97,13 +103,7 @@ def _check_descent(line: list[str], playbooks: Mapping[str, Playbook]) -> None:
 
 
 def _check_start(
-    path: KeyPath,
-    name: str,
-    inputs: dict[str, Any],
-    spec: AgentSpec,
-    tools: Mapping[str, Tool],
-    *,
-    templates: bool,
+    path: KeyPath, name: str, inputs: dict[str, Any], spec: AgentSpec, tools: Mapping[str, Tool]
 ) -> None:
     if name not in spec.playbooks:
         remedy = suggestion(name, spec.playbooks, otherwise="Add it under `playbooks`")
@@ -112,8 +112,7 @@ def _check_start(
     started = Tool(descriptor=_descriptor(name, spec.playbooks[name], tools))
     for key, value in inputs.items():
         require_parameter((*path, "inputs", key), started, key)
-        if not (templates and references(value)):
-            _check_constant((*path, "inputs", key), started, key, value)
+        check_constant((*path, "inputs", key), started, key, value)
     for key in started.descriptor.input_schema["required"]:
         if key not in inputs:
             raise SpecError(path, f"{name} requires the input {key!r}. Add it to `inputs`")
@@ -164,7 +163,7 @@ def _check_step(
             raise SpecError((*path, "wait", "until"), str(error)) from None
     if step.playbook:
         _check_references((*path, "inputs"), step.inputs, playbook, inside)
-        _check_start(path, step.playbook, step.inputs, spec, tools, templates=True)
+        _check_start(path, step.playbook, step.inputs, spec, tools)
     if step.tool is None:
         return
     if step.tool in tools and tools[step.tool].built_in and not spec.mcp:
@@ -193,16 +192,11 @@ def _check_step(
             )
         if tool:
             require_parameter(here, tool, name)
-            if form is None and not references(argument):
-                _check_constant(here, tool, name, argument)
+            if form is None:
+                check_constant(here, tool, name, argument)
     for name in tool.descriptor.input_schema.get("required", ()) if tool else ():
         if name not in step.args:
             raise SpecError(path, f"{step.tool} requires the argument {name!r}. Add it to this step's `args`")
-
-
-def _check_constant(path: KeyPath, tool: Tool, name: str, value: Any) -> None:
-    if fault := argument_fault({name: value}, tool.descriptor.only(name).input_schema):
-        raise SpecError(path, f"this value does not fit {tool.name} ({fault}). Correct it")
 
 
 def _tools_of(name: str, playbooks: Mapping[str, Playbook]) -> set[str]:
@@ -214,12 +208,21 @@ def _tools_of(name: str, playbooks: Mapping[str, Playbook]) -> set[str]:
 
 def _descriptor(name: str, playbook: Playbook, tools: Mapping[str, Tool]) -> Descriptor:
     properties = {key: _schema_of_input(key, playbook, tools) for key in playbook.patterns} | playbook.schemas
-    schema = {
+    schema: dict[str, Any] = {
         "type": "object",
-        "properties": properties,
+        "properties": {
+            key: {word: part for word, part in each.items() if word not in _DEFINITIONS}
+            for key, each in properties.items()
+        },
         "required": [key for key, each in properties.items() if "default" not in each],
         "additionalProperties": False,
     }
+    # An input's references begin at the root, which is now this object.
+    for keyword in _DEFINITIONS:
+        if found := {
+            key: part for each in properties.values() for key, part in each.get(keyword, {}).items()
+        }:
+            schema[keyword] = found
     return Descriptor(name=name, description=playbook.description, input_schema=schema)
 
 

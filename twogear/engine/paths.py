@@ -9,6 +9,10 @@ class MissingValue(LookupError):
     """A path names nothing. The message is the path."""
 
 
+class ThroughNull(MissingValue):
+    """A path goes on past a null, such as the result of a step that was skipped."""
+
+
 def look_up(path: str, value: Any) -> Any:
     """The value at a path. `*`, and a name that meets a list, give a list of what each element has there.
 
@@ -16,8 +20,8 @@ def look_up(path: str, value: Any) -> Any:
     """
     try:
         return _follow(path.split("."), value)
-    except MissingValue:
-        raise MissingValue(path) from None
+    except MissingValue as error:
+        raise type(error)(path) from None
 
 
 def _follow(keys: Sequence[str], value: Any) -> Any:
@@ -34,14 +38,18 @@ def _follow(keys: Sequence[str], value: Any) -> Any:
             return _from_each(rest if key == "*" else keys, value)
         if int(key) < len(value):
             return _follow(rest, value[int(key)])
-    raise MissingValue
+    raise ThroughNull if value is None else MissingValue
 
 
 def _from_each(keys: Sequence[str], elements: list[Any]) -> list[Any]:
     found = []
     for element in elements:
-        with suppress(MissingValue):
+        try:
             found.append(_follow(keys, element))
+        except ThroughNull:
+            found.append(None)
+        except MissingValue:
+            pass
     if elements and not found:
         raise MissingValue
     return [each for each in found if each is not None]

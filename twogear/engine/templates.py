@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import localcontext
 from typing import Any
 
@@ -27,12 +28,16 @@ def _is_path(argument: str) -> bool:
     return bool(argument) and not (argument.isdecimal() or _CURRENCY.fullmatch(argument))
 
 
-def _written(template: Any) -> list[str]:
+def _texts(template: Any) -> list[str]:
     if isinstance(template, str):
-        return _REFERENCE.findall(template)
+        return [template]
     if isinstance(template, Mapping):
         template = list(template.values())
-    return [each for part in template for each in _written(part)] if isinstance(template, list) else []
+    return [each for part in template for each in _texts(part)] if isinstance(template, list) else []
+
+
+def _written(template: Any) -> list[str]:
+    return [each for text in _texts(template) for each in _REFERENCE.findall(text)]
 
 
 def references(template: Any) -> list[str]:
@@ -46,7 +51,7 @@ def fault_in(template: Any) -> str | None:
         for name, argument in filters:
             if (name, bool(argument)) not in (("money", True), ("or", True), ("sum", False)):
                 return f"{name!r} is not a filter as written. Use `money:USD`, `or:OTHER.PATH` or `sum`"
-    if isinstance(template, str) and len(re.findall(r"\{\{(?!\{)", template)) > len(_written(template)):
+    if any(len(re.findall(r"\{\{(?!\{)", text)) > len(_written(text)) for text in _texts(template)):
         return "a template is not closed, or holds more than a path. Write one like {{context.id}}"
     return None
 
@@ -104,14 +109,19 @@ def excerpt(text: str, limit: int = EXCERPT_CHARACTERS) -> str:
     return f"{head}\n[... truncated: this is an excerpt of {len(text):,} characters ...]\n{tail}"
 
 
-def render(template: Any, scope: Mapping[str, Any]) -> Any:
-    """Fill a template in. A string that is one reference and nothing else keeps the value's type."""
+def render(template: Any, scope: Mapping[str, Any], *, null_for: type[MissingValue] | None = None) -> Any:
+    """Fill a template in. A string that is one reference and nothing else keeps the value's type.
+
+    A string that lacks a value in the way that `null_for` names becomes null.
+    """
     if isinstance(template, Mapping):
-        return {key: render(part, scope) for key, part in template.items()}
+        return {key: render(part, scope, null_for=null_for) for key, part in template.items()}
     if isinstance(template, list):
-        return [render(part, scope) for part in template]
+        return [render(part, scope, null_for=null_for) for part in template]
     if not isinstance(template, str):
         return template
-    if whole := _REFERENCE.fullmatch(template):
-        return _value(whole[1], scope)
-    return _REFERENCE.sub(lambda found: as_text(_value(found[1], scope)), template)
+    with suppress(*[null_for] if null_for else []):
+        if whole := _REFERENCE.fullmatch(template):
+            return _value(whole[1], scope)
+        return _REFERENCE.sub(lambda found: as_text(_value(found[1], scope)), template)
+    return None

@@ -79,14 +79,12 @@ async def duplicates(
     return Duplicates(*row)
 
 
-async def done_in_family(
-    connection: Connection, job: str, family: str, fingerprint: str, before: float
-) -> bool:
+async def done_in_family(connection: Connection, job: str, family: str, fingerprint: str) -> bool:
     return bool(
         await connection.fetchval(
             """SELECT EXISTS (SELECT FROM effects JOIN jobs ON uid = job
-               WHERE call = $3 AND state = 'done' AND at < to_timestamp($4) AND family = $2 AND job <> $1)""",
-            *(job, family, fingerprint, before),
+               WHERE call = $3 AND state = 'done' AND family = $2 AND job <> $1)""",
+            *(job, family, fingerprint),
         )
     )
 

@@ -114,7 +114,8 @@ def _item(
 ) -> dict[str, Any]:
     asked = decode("asked", data, loads(body) if body else None)
     assert isinstance(asked, Asked)
-    notes = [f"An identical call {_STATES[state]}, in the job {other}" for other, state in identical[:1]]
+    places = [(state, "this job" if other == job else f"the job {other}") for other, state in identical[:1]]
+    notes = [f"An identical call {_STATES[state]}, in {place}" for state, place in places]
     return vars(asked) | {
         "message": ". ".join([(asked.message or "").rstrip("."), *notes]) if notes else asked.message,
         "identical": [{"job": other, "state": state} for other, state in identical],

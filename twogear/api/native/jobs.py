@@ -20,6 +20,7 @@ from twogear.engine.errors import Conflict, InvalidRequest, Unavailable
 from twogear.engine.job import answers, machine, requests
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.records import Action, Status
+from twogear.engine.limits import MAX_NAME_CHARACTERS
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.fields import Name
 from twogear.schemas.api import Item, Job
@@ -55,7 +56,7 @@ class ShownJob(Job):
 
 
 class NewEvent(Body):
-    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)] | None = None
     data: Any = None
     text: str | None = None
     """A message for the planner, instead of an event."""
@@ -203,8 +204,8 @@ async def download_file(job_id: str, path: str, who: Caller, service: Shared) ->
 
 @router.post("/jobs/{job_id}/cancel", response_model=Job)
 async def cancel_job(job_id: str, who: Caller, service: Shared) -> Response:
-    """Ends the job at once, or as soon as a write in flight has answered. A stopped job undoes its writes,
-    if its playbook says so. Any other ended job stays as it is."""
+    """Ends the job at once, or as soon as a write in flight has answered. An ended job undoes the writes that it
+    has left, if its playbook says so, and otherwise stays as it is."""
     ref = await service.job(who, job_id)
     edit = await service.journal.cancel(ref, by=who.name)
     if edit.job.new_records:

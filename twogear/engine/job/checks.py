@@ -50,7 +50,7 @@ def begin(job: JobChange, terms: Terms) -> Probe | None:
         return None
     tool, cost = tools[check.tool], tools[check.tool].rules.cost_usd
     proposal = Proposal(tool, read.args, read.origin, "code")
-    verdict = judge(proposal, terms.policy, terms.tenant, state.context, History(results=state.results))
+    verdict = judge(proposal, terms.policy, terms.tenant, state.context, History(state.results, tools))
     if verdict.outcome != "allow" or (cost and over_budget(state, call, tool)):
         why = verdict.message or "the job has no budget left for another check"
         job.add(replace(cannot_tell, error=f"the check may not run: {why}"))

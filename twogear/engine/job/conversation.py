@@ -61,8 +61,10 @@ class Notes:
                 known = record.trusted if record.trusted_result is None else record.trusted_result
                 # An outside agent has read it all, so any part of it may come back as an argument.
                 text = record.excerpt if self._is_external else excerpt(record.excerpt, _RESULT_CHARACTERS)
-                args = self._calls[record.step].args
-                self._results.append(r.Recalled(tool=record.tool, args=args, trusted=known, excerpt=text))
+                call = r.Recalled(
+                    tool=record.tool, args=self._calls[record.step].args, trusted=known, excerpt=text
+                )
+                self._results.append(replace(call, read=record.effect == "read"))
                 if record.effect != "read":
                     how = "ran, but not to its end" if record.unfinished else "succeeded"
                     self.said.append(self._on_record(record.step, how))

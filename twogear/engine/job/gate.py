@@ -28,7 +28,9 @@ class Terms:
 def _proposal(state: JobState, call: Call, tool: Tool, terms: Terms) -> tuple[Proposal, bool]:
     """The call as it will be judged, shown and run, and whether its arguments had to be repaired."""
     args, origin, repaired = normalize(call.exchange.args), state.origins(call), False
-    if call.source in ("system2", "external"):
+    if tool.built_in:
+        args = {name: value for name, value in args.items() if value is not None}
+    elif call.source in ("system2", "external"):
         if given := credentials_for(tool, args, state.context):
             args, origin, repaired = args | given, origin | dict.fromkeys(given, "context"), True
         mended, changed, issues = repair(tool, args, state.context)
@@ -55,6 +57,7 @@ def _history(state: JobState, call: Call, proposal: Proposal, digest: str, terms
     fingerprint = None if call.purpose else fingerprint_of(tool.name, proposal.args)
     return History(
         results=state.results,
+        tools=terms.definition.tools,
         rejected=fingerprint in state.rejected,
         took_effect=sent is not None and sent.outcome == "ok",
         just_done=fingerprint == state.last_write or fingerprint in state.handed_over_writes,

@@ -77,6 +77,7 @@ def requesters(state: JobState) -> set[str]:
     """Whoever has steered a job has asked for what its planner does."""
     return {
         state.started_by,
+        *state.asked_by,
         *(state.steered_by if any(turn.source == "system2" for turn in state.turns) else ()),
     }
 
@@ -91,10 +92,16 @@ def _barred(state: JobState, call: Call, *, four_eyes: bool, requester: bool = T
     )
 
 
+def with_messages(text: str | None, messages: list[str]) -> str | None:
+    """Whoever decides must know what the user has said since the call was planned."""
+    return excerpt("\n".join(filter(None, [text, *(f"The user adds: {each}" for each in messages)]))) or None
+
+
 def ask_for_approval(job: JobChange, call: Call, tool: Tool) -> None:
     state, verdict = job.state, call.verdict
     assert verdict is not None and verdict.terms is not None
     unfamiliar = call.source == "system1" and call.route and call.route.familiar is False
+    why = verdict.message.rstrip(".") + _MAY_SAY_MORE if unfamiliar else verdict.message
     asked = Asked(
         item=state.next_id("item"),
         kind="approval",
@@ -105,7 +112,7 @@ def ask_for_approval(job: JobChange, call: Call, tool: Tool) -> None:
         expires_at=job.now + verdict.terms.expires if verdict.terms.expires else None,
         args=verdict.args,
         origin=verdict.origin,
-        message=verdict.message.rstrip(".") + _MAY_SAY_MORE if unfamiliar else verdict.message,
+        message=with_messages(why, state.messages),
         summary=summary_of(state, call, tool, verdict.args),
         goal=excerpt(state.goal, _SUMMARY_CHARACTERS),
     )
@@ -175,14 +182,13 @@ def ask_for_outcome(job: JobChange, call: Call) -> None:
 
 
 def ask_to_take_over(job: JobChange, escalation: Escalation) -> None:
-    messages = [f"The user adds: {text}" for text in job.state.messages]
     job.add(
         Asked(
             item=job.state.next_id("item"),
             kind="quarantine" if escalation.to == "quarantine" else "escalation",
             reason=escalation.reason,
             candidates=job.state.candidates,
-            message="\n".join(filter(None, [escalation.detail, *messages])) or None,
+            message=with_messages(escalation.detail, job.state.messages),
             goal=job.state.goal,
         )
     )

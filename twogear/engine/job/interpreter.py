@@ -25,8 +25,8 @@ from twogear.engine.job.records import (
 )
 from twogear.engine.job.state import Child, Children, Ending, Expectation, Frame, JobState
 from twogear.engine.job.transitions import JobChange
-from twogear.engine.limits import MAX_CHILDREN
-from twogear.engine.paths import MissingValue, look_up
+from twogear.engine.limits import MAX_CHILDREN, MAX_NAME_CHARACTERS
+from twogear.engine.paths import MissingValue, ThroughNull, look_up
 from twogear.engine.policy.origins import least_trusted
 from twogear.engine.policy.rules import ConditionError, compiled
 from twogear.engine.spec.agent import ToolRules
@@ -61,13 +61,17 @@ def advance(job: JobChange, definition: Definition, policy_version: str) -> bool
             _Interpreter(job, frame, definition.playbooks[frame.name], definition, policy_version).play()
     except _Waiting:
         pass
-    except _HandOver as trouble:
-        _hand_over(job, frame, trouble.reason, trouble.detail)
-    except MissingValue as missing:
-        _hand_over(job, frame, "missing_value", f"{{{{{missing}}}}} has no value")
-    except ConditionError as error:
-        _hand_over(job, frame, "condition_error", f"a condition could not be judged: {error}")
+    except (_HandOver, MissingValue, ConditionError) as trouble:
+        _hand_over(job, frame, *_cause(trouble))
     return len(job.new_records) > before
+
+
+def _cause(trouble: _HandOver | MissingValue | ConditionError) -> tuple[str, str]:
+    if isinstance(trouble, MissingValue):
+        return "missing_value", f"{{{{{trouble}}}}} has no value"
+    if isinstance(trouble, ConditionError):
+        return "condition_error", f"a condition could not be judged: {trouble}"
+    return trouble.reason, trouble.detail
 
 
 def _told(frame: Frame, headline: str) -> str:
@@ -173,6 +177,9 @@ class _Interpreter:
             until: float | None = now + wait
         else:
             event = wait.event and as_text(render(wait.event, self._scope))
+            if event is not None and not 0 < len(event) <= MAX_NAME_CHARACTERS:
+                why = f"an event's name has 1 to {MAX_NAME_CHARACTERS} characters, and {event[:50]!r} could never come."
+                raise _HandOver("invalid_argument", why)
             try:
                 until = (
                     waits.moment(render(wait.until, self._scope), now)
@@ -218,13 +225,17 @@ class _Interpreter:
         )
 
     def _child_calls(self, step: Step, playbook: str) -> list[ProposedCall]:
-        """All are worked out first, so that a missing value stops the step before any child has begun."""
+        """All are worked out first, so that a missing value stops the step before any child has begun.
+
+        Under `on_error: continue` it is null instead, which the gate refuses for that child alone.
+        """
         calls, usage = [], self._state.usage
+        null_for = MissingValue if step.on_error == "continue" else None
         for item in [None] if step.for_each is None else self._list(step.for_each, step.most_items):
             if step.for_each is not None:
                 self._scope["item"] = item
             if step.condition is None or self._holds(step.condition):
-                args = normalize(render(step.inputs, self._scope))
+                args = normalize(render(step.inputs, self._scope, null_for=null_for))
                 origin = {name: self._origin(part) for name, part in step.inputs.items()}
                 calls.append(ProposedCall(id="call", tool=playbook, args=args, origin=origin))
         if usage.children + usage.elsewhere.children + len(calls) > MAX_CHILDREN:
@@ -358,19 +369,40 @@ class _Interpreter:
         verify, frame = self._playbook.verify, self._frame
         if verify is not None and not self._holds(verify):
             raise _HandOver("postcondition_failed", f"its postcondition does not hold (`{verify}`).")
-        result = render(self._playbook.result, self._scope)
-        if self._playbook.result is not None:
-            call, schema = self._state.calls[0], self._playbook.output
-            schema = schema or (self._state.output_schema(self._definition) if call.ends_the_job else None)
-            if schema and (fault := argument_fault(result, schema)):
-                raise _HandOver("invalid_result", f"its result does not fit the `output` schema ({fault}).")
-        reply = as_text(render(self._playbook.reply or f"{frame.name} is done.", self._scope))
+        try:
+            result = self._result()
+            reply = as_text(render(self._playbook.reply or f"{frame.name} is done.", self._scope))
+        except (_HandOver, MissingValue) as trouble:
+            if not frame.undoes:
+                raise
+            # Every step went well. A fault in telling of it is no reason to take the work back.
+            reason, detail = _cause(trouble)
+            error = f"The playbook {frame.name} made all of its calls, but {detail.rstrip('.')}."
+            machine.end(self._job, Ending("stopped", f"playbook_{reason}", error=error))
+            return
         told = _told(
             frame,
             f"The playbook {frame.name} is done: {reply}" + ("" if result is None else f" {as_text(result)}"),
         )
         done = PlaybookEnded(playbook=frame.name, position=frame.position, outcome="done", told=told)
         self._job.add(replace(done, verified=verify is not None, reply=reply, result=result))
+
+    def _result(self) -> Any:
+        playbook, state = self._playbook, self._state
+        if playbook.result is None:
+            return self._frame.results.get(len(playbook.steps) - 1) if playbook.steps[-1].playbook else None
+        result = render(playbook.result, self._scope, null_for=ThroughNull)
+        ends = state.calls[0].ends_the_job
+        schema = playbook.output or (state.output_schema(self._definition) if ends else None)
+        # What a skipped step would have given is as good as left out.
+        given = (
+            {key: part for key, part in result.items() if part is not None}
+            if isinstance(result, dict)
+            else result
+        )
+        if schema and argument_fault(given, schema) and (fault := argument_fault(result, schema)):
+            raise _HandOver("invalid_result", f"its result does not fit the `output` schema ({fault}).")
+        return result
 
 
 def _covers(listed: list[str], path: list[str]) -> bool:

@@ -197,23 +197,23 @@ def end(job: JobChange, ending: Ending) -> None:
     if state.set_aside is not None:
         record = _with_undoing(state, record)
     elif ending.status == "stopped" and can_be_undone(state):
-        record = replace(
-            record, error=record.error or "Its writes stand. Retry it to go on, or cancel it to undo them."
-        )
+        standing = "Its writes stand. Retry it to go on, or cancel it to undo them."
+        record = replace(record, error=" ".join(filter(None, [record.error, standing])))
     if state.notes:
         job.add(state.notes.at(record))
     job.add(record)
 
 
 def can_be_undone(state: JobState) -> bool:
-    return bool(state.frame and state.frame.undoes and any(write.undo for write in state.sent.values()))
+    left = (write.undo and not (write.undoes or write.undone) for write in state.sent.values())
+    return bool(state.frame and state.frame.undoes and any(left))
 
 
 def _with_undoing(state: JobState, record: r.Ended) -> r.Ended:
     writes = [
         (step, each)
         for step, each in reversed(state.sent.items())
-        if each.outcome == "ok" and not each.is_undo
+        if each.outcome == "ok" and not each.undoes
     ]
     lines = [
         f"Undone: {each.tool} (step {step})."

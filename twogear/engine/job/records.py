@@ -56,8 +56,10 @@ class Started(Record, kind="started"):
     """The parent job's uid."""
     within: list[str] = field(default_factory=list)
     """The playbooks that its ancestors run."""
-    since: float | None = None
-    """When its parent began the step that started it."""
+    asked_by: list[str] = field(default_factory=list)
+    """Who has steered its ancestors."""
+    authors: list[str] = field(default_factory=list)
+    """Who has had any other part in what its ancestors do."""
     conversation: str | None = None
     session: str | None = None
     """Names the outside agent's calls that share their results and a budget."""
@@ -106,6 +108,7 @@ class Recalled(Part):
     excerpt: str
     screened: bool = False
     """Whether the excerpt may be shown to a planner."""
+    read: bool = False
 
 
 class Remembered(Record, kind="remembered"):
@@ -282,7 +285,7 @@ class Rejudged(Record, kind="rejudged"):
     stale: bool = False
     """Another job has made the same call since this one's playbook looked."""
     repeated: bool = False
-    """Another job of the same family has made the same call, in an earlier step."""
+    """Another job of the same family has made the same call."""
 
 
 class Asked(Record, kind="asked"):

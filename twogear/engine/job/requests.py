@@ -10,7 +10,7 @@ from twogear.engine import limits
 from twogear.engine.arguments.validation import argument_fault
 from twogear.engine.canonical import dumps
 from twogear.engine.errors import Conflict, InvalidRequest, TooLarge
-from twogear.engine.job import decisions, machine
+from twogear.engine.job import decisions, inbox, machine
 from twogear.engine.job import records as r
 from twogear.engine.job.conversation import remembered
 from twogear.engine.job.encoding import Json, decode
@@ -44,7 +44,7 @@ def recall(state: JobState, memories: Iterable[r.Remembered]) -> None:
         hear_of(state, remembered(said))
         state.task = replace(state.task, earlier=remembered([*said, *state.task.earlier]))
     for call in state.recalled:
-        state.results.setdefault(call.tool, []).append({"args": call.args, "result": call.trusted})
+        state.learn(call.tool, call.args, call.trusted, is_read=call.read)
         state.provenance.add_trusted(call.trusted if isinstance(call.trusted, dict) else {"": call.trusted})
         state.provenance.add_tool_text(call.excerpt)
 
@@ -123,15 +123,17 @@ def steer(job: JobChange, text: str, event_id: str | None, *, by: str) -> None:
             "characters each. Send a shorter one, or wait until the others are read."
         )
     job.add(r.Steered(by=by, key=_key(state, event_id), text=text))
+    if state.item and state.item.kind == "approval":
+        job.add(replace(state.item.asked, message=inbox.with_messages(state.item.asked.message, [text])))
     machine.settle(job)
 
 
 def cancel(job: JobChange, reason: str, *, by: str | None) -> None:
-    """A job that has ended stays as it is, unless it has stopped with writes that cancelling would undo."""
+    """A job that has ended stays as it is, unless it has left writes that cancelling would undo."""
     state = job.state
     children = state.children.started if state.children else []
-    has_leftovers = machine.can_be_undone(state) or any(child.status == "stopped" for child in children)
-    if state.ended and state.status == "stopped" and has_leftovers and not why_not_retry(state):
+    of_children = state.status == "stopped" and any(child.status == "stopped" for child in children)
+    if state.ended and not state.erased and (machine.can_be_undone(state) or of_children):
         job.add(r.Retried(by=by or "Temporal", budget={}))
     machine.request_cancel(job, reason, by=by)
 

@@ -151,7 +151,8 @@ class SentWrite:
 
     tool: str
     fingerprint: str
-    is_undo: bool
+    undoes: int | None
+    """If it is an undo, the write that it takes back."""
     answers: set[tuple[int, str]] = field(default_factory=set)
     """Each attempt that has answered, with how."""
     outcome: str | None = None
@@ -192,7 +193,6 @@ class Children:
 
     calls: list[ProposedCall]
     parallel: int
-    begun_at: float
     started: list[Child] = field(default_factory=list)
     places: dict[str, int] = field(default_factory=dict)
     """Each child's index, by uid."""
@@ -350,12 +350,12 @@ class JobState:
     started_locally: bool = False
     parent: str | None = None
     within: list[str] = field(default_factory=list)
-    since: float | None = None
+    asked_by: list[str] = field(default_factory=list)
     begun_with: str | None = None
     """The tool or playbook that the job was started for."""
     steered_by: set[str] = field(default_factory=set)
     informed_by: set[str] = field(default_factory=set)
-    """The senders of the events that its waits have taken."""
+    """Who sent the events that its waits took or answered its questions, and its parent's authors."""
     thread: str | None = None
     """The job's conversation or session."""
     in_session: bool = False
@@ -384,6 +384,8 @@ class JobState:
     provenance: Provenance = field(default_factory=lambda: Provenance(REMEMBERED_TURNS))
     results: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """For rules: the successful calls of this job and its thread, by tool."""
+    reads: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The reads among them, by fingerprint."""
     recalled: list[Recalled] = field(default_factory=list)
     """The successful calls of the thread's earlier jobs."""
     notes: Notes | None = None
@@ -449,6 +451,12 @@ class JobState:
 
     def stop_waiting(self, *kinds: type[Wait]) -> None:
         self.waits = [each for each in self.waits if not isinstance(each, kinds)]
+
+    def learn(self, tool: str, args: dict[str, Any], trusted: Any, *, is_read: bool) -> None:
+        """A read that is made again replaces its earlier answers, so that no rule rests on what is no longer so."""
+        entry = self.reads.setdefault(fingerprint_of(tool, args), {}) if is_read else {}
+        entry.update(args=args, result=trusted)
+        self.results.setdefault(tool, []).append(entry)
 
     def remember(self, turn: Turn) -> None:
         self.turns.append(turn)

@@ -49,7 +49,7 @@ def _undo(job: JobChange, terms: Terms) -> None:
         job.add(UndoBegun())
     else:
         for step, write in reversed(state.sent.items()):
-            if write.undo and not (write.is_undo or write.undone or write.undo_failure):
+            if write.undo and not (write.undoes or write.undone or write.undo_failure):
                 decisions.add_call_for(job, "undo", step, write.undo, terms.policy.version)
                 return
         machine.end(job, state.ending)

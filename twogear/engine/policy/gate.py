@@ -68,6 +68,7 @@ class History:
 
     results: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Its successful calls, by tool."""
+    tools: Mapping[str, Tool] = field(default_factory=dict)
     rejected: bool = False
     took_effect: bool = False
     """An earlier attempt at this call has answered late."""
@@ -182,10 +183,7 @@ def _by_policy(
         if rule.then == "escalate_system2" and proposal.source != "system1":
             continue
         try:
-            named = [proposal.tool.name, *tools_named_in(rule.condition)]
-            if not condition.holds(
-                values | {"results": {name: history.results.get(name, []) for name in named}}
-            ):
+            if not condition.holds(values | {"results": _results(rule.condition, proposal.tool, history)}):
                 continue
         except ConditionError as error:
             return Verdict("block", "rule_error", f"the rule `{rule.condition}` failed: {error}", index)
@@ -208,6 +206,26 @@ def _by_policy(
     if "escalate_system2" in matched:
         return by_rule("escalate", matched["escalate_system2"])
     return Verdict("allow", "within_policy")
+
+
+def _results(condition: str, tool: Tool, history: History) -> dict[str, list[dict[str, Any]]]:
+    """Amounts are numbers here, as in `args`. In a result, they are the fields that the proposed tool takes as such."""
+
+    def exact(values: Any, by: Tool) -> Any:
+        return (
+            normalize(as_numbers(values, by.descriptor.input_schema)) if isinstance(values, dict) else values
+        )
+
+    return {
+        name: [
+            {
+                "args": exact(each["args"], history.tools.get(name, tool)),
+                "result": exact(each["result"], tool),
+            }
+            for each in history.results.get(name, [])
+        ]
+        for name in ([tool.name, *tools_named_in(condition)] if "results" in condition else [])
+    }
 
 
 def tools_named_in(condition: str) -> list[str]:
@@ -242,9 +260,8 @@ def _in_light_of(history: History, proposal: Proposal, verdict: Verdict, terms: 
         why = "another job sent this very call and lost its answer. It has taken effect there, or may have"
         return Verdict("approval", "unresolved_twin", why)
     if verdict.outcome != "escalate" and history.done_before:
-        return Verdict(
-            "approval", "repeated_write", "this job has already made this very call, and it took effect"
-        )
+        why = "this job, or one of its family, has already made this very call, and it took effect"
+        return Verdict("approval", "repeated_write", why)
     if verdict.outcome == "allow" and history.guessed and proposal.tool.rules.risk != "low":
         why = "it rests on a choice of System 1's whose error is not bounded"
         return Verdict("approval", "uncertified_choice", why)

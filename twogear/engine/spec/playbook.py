@@ -35,9 +35,9 @@ class Ask(Spec):
 
 
 class WaitFor(Spec):
-    until: str | None = None
+    until: str | None = Field(default=None, min_length=1)
     """A moment with its offset, such as 2027-01-31T09:00:00+01:00, or a template that gives one."""
-    event: str | None = None
+    event: str | None = Field(default=None, min_length=1)
     timeout: Seconds | None = None
 
     @model_validator(mode="after")
@@ -102,7 +102,7 @@ class Playbook(Spec):
     verify: str | None = None
     reply: str | None = None
     result: Any = None
-    """A template for the job's result."""
+    """A template for the job's result. Unset: the last step's, if that runs child jobs."""
     output: dict[str, Any] | None = None
     """The JSON Schema of `result`. Unset: the agent's `output`, where the playbook ends a job that is no child."""
 

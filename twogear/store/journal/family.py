@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from twogear.engine.errors import Conflict, InvalidRequest
-from twogear.engine.job import machine, requests
+from twogear.engine.job import inbox, machine, requests
 from twogear.engine.job import records as r
 from twogear.engine.job.commands import JobRef
 from twogear.engine.job.encoding import Record
@@ -69,7 +69,8 @@ async def _start_child(parent: Edit, record: r.ChildStarted, open_job: Open) -> 
             local=state.started_locally,
             parent=state.uid,
             within=[*state.within, state.frame.name],
-            since=state.children.begun_at,
+            asked_by=sorted(inbox.requesters(state) - {state.started_by}),
+            authors=sorted(inbox.authors(state, state.calls[0]) - inbox.requesters(state)),
             budget=state.budget_changes,
             goal=state.goal
             if definition.playbooks[call.tool].reads_the_request

@@ -143,9 +143,9 @@ def _step_succeeded(frame: Frame, call: Call, result: Any) -> None:
         for read in frame.expectations.values():
             read.touched |= any(as_text(value) in named for value in read.call.args.values())
     elif call.expects:
-        read = r.ProposedCall(id=exchange.id, tool=exchange.tool, args=exchange.args, origin=call.origin)
+        made = r.ProposedCall(id=exchange.id, tool=exchange.tool, args=exchange.args, origin=call.origin)
         iteration = None if frame.items is None else len(frame.results[frame.position])
-        frame.expectations[call.id] = Expectation(frame.position, iteration, read, call.claimed_at)
+        frame.expectations[call.id] = Expectation(frame.position, iteration, made, call.claimed_at)
     frame.take(result)
 
 
@@ -188,7 +188,8 @@ def claimed(state: JobState, record: r.Claimed) -> None:
 
 def _sent(state: JobState, call: Call) -> SentWrite | None:
     if call.effect != "read" and call.attempts and call.id not in state.sent:
-        state.sent[call.id] = SentWrite(call.exchange.tool, call.fingerprint, call.purpose == "undo")
+        undoes = call.serves if call.purpose == "undo" else None
+        state.sent[call.id] = SentWrite(call.exchange.tool, call.fingerprint, undoes)
     return state.sent.get(call.id)
 
 
@@ -231,7 +232,7 @@ def _hear(state: JobState, call: Call, record: r.CallResult) -> None:
     told = record.excerpt if succeeded else f"The call failed: {record.error}"
     if succeeded:
         known = record.trusted if record.trusted_result is None else record.trusted_result
-        state.results.setdefault(exchange.tool, []).append({"args": exchange.args, "result": known})
+        state.learn(exchange.tool, exchange.args, known, is_read=call.effect == "read")
     state.provenance.add_trusted(record.trusted)
     state.provenance.add_tool_text(told)
     if call.purpose:
@@ -263,6 +264,8 @@ def late_result(state: JobState, record: r.LateResult) -> None:
         if record.outcome == "ok":
             write.outcome = "ok"
             state.writes.add(write.fingerprint)
+            if write.undoes:
+                state.sent[write.undoes].undone = True
 
 
 def checking(state: JobState, record: r.Checking) -> None:

@@ -22,7 +22,8 @@ def started(state: JobState, record: r.Started) -> None:
     state.started_by, state.started_locally = record.by, record.local
     state.goal, state.context, state.salt = record.goal, record.context, record.salt
     state.task, state.limits, state.thread = record.task, record.limits, record.conversation or record.session
-    state.budget_changes, state.within, state.since = dict(record.budget), record.within, record.since
+    state.budget_changes, state.within = dict(record.budget), record.within
+    state.asked_by, state.informed_by = record.asked_by, set(record.authors)
     state.notes, state.in_session = Notes(record) if state.thread else None, record.session is not None
     state.provenance.add_context(state.context)
     if not record.external:

@@ -93,7 +93,7 @@ def watch_children(state: JobState) -> None:
 def children_begun(state: JobState, record: r.ChildrenBegun) -> None:
     frame = playing(state)
     state.usage.children += len(record.calls)
-    frame.children = Children(record.calls, record.parallel, state.last_at)
+    frame.children = Children(record.calls, record.parallel)
 
 
 def child_started(state: JobState, record: r.ChildStarted) -> None:

@@ -117,6 +117,7 @@ def answered(state: JobState, record: r.Answered) -> None:
             remote.answer = record.text
             look_again(state)
         case "question", "answer":
+            state.informed_by.add(record.by)
             state.provenance.add_user_text(record.text)
             state.note(Event(type="user_message", text=record.text))
             settle(state, record.text)
