@@ -48,11 +48,14 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         with twogear.Client(agent=agent) as client, ThreadPoolExecutor(4) as callers:
             right: list[bool | None] = []
             for job in callers.map(client.run, [row.text for row in stream.truth]):
-                right.append(job.output == truth[job.goal] if job.completed_by == "code" else None)
+                right.append(job.output == truth[job.goal or ""] if job.completed_by == "code" else None)
                 assert job.status == "completed", job
                 if not len(right) % 250:
                     print(f"{len(right)} jobs, {len(right) - right.count(None)} by System 1", file=sys.stderr)
             champion, verified = client.learning().champion, client.audit_verify().ok
     assert champion is not None
-    figures = figures_of(right) | {"assurance": champion.assurance, "audit_verified": verified}
+    figures: dict[str, Any] = figures_of(right) | {
+        "assurance": champion.assurance,
+        "audit_verified": verified,
+    }
     return figures | {"passed": verified and champion.promoted and figures["wrong"] <= 0.05}

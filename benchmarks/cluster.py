@@ -12,7 +12,8 @@ from typing import Any, Self
 
 import twogear
 from benchmarks.cpu import cpu_ms
-from twogear.engine.policy.roles import DEFAULT_TENANT, EVERY_ROLE, Principal
+from twogear.engine.policy.roles import EVERY_ROLE, Principal
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.launch.embedded import Services
 from twogear.settings import Settings
 from twogear.store import keys

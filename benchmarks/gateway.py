@@ -14,7 +14,7 @@ import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,7 @@ async def _over_the_api(cluster: Cluster, *, as_job: bool) -> AsyncIterator[Read
 
 
 async def _compare(cluster: Cluster, tool_url: str, pids: list[int], options: Namespace) -> dict[str, Any]:
-    ways = {
+    ways: dict[str, Callable[[], AbstractAsyncContextManager[Callable[[], Awaitable[str]]]]] = {
         "direct": lambda: _over_mcp(tool_url, "none"),
         "mcp": lambda: _over_mcp(f"{cluster.url}/mcp/orders?wait=60", cluster.key),
         "api_calls": lambda: _over_the_api(cluster, as_job=False),

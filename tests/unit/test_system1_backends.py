@@ -51,7 +51,7 @@ def least_cosine(ours, theirs):
 
 def test_the_fp16_graph_gives_the_encoders_vectors_whatever_its_buffers_held_before(encoder, network, full):
     half = encoder.on(OnnxOnCuda(network, "cpu", "fp16"))
-    half.batch_size = len(TEXTS)
+    half.runner.batch_size = len(TEXTS)
     together, alone = half.layers(TEXTS), np.concatenate([half.layers([text]) for text in TEXTS])
 
     assert least_cosine(together, encoder.layers(TEXTS)) > 0.98

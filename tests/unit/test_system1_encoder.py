@@ -17,7 +17,7 @@ CACHE = read_settings().cache
 LOAD = """
 import sys, pathlib
 from twogear.engine.errors import Unavailable
-from twogear.system1.encoder import load_encoder
+from twogear.system1.encoder.model import load_encoder
 try:
     print(load_encoder(None, pathlib.Path(sys.argv[1])).precision, "huggingface_hub" in sys.modules)
 except Unavailable as error:

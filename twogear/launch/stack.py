@@ -12,7 +12,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from twogear.engine.errors import ConfigError, TwogearError
-from twogear.engine.policy.roles import DEFAULT_TENANT, EVERY_ROLE, Principal
+from twogear.engine.policy.roles import EVERY_ROLE, Principal
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.faults import log
 from twogear.launch.embedded import Services
 from twogear.launch.home import Home

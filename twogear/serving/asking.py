@@ -74,14 +74,15 @@ class Local:
             )
         try:
             async with asyncio.timeout(self._seconds):
-                answer = await self._batcher.ask(question)
+                answer: Decision | Choice = await self._batcher.ask(question)
         except TimeoutError:
             return Reply("latency_budget", request.draft)
         except QueueFull as error:
             return Reply(error.code, request.draft)
         if isinstance(answer, Decision):
             draft = replace(draft, assurance=answer.assurance, familiar=answer.familiar)
-        return Reply(answer, replace(draft, **question.ran_on))
+        ran_on = question.ran_on
+        return Reply(answer, replace(draft, device=ran_on.get("device"), precision=ran_on.get("precision")))
 
 
 class Breaker:

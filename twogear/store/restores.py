@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from twogear.engine.job.commands import JobRef
-from twogear.engine.policy.roles import DEFAULT_TENANT
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.faults import log
 from twogear.store import links, switches
 from twogear.store.database import NO_TENANT, Connection, Database

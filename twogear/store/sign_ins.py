@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from twogear.engine.audit import register
 from twogear.engine.canonical import version_of
-from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
-from twogear.engine.spec.fields import NAME_PATTERN
+from twogear.engine.policy.roles import Principal
+from twogear.engine.spec.fields import DEFAULT_TENANT, NAME_PATTERN
 from twogear.store import links
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.keys import hash_of

@@ -5,7 +5,8 @@ from typing import Any
 
 from twogear.engine.audit import register
 from twogear.engine.errors import Forbidden, NotFound
-from twogear.engine.policy.roles import DEFAULT_TENANT, OPERATOR, Principal
+from twogear.engine.policy.roles import OPERATOR, Principal
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.store import jobs, links
 from twogear.store.database import NO_TENANT, Connection, Database
 

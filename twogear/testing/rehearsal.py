@@ -16,9 +16,9 @@ from twogear.engine.job.records import Ended, Judged, ProposedCall, Source, Star
 from twogear.engine.job.state import JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.policy.gate import Tenant
-from twogear.engine.policy.roles import DEFAULT_TENANT
 from twogear.engine.policy.rules import Policy
 from twogear.engine.spec.catalog import Definition
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.schemas.system1 import Origin
 from twogear.settings import read_settings
 from twogear.tools.toolbox import Offer, Toolbox

@@ -20,10 +20,11 @@ from twogear.activities.runtime import Runtime
 from twogear.agent import Agent
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import JobRef, task_queue
-from twogear.engine.policy.roles import DEFAULT_TENANT, Principal
+from twogear.engine.policy.roles import Principal
 from twogear.engine.policy.rules import Policy
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition, Descriptor
+from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
 from twogear.settings import Settings

@@ -5,7 +5,6 @@ from typing import Literal
 
 from twogear.engine.errors import Forbidden
 
-DEFAULT_TENANT = "default"
 ADMIN = "admin"
 """Manages one tenant: its keys, its kill switch, erasure."""
 OPERATOR = "operator"

@@ -7,8 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, model_validator
 
-from twogear.engine.policy.roles import DEFAULT_TENANT
-from twogear.engine.spec.fields import Name, Spec
+from twogear.engine.spec.fields import DEFAULT_TENANT, Name, Spec
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
