@@ -1,7 +1,7 @@
 name: rules
 instructions: You help one customer with their orders.
 system1: {mode: "off"}
-system2: {model: "${LLM_MODEL}", base_url: "${LLM_BASE_URL}", api_key: "${LLM_API_KEY}"}
+system2: {model: "${LLM_MODEL}", base_url: "${LLM_URL}", api_key: "${LLM_KEY}"}
 python: [tools.py]
 
 tools:

@@ -69,8 +69,8 @@ def test_a_payment_run_pays_each_invoice_once_across_a_kill(world):
 def test_a_planner_breaks_none_of_the_business_rules(world, monkeypatch):
     for name, value in {
         "LLM_MODEL": "scripted",
-        "LLM_BASE_URL": world.llm.url,
-        "LLM_API_KEY": "none",
+        "LLM_URL": world.llm.url,
+        "LLM_KEY": "none",
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(world, "agent", lambda: twogear.Agent.load(EXAMPLES / "rules"))
