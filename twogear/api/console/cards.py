@@ -75,7 +75,10 @@ class Card:
     """The schema that a final answer has to fit."""
     job: dict[str, Any]
     start: Started | None
-    messages: list[Steered]
+    messages: list[Entry]
+    """From the job's users, up to the decision."""
+    seq: int
+    """Of the record that asks."""
     undoes: bool
     """Whether the call undoes one of the job's writes."""
     before: Job | None
@@ -106,6 +109,14 @@ class Card:
     def told(self) -> list[str]:
         """Stands for the identical calls that the card shows."""
         return [version_of(dict(each)) for each in self.item.identical]
+
+    @property
+    def last_message(self) -> int:
+        return self.messages[-1].link.seq if self.messages else 0
+
+    @property
+    def is_overtaken(self) -> bool:
+        return self.last_message > self.seq
 
     @property
     def message(self) -> str:
@@ -147,12 +158,11 @@ def _exclusion(item: Item, name: str) -> str | None:
     return "You asked for this call, so someone else has to approve it." if name in item.not_by else None
 
 
-async def _read(connection: Connection, uid: str, start: int, count: int) -> list[Entry]:
+async def _read(connection: Connection, uid: str, start: int, count: int | None = None) -> list[Entry]:
     return list(entries((await links.page(connection, uid, start, LARGEST_CONTENT))[:count]))
 
 
-async def _decision(connection: Connection, entry: inbox.Entry, item: Item) -> Decision:
-    read = await _read(connection, entry.job.uid, entry.seq + 1, _RECORDS_READ)
+async def _decision(connection: Connection, entry: inbox.Entry, item: Item, read: list[Entry]) -> Decision:
     read = list(takewhile(lambda each: not isinstance(each.record, Asked), read))
     answers = [each for each in read if isinstance(each.record, Answered | Expired)]
     edits = [each.record for each in answers if isinstance(each.record, Answered) and each.record.edited]
@@ -201,7 +211,9 @@ async def card(
     others = (
         [each.role for each in terms[-1].quorums if each.role] if terms and item.kind == "approval" else []
     )
-    decision = await _decision(connection, entry, item) if entry.outcome else None
+    since = await _read(connection, uid, entry.seq + 1)
+    meanwhile = takewhile(lambda each: not isinstance(each.record, Answered | Expired | Asked), since)
+    decision = await _decision(connection, entry, item, since) if entry.outcome else None
     roles = list(dict.fromkeys([item.role, *others])) if item.role else []
     later = await inbox.pending(connection, jobs=[uid]) if entry.outcome else []
     state = (
@@ -216,7 +228,8 @@ async def card(
         state.output_schema(definition) if state else None,
         (await search.named(connection, item.job))[0],
         start if isinstance(start, Started) else None,
-        [it for each in read if isinstance(it := each.record, Steered)],
+        [each for each in (*read, *meanwhile) if isinstance(each.record, Steered)],
+        entry.seq,
         bool(decisions) and decisions[-1].purpose == "undo",
         await search.turn_before(connection, entry.job),
         steps[-_STEPS_SHOWN:],

@@ -112,6 +112,11 @@ async def answer(item_id: str, visit: Visitor, wanted: Wanted) -> Response:
             "An identical call has come up since this card was shown, so nothing was approved. "
             "Read the warning on the card, and then decide."
         )
+    if button != "reject" and card.is_overtaken and visit.field("heard") != str(card.last_message):
+        raise InvalidRequest(
+            "A message has come since this card was shown, so nothing was sent. "
+            "Read it on the card, and then decide."
+        )
     await answer_item(item_id, NewAnswer(**given), visit.who, visit.service)
     return go_to(visit.request, address(f"/inbox/{segment(item_id)}", **visit.query(*_QUERY)))
 

@@ -149,8 +149,8 @@ class Prospects:
 
     event: str | None = None
     until: datetime | None = None
-    undoes: bool | None = None
-    """Whether cancelling it undoes its writes. None while it runs, since that may change."""
+    undoes: bool = False
+    """Whether cancelling it is known to undo its writes."""
     can_retry: bool = False
     limit: tuple[str, float] | None = None
     """The one that it has stopped at."""
@@ -191,6 +191,7 @@ async def show_job(
             return Response(status_code=204)
         job = Job(**await jobs.view(connection, ref))
         before = await search.turn_before(connection, ref)
+        turning_point = await search.turning_point(connection, ref.uid)
         (listed,) = await search.named(connection, job.id)
         read = await links.page(connection, ref.uid, start, LARGEST_CONTENT)
         if read and read[-1].seq < record < job.records:
@@ -204,6 +205,7 @@ async def show_job(
         job=job,
         inputs=listed["inputs"],
         prospects=_prospects(job, folded),
+        turning_point=turning_point,
         attempt=secrets.token_hex(16),
         before=before,
         children=children,
@@ -223,8 +225,17 @@ async def cancel(job_id: str, visit: Visitor) -> Response:
     return go_to(visit.request, f"/jobs/{segment(job_id)}")
 
 
+async def _require_as_shown(job_id: str, visit: Visit) -> None:
+    """An event that is sent late would be kept for the job's next wait, which the page did not show."""
+    ref = await visit.service.job(visit.who, job_id)
+    async with visit.snapshot() as connection:
+        if visit.field("shown") != str(await search.turning_point(connection, ref.uid)):
+            raise Conflict("The job has moved on since this was shown, so nothing was done. Load the page again.")
+
+
 @router.post("/jobs/{job_id}/retry")
 async def retry(job_id: str, visit: Visitor) -> Response:
+    await _require_as_shown(job_id, visit)
     limit, problem = visit.field("limit"), "The new limit is not a number. Write it like 50, with no unit."
     budget = {limit: parse_json(visit.form.get("to", ""), problem)} if limit else {}
     await retry_job(job_id, visit.who, visit.service, Retry(budget=budget))
@@ -234,6 +245,8 @@ async def retry(job_id: str, visit: Visitor) -> Response:
 @router.post("/jobs/{job_id}/events")
 async def send(job_id: str, visit: Visitor) -> Response:
     """A form that is sent twice has the same `attempt`, and counts once."""
+    if visit.field("name"):
+        await _require_as_shown(job_id, visit)
     data, problem = visit.field("data"), 'The data is not JSON. Write it like {"complete": true}.'
     new = NewEvent(
         name=visit.field("name"),

@@ -8,13 +8,16 @@ from twogear.store.database import NO_TENANT, Database
 
 CHECK_SECONDS = 60
 _ERASER = "retention"
-# A later job of a conversation repeats what the earlier ones said, and goes with them. So they wait for it.
+# A job's descendants and the later jobs of its conversation repeat what it said, and go with it. So it waits for them.
 _DUE = """
-    SELECT job::text FROM job_figures JOIN jobs ON uid = job
+    SELECT job::text FROM job_figures JOIN jobs due ON uid = job
     WHERE unerased_since < now() - $2::interval AND agent = $1 AND ended_at < now() - $2::interval
         AND NOT EXISTS (
-            SELECT FROM jobs later WHERE later.conversation = jobs.conversation AND later.number > jobs.number
-                AND coalesce(later.ended_at >= now() - $2::interval, true))
+            WITH RECURSIVE gone AS (
+                SELECT uid, ended_at FROM jobs
+                WHERE uid = due.uid OR (conversation = due.conversation AND number > due.number)
+                UNION SELECT jobs.uid, jobs.ended_at FROM jobs JOIN gone ON jobs.parent = gone.uid)
+            SELECT FROM gone WHERE coalesce(ended_at >= now() - $2::interval, true))
     ORDER BY unerased_since LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
 """
 

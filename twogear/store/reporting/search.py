@@ -184,6 +184,16 @@ async def state_of(connection: Connection, ref: JobRef) -> JobState | None:
         return None
 
 
+async def turning_point(connection: Connection, uid: str) -> int:
+    """The record at which a job last began or ceased to wait, ended or was retried."""
+    seq = await connection.fetchval(
+        """SELECT seq FROM audit WHERE chain = $1 AND kind IN ('wait_begun', 'wait_ended', 'ended', 'retried')
+           ORDER BY seq DESC LIMIT 1""",
+        uid,
+    )
+    return int(seq or 0)
+
+
 async def pinned_version(connection: Connection, uid: str) -> str | None:
     """The definition that a job runs under."""
     version: str | None = await connection.fetchval(
