@@ -49,9 +49,10 @@ Read = Callable[[], Awaitable[str]]
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--calls", type=int, default=10, help="of each kind in a round, as one session")
+    parser.add_argument("--session", type=int, default=300, help="the calls of the long session")
 
 
-def _agent(folder: Path, tool_url: str, calls: int) -> dict[str, Any]:
+def _agent(folder: Path, tool_url: str, steps: int) -> dict[str, Any]:
     write_starter(folder)
     examples = folder / "examples.jsonl"
     rows = [json.loads(line) for line in examples.read_text(encoding="utf-8").splitlines()]
@@ -63,7 +64,7 @@ def _agent(folder: Path, tool_url: str, calls: int) -> dict[str, Any]:
         "system1": {"examples": examples.name, "sample": 0},
         "mcp": {"orders": {"url": tool_url}},
         "tools": {"get_order": rules | {"reply": "It is {{result.status}}."}},
-        "budget": {"steps": calls + 1},
+        "budget": {"steps": steps},
     }
 
 
@@ -126,13 +127,34 @@ async def _compare(cluster: Cluster, tool_url: str, pids: list[int], options: Na
     }
 
 
+async def _long_session(cluster: Cluster, pids: list[int], options: Namespace) -> float:
+    """The CPU of a call late in a long session over that of one early in a new session, taken in turns."""
+    ratios = []
+    async with _over_the_api(cluster, as_job=False) as late:
+        for _ in range(options.session):
+            await late()
+        for _ in range(max(1, min(options.rounds, options.session // options.calls, 10))):
+            used = []
+            async with _over_the_api(cluster, as_job=False) as early:
+                for read in (late, early):
+                    before = sum(map(cpu_ms, pids))
+                    for _ in range(options.calls):
+                        await read()
+                    await asyncio.sleep(0.2)
+                    used.append(sum(map(cpu_ms, pids)) - before)
+            ratios.append(used[0] / used[1])
+    return round(float(np.median(ratios)), 2)
+
+
 def measure(arguments: Namespace) -> dict[str, Any]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     tool_url = f"http://127.0.0.1:{port}/mcp"
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(Path(folder), _agent(Path(folder), tool_url, arguments.calls)) as cluster,
+        Cluster(
+            Path(folder), _agent(Path(folder), tool_url, max(arguments.calls, arguments.session) * 2)
+        ) as cluster,
     ):
         server = cluster.start_other([sys.executable, "-c", _SERVER, str(port)], dict(os.environ))
         while server.poll() is None and not _listens(port):
@@ -140,10 +162,12 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         worker = cluster.ready(cluster.start_worker())
         pids = [server.pid, cluster.api.pid, worker.pid, *cluster.services.pids().values()]
         figures = asyncio.run(_compare(cluster, tool_url, pids, arguments))
+        long_session = asyncio.run(_long_session(cluster, pids, arguments))
     job = figures["one_step_job"]["cpu_ms"]
     return figures | {
         "calls_of_each": arguments.rounds * arguments.calls,
-        "ratios": {f"{name}_read": round(figures[name]["cpu_ms"] / job, 2) for name in ("mcp", "api_calls")},
+        "ratios": {f"{name}_read": round(figures[name]["cpu_ms"] / job, 2) for name in ("mcp", "api_calls")}
+        | {"long_session": long_session},
     }
 
 

@@ -189,6 +189,16 @@ def test_a_bad_request_is_refused_and_stores_nothing(up, bot):
     assert up.client.jobs() == []
 
 
+def test_an_async_client_outlives_its_first_event_loop_and_a_wrong_url_is_explained(up, bot):
+    client = twogear.AsyncClient(up.stack.url, key := calls_key(up))
+    assert [asyncio.run(client.call("get_order", LOOK)).status for _ in "ab"] == ["ok", "ok"]
+    asyncio.run(client.close())
+
+    for path in ("/api", f"/mcp/{up.name}"):
+        with pytest.raises(NotFound, match="TWOGEAR_URL"), twogear.Client(up.stack.url + path, key) as lost:
+            lost.call("get_order", LOOK)
+
+
 @workflow.defn
 class Returns:
     @workflow.run

@@ -1,6 +1,7 @@
 """From the LLM or the API to the tool: an amount keeps every digit, and a credential is stored nowhere."""
 
 import logging
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,13 @@ def test_a_rule_compares_an_amount_as_a_number(world, amount, outcome):
     job = propose(world, "pay", f'{{"amount": {amount}}}')
     verdict = world.records(job, "verdict")[0].data
     assert verdict["outcome"] == outcome and verdict["reason"] != "rule_error"
+
+
+@pytest.mark.parametrize("args", [{"amount": Decimal(AMOUNT)}, f'{{"amount": {AMOUNT}}}'])
+def test_an_outside_agents_decimal_or_json_text_keeps_its_digits(world, args):
+    client = world.new_tenant()
+    job = world.approve(client.show(client.call("pay", args).job))
+    assert job.result == {"paid": AMOUNT}
 
 
 def test_the_planner_is_not_asked_for_a_credential(world):

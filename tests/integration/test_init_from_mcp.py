@@ -120,7 +120,7 @@ async def test_dev_prints_lines_that_put_the_server_behind_the_gate(module_world
         printed = "".join(takewhile(lambda line: not line.startswith("Ready"), dev.stdout))
         entry = json.loads(re.search(r'\{"mcpServers.*', printed)[0])["mcpServers"]["clock"]
         codex = tomllib.loads(re.search(r"(?s)\[mcp_servers.*?\n\n", printed)[0])["mcp_servers"]["clock"]
-        assert (codex["url"], codex["http_headers"]) == (entry["url"], entry["headers"])
+        assert (codex["url"], codex["http_headers"]) == (f"{entry['url']}?wait=50", entry["headers"])
         async with httpx2.AsyncClient(headers=entry["headers"], timeout=60) as http:
             async with Client(streamable_http_client(entry["url"], http_client=http)) as client:
                 result = await client.call_tool("get_current_time", {"timezone": "UTC"})

@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+from base64 import b64decode
 from pathlib import Path
 
 import httpx2
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.gateway import Mcp, calls_key
 from tests.support.scripted_llm import calls
 from twogear import Agent
 from twogear.cli.main import app
@@ -88,6 +90,18 @@ def test_an_image_is_stored_and_named_and_the_planner_reads_no_base64(desk):
     assert stored(image).startswith(b"\x89PNG")
     assert list(media) == ["content"] and stored(media["content"][0]) == picture
     assert media["content"][0]["path"] in job.output and "iVBOR" not in job.output
+
+
+def test_an_outside_agent_gets_a_tools_image_and_the_error_of_its_write(desk):
+    picture = b"\x89PNG\r\n\x1a\n" + bytes(range(200))
+    (path := desk.folder / "files" / "shot.png").write_bytes(picture)
+    mcp = Mcp(f"{desk.stack.url}/mcp/{desk.name}", calls_key(desk))
+    read = mcp.post("tools/call", {"name": "fs_read_media_file", "arguments": {"path": str(path)}})
+    _, image = read.json()["result"]["content"]
+    moved = mcp.call("fs_move_file", {"source": f"{path}.absent", "destination": f"{path}.moved"})
+
+    assert (image["type"], image["mimeType"], b64decode(image["data"])) == ("image", "image/png", picture)
+    assert (moved.status, "ENOENT" in moved.value["message"]) == ("waiting", True)
 
 
 def test_a_graph_is_kept_and_a_wildcard_trusts_its_names(desk):

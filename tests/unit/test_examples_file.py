@@ -6,7 +6,8 @@ from twogear.engine.errors import ConfigError
 from twogear.schemas.system1 import AgentState
 from twogear.system1.data.examples import Example, example_from, read_examples, state_from
 from twogear.system1.data.rows import BadRow, read_rows
-from twogear.system1.data.toolsfile import tools_from
+from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.data.training_set import same_arguments
 from twogear.system1.questions.files import read_labelled
 from twogear.system1.questions.trained import QUESTION
 
@@ -187,3 +188,13 @@ def test_a_workbook_is_read_from_the_one_sheet_that_has_the_columns(tmp_path):
     path.write_text("text,tool")
     with pytest.raises(ConfigError, match="workbook cannot be read"):
         read_examples(path, TOOLS)
+
+
+def test_a_tool_list_in_geminis_dialect_and_a_label_with_a_number_as_text_are_understood(tmp_path):
+    schema = '{"type": "OBJECT", "properties": {"cents": {"type": "INTEGER"}, "code": {"type": "STRING"}}}'
+    (path := tmp_path / "tools.json").write_text(f'[{{"name": "pay", "parameters": {schema}}}]')
+    (pay,) = read_tools(path)
+
+    assert same_arguments(pay, {"cents": 1999}, {"cents": "1999"})
+    assert not same_arguments(pay, {"cents": 1999}, {"cents": "19.99"})
+    assert not same_arguments(pay, {"code": "007"}, {"code": 7})

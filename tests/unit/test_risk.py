@@ -15,6 +15,7 @@ def rate(name, args, context, **rules):
         ("delete_files", {"glob": "*"}, {"glob": "a.txt"}, {}),
         ("push", {"options": {"force": True}}, {"options": {"force": False}}, {}),
         ("pay", {"amount": 50_000}, {"cents": 50_000}, {}),
+        ("pay", {"amount": "50000.00"}, {"amount": "50.00", "price": "NaN", "total": "n/a"}, {}),
         ("query", {"sql": "DELETE FROM t"}, {"sql": "DELETE FROM t WHERE id = 1"}, {}),
         ("stop_worker", {"env": "eu-prod"}, {"env": "product-demo"}, {}),
         ("edit", {"tenant": "b"}, {"tenant": "a"}, {"tenant": "a"}),

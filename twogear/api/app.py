@@ -68,6 +68,11 @@ def create_app(service: Service) -> FastAPI:
         if speaks_protocol(request.scope):
             code = "invalid_input" if error.status_code == 400 else f"twogear_{code}"
         message = f"{str(error.detail).rstrip('.')}. /api/openapi.json lists the routes."
+        if code == "not_found" and request.url.path.startswith(("/mcp", "/api/api/")):
+            message = (
+                "There is no such route. An MCP client's URL ends in /mcp/AGENT, with the agent's name. "
+                "TWOGEAR_URL is the server's address, with no /api or /mcp after it."
+            )
         response = refusal(request.scope, Refused(error.status_code, code, message))
         response.headers.update(error.headers or {})
         return response

@@ -14,6 +14,7 @@ from twogear.client.endpoint import Endpoint
 from twogear.client.io import AsyncIo, Io
 from twogear.client.replay import replay
 from twogear.client.transport import Interrupted, Transport
+from twogear.engine.canonical import loads
 from twogear.engine.errors import InvalidRequest, NotFound, RateLimited, Unavailable
 from twogear.faults import log
 from twogear.schemas.api import (
@@ -50,6 +51,15 @@ def _segment(name: str) -> str:
 
 def _path(job: str | Job) -> str:
     return f"/jobs/{_segment(job.id if isinstance(job, Job) else job)}"
+
+
+def _arguments(given: Mapping[str, Any] | str | None) -> Any:
+    if not isinstance(given, str):
+        return dict(given) if isinstance(given, Mapping) else given or {}
+    try:
+        return loads(given.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The arguments are not JSON ({error}). Give one JSON object.") from None
 
 
 def _has_reached(status: str | None, until: Until) -> bool:
@@ -107,7 +117,7 @@ class AsyncClient:
     async def call(
         self,
         tool: str,
-        args: Mapping[str, Any] | None = None,
+        args: Mapping[str, Any] | str | None = None,
         *,
         id: str | None = None,
         session: str | None = None,
@@ -117,10 +127,11 @@ class AsyncClient:
         """Pass an outside agent's call through the gate. The same `id` again starts nothing, and gives its state.
 
         It returns once the call has ended or waits. With `wait`, once it has ended or after that many seconds.
+        `args` may be the JSON text that a model wrote.
         """
         body = {
             "tool": tool,
-            "args": dict(args or {}),
+            "args": _arguments(args),
             "id": secrets.token_hex(8) if id is None else id,
             "session": session,
             "context": dict(context or {}),

@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
+from uuid import UUID
 
 import httpx2
 
 from twogear import tls
 from twogear.client.endpoint import Endpoint
-from twogear.engine.canonical import loads
+from twogear.engine.canonical import dumps, loads, number
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError, Unavailable
-from twogear.schemas.api import to_json
 
 
 class Interrupted(Unavailable):
@@ -22,12 +24,20 @@ class Interrupted(Unavailable):
 _BY_CODE = {kind.code: kind for kind in TwogearError.__subclasses__()} | {"interrupted": Interrupted}
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, Decimal) and value.is_finite():
+        return int(text) if (text := str(value)).lstrip("-").isdecimal() else number(text)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return str(value) if isinstance(value, UUID) else value.model_dump()
+
+
 def _request(body: Any, patient: bool, query: dict[str, Any]) -> dict[str, Any]:
     try:
-        content = None if body is None else to_json(body)
+        content = None if body is None else dumps(body, default=_plain, allow_nan=False)
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise InvalidRequest(
-            "A value is not JSON. Use strings, numbers, booleans, lists and dicts."
+            "A value is not JSON. Use strings, finite numbers, booleans, dates, lists and dicts."
         ) from None
     return {
         "content": content,
@@ -40,7 +50,8 @@ class Transport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._http: httpx2.Client | None = None
-        self._async_http: httpx2.AsyncClient | None = None
+        self._async_http: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
+        """Connections belong to one loop, and a client may outlive an `asyncio.run`."""
 
     def send(self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any) -> Any:
         http = self._http = self._http or httpx2.Client(**self._options())
@@ -50,13 +61,13 @@ class Transport:
     async def send_async(
         self, method: str, path: str, body: Any = None, *, patient: bool = False, **query: Any
     ) -> Any:
-        if self._async_http is None:
+        if (http := self._async_http.get(loop := asyncio.get_running_loop())) is None:
             options = await asyncio.to_thread(self._options)  # It may start the local stack.
-            self._async_http = self._async_http or httpx2.AsyncClient(**options)
+            for closed in [each for each in list(self._async_http) if each.is_closed()]:
+                self._async_http.pop(closed, None)
+            http = self._async_http[loop] = self._async_http.get(loop) or httpx2.AsyncClient(**options)
         with self._explained():
-            return self._answer(
-                await self._async_http.request(method, path, **_request(body, patient, query))
-            )
+            return self._answer(await http.request(method, path, **_request(body, patient, query)))
 
     @contextmanager
     def stream(
@@ -74,8 +85,8 @@ class Transport:
             http.close()
 
     async def close_async(self) -> None:
-        http, self._async_http = self._async_http, None
-        if http:
+        # The blocking client gets here with no loop, and with no such connections.
+        if self._async_http and (http := self._async_http.pop(asyncio.get_running_loop(), None)):
             await http.aclose()
 
     @contextmanager

@@ -43,7 +43,7 @@ mcp:
 # List the errors that mean that nothing changed, like `harmless_errors: ["^Could not find"]`.
 tools:
 {tools}
-# An MCP client's session is one job, and each of its calls is a step.
+# The calls of one MCP client's session share this budget. Each is a step.
 budget: {{steps: 1000, time: 1h}}
 """
 

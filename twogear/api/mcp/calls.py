@@ -7,7 +7,7 @@ yet been sent the earlier one's outcome. Once it has been, the same call again i
 import asyncio
 import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,10 +24,11 @@ from twogear.engine.job.transcript import WAIT
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.catalog import Tool
 from twogear.schemas.calls import CallState
-from twogear.store import jobs, mcp_calls
+from twogear.store import jobs, mcp_calls, workspace
 from twogear.store.database import Connection
 
 _HANDLE = re.compile(r"mcp_[0-9a-f]{16}")
+_ATTACHMENT = re.compile(r"attachments/[0-9a-f]{16}\.[\w-]+")
 _being_told: set[str] = set()
 """Jobs whose outcome this process has sent and is about to mark as told. A client can be quicker than that."""
 
@@ -92,6 +93,17 @@ class Caller:
             'There is no call with this handle. Use the `handle` of an answer that said "waiting".'
         )
 
+    async def files_in(self, state: CallState) -> list[tuple[str, str, bytes]]:
+        """The path, type and bytes of each file that an MCP tool's result names in place of holding it."""
+        files = []
+        if named := await asyncio.to_thread(dict, _attachments(state.result)):
+            async with self.service.transaction(self.who) as connection:
+                folder, _ = await workspace.conversation_of(connection, state.job)
+                for path, media_type in named.items():
+                    with suppress(NotFound):
+                        files.append((path, media_type, await workspace.get(connection, folder, path)))
+        return files
+
     def telling(self, job: JobRef) -> Callable[[], Awaitable[None]]:
         """Call this just before the outcome is sent, and what it returns just after."""
 
@@ -130,6 +142,14 @@ class Caller:
         state = state_of(view.id, view)
         self.outcome_of = job if state.ended else None
         return state
+
+
+def _attachments(value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and "bytes" in value and _ATTACHMENT.fullmatch(str(value.get("path"))):
+        yield value["path"], str(value.get("mimeType") or "application/octet-stream")
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _attachments(part)
 
 
 class _Overtaken(Conflict):

@@ -6,6 +6,7 @@ It keeps nothing between requests, so any API process can answer any of them, al
 import asyncio
 import secrets
 import time
+from base64 import b64encode
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -110,7 +111,7 @@ def _result(text: str, *, is_error: bool, state: CallState | None = None) -> typ
     return types.CallToolResult(content=[content], is_error=is_error, _meta=meta)
 
 
-def _shown(state: CallState, *, repeated: bool) -> types.CallToolResult:
+def _shown(state: CallState, files: list[tuple[str, str, bytes]], *, repeated: bool) -> types.CallToolResult:
     if not state.ended:
         message = (
             f"{state.message} It has no result yet. Do not make the call again: ask {ASK_AGAIN} with this handle, "
@@ -121,6 +122,7 @@ def _shown(state: CallState, *, repeated: bool) -> types.CallToolResult:
     told = state.result if state.status == "ok" else state.message
     text = told if isinstance(told, str) else dumps(told, ensure_ascii=False)
     result = _result(text, is_error=state.status != "ok", state=state)
+    result.content += [_file(*file) for file in files]
     if state.status == "ok" and state.message:
         result.content.append(
             types.TextContent(text=state.message.encode(errors="backslashreplace").decode())
@@ -129,6 +131,16 @@ def _shown(state: CallState, *, repeated: bool) -> types.CallToolResult:
         note = "This is the outcome of your earlier identical call. Nothing was done a second time."
         result.content.append(types.TextContent(text=note))
     return result
+
+
+def _file(path: str, media_type: str, body: bytes) -> types.ContentBlock:
+    data = b64encode(body).decode()
+    if media_type.startswith("image/"):
+        return types.ImageContent(data=data, mime_type=media_type)
+    if media_type.startswith("audio/"):
+        return types.AudioContent(data=data, mime_type=media_type)
+    blob = types.BlobResourceContents(uri=f"twogear:{path}", blob=data, mime_type=media_type)
+    return types.EmbeddedResource(resource=blob)
 
 
 def _explained(error: Exception) -> str:
@@ -152,7 +164,7 @@ async def _call_tool(context: Context, params: types.CallToolRequestParams) -> t
             state, repeated = await caller.ask_again(args.get("handle")), False
         else:
             state, repeated = await caller.call(params.name, args, _names(request, body))
-        return await asyncio.to_thread(_shown, state, repeated=repeated)
+        return await asyncio.to_thread(_shown, state, await caller.files_in(state), repeated=repeated)
     except Exception as error:
         caller.outcome_of = None
         return _result(_explained(error), is_error=True)

@@ -62,6 +62,8 @@ def state_of(call_id: str, job: Job) -> CallState:
         message = (
             f"This call {_WAITS_FOR.get(reason, 'is held, and goes on by itself or when a person acts')}."
         )
+        if reason == "unknown_outcome":  # The tool's own error is what lets a model change course.
+            message = f"{job.pending[0].message or message} A person or a check will settle it."
         return state.model_copy(update={"status": "waiting", "message": message})
     reason = job.stop_reason or job.status
     message = job.error or f"This call has ended without a result ({reason.replace('_', ' ')})."

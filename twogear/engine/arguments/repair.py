@@ -75,6 +75,17 @@ def credentials_for(tool: Tool, args: Mapping[str, Any], context: Mapping[str, A
     return missing
 
 
+def retyped(tool: Tool, args: Mapping[str, Any]) -> dict[str, Any]:
+    """A label's arguments in their parameters' types. An export writes 1999 as "1999"."""
+    parameters = parameters_of(tool.descriptor.input_schema)
+    return {
+        name: value
+        if name not in parameters or _fits(value, name, tool.descriptor.input_schema)
+        else _respelled(value, parameters[name])
+        for name, value in args.items()
+    }
+
+
 def _fits(value: Any, name: str, schema: dict[str, Any]) -> bool:
     kept = {key: part for key, part in schema.items() if key in _DESCRIBE_FIELDS}
     return argument_fault({name: value}, kept) is None

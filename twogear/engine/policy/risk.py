@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from twogear.engine.arguments.words import words_of
@@ -80,6 +82,9 @@ def _leaves(values: Mapping[str, Any], depth: int = 4) -> Iterator[tuple[set[str
 def _reaches_far(words: set[str], value: Any, disrupts: bool) -> bool:
     if isinstance(value, bool):
         return value and bool(words & _OVERRIDES or (disrupts and "all" in words))
+    if isinstance(value, str) and words & _MONEY:
+        with suppress(InvalidOperation):  # Models write a `Decimal` as text more often than not.
+            value = value if (amount := Decimal(value)).is_nan() else float(amount)
     if isinstance(value, int | float):
         return bool(words & _MONEY) and abs(value) >= _LARGE_AMOUNT * (100 if "cents" in words else 1)
     if isinstance(value, list):

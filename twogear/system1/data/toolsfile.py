@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from twogear.engine.arguments.dialects import standard_schema
 from twogear.engine.arguments.validation import schema_fault
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.agent import ToolRules
@@ -64,6 +65,7 @@ def _tool(entry: Any) -> Tool:
     if not isinstance(name := fields.get("name"), str) or not name.strip():
         raise ValueError(f"it has no `name`. Write the list like {_SAMPLE}.")
     schema = next((fields[key] for key in _SCHEMA_KEYS if key in fields), {"type": "object"})
+    schema = standard_schema(schema) if isinstance(schema, dict) else schema
     descriptor = Descriptor(name=name.strip(), description=fields.get("description", ""), input_schema=schema)
     if fault := schema_fault(schema):
         raise ValueError(f"the input schema of {name!r} is unusable: {fault}. Correct it.")

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from twogear.engine.arguments.repair import retyped
 from twogear.engine.arguments.validation import normalize
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Tool
@@ -89,7 +90,7 @@ def same_arguments(tool: Tool, first: Mapping[str, Any], second: Mapping[str, An
     defaults = {name: own.get("default") for name, own in properties.items() if isinstance(own, dict)}
     left, right = (
         {name: value for name, value in args.items() if value is not None and value != defaults.get(name)}
-        for args in (first, second)
+        for args in ((first, second) if first == second else (retyped(tool, first), retyped(tool, second)))
     )
     return bool(normalize(left) == normalize(right))
 
