@@ -22,9 +22,11 @@ def _assurance(model: Assessed, standing: Standing) -> str:
     if max_error >= 1:
         return "No assurance: `max_error` is 1, so it makes its best guess."
     if certificate:
-        return f"It {certificate.explain(max_error)}"
-    why = "The live sample refuted its certificate" if model.assurance.revoked else "It has no certificate"
-    return f"{why}, so it takes familiar requests only, and no error rate is claimed."
+        return f"This model {certificate.explain(max_error)}"
+    why = "The live sample refuted this model's certificate"
+    if not model.assurance.revoked:
+        why = "This model has no certificate"
+    return f"{why}, so it may take familiar requests only, and no error rate is claimed."
 
 
 def _tools(
@@ -41,7 +43,7 @@ def _tools(
         to_certify = "A calibration file, or a `system1.sample` above 0."
         if file.sample:
             needed = evidence.calls_to_certify(model.scored, assurance, file.max_error)
-            to_certify = f"At least {needed} more right calls in the random sample, of any tool."
+            to_certify = f"The model must be right on at least {needed} more sampled requests, for any tools."
 
     def state_of(tool: Tool) -> tuple[Literal["shadow", "familiar", "certified", "withdrawn"], str | None]:
         if not acts:
@@ -55,8 +57,15 @@ def _tools(
             )
         if tool.name in to_clear:
             return "withdrawn", f"{to_clear[tool.name]} right calls in a row in checks, or a new model."
-        if tool.rules.effect != "read" and not tool.rules.needs_approval:
-            return "familiar", None  # No certificate lets an unfamiliar request write unattended.
+        # No certificate lets an unfamiliar request write unattended.
+        unattended = tool.rules.effect != "read" and not tool.rules.needs_approval
+        learned = model.version != file.version and taught.get(tool.name)
+        if (unattended or certificate is None) and not (
+            learned or tool.name in file.exemplified or file.max_error >= 1
+        ):
+            return "shadow", "Examples or labels that call it."
+        if unattended:
+            return "familiar", None
         if certificate is None:
             return "familiar", to_certify
         if tool.name in inferred and tool.name not in certificate.inferred:

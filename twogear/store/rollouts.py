@@ -25,6 +25,8 @@ class FileModel:
     promote: Literal["manual", "auto"]
     certificate: dict[str, Any] | None
     """The calibration file's."""
+    exemplified: list[str]
+    """The tools that it has examples of, and so the only ones for which a request can be familiar."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ class Standing:
 
 async def announce(connection: Connection, agent: str, model: FileModel) -> None:
     await connection.execute(
-        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
            ON CONFLICT (agent) DO UPDATE SET version = $2, basis = $3, max_error = $4, mode = $5, acts = $6,
-               sample = $7, promote = $8, certificate = $9""",
+               sample = $7, promote = $8, certificate = $9, exemplified = $10""",
         *(agent, *astuple(model)),
     )
     await connection.execute("SELECT mark_rollouts_stale($1)", agent)
@@ -83,7 +85,8 @@ def _rollout(row: Sequence[Any]) -> Rollout:
 
 async def standing(connection: Connection, agent: str, *, to_change: bool = False) -> Standing:
     found = await connection.fetchrow(
-        "SELECT version, basis, max_error, mode, acts, sample, promote, certificate FROM file_models WHERE agent = $1",
+        """SELECT version, basis, max_error, mode, acts, sample, promote, certificate, exemplified
+           FROM file_models WHERE agent = $1""",
         agent,
     )
     if found is None:

@@ -175,7 +175,7 @@ class Router:
     def _mark_familiar(self, cases: list[_Case], encoded: Encoded) -> None:
         if (known := self.heads.familiarity) is None:
             return
-        reads: list[tuple[_Case, TokenVectors]] = []
+        reads: list[tuple[_Case, TokenVectors, float | None]] = []
         again: list[tuple[_Case, str]] = []
         for index, case in enumerate(cases):
             if case.doubt or not case.arguments:
@@ -189,14 +189,16 @@ class Router:
                 if text != compiled.text:  # Values that are words would colour the tokens around them.
                     if self.encoder.fits(text):
                         again.append((case, text))
-                elif case.reading.nearest >= NEAR_AN_EXAMPLE:
-                    reads.append((case, encoded.tokens(index)))
+                elif (nearest := case.reading.nearest) is None or nearest >= NEAR_AN_EXAMPLE:
+                    reads.append((case, encoded.tokens(index), nearest))
         if again:
             vectors = self.encoder.token_vectors([text for _, text in again])
-            reads += zip((case for case, _ in again), vectors, strict=True)
-        found = known.know_reads([case.reading.tool or "" for case, _ in reads], [each for _, each in reads])
-        for (case, _), familiar in zip(reads, found, strict=True):
-            case.familiar = familiar
+            reads += ((case, each, None) for (case, _), each in zip(again, vectors, strict=True))
+        if reads:
+            asking, tokens, cosines = zip(*reads, strict=True)
+            found = known.know_reads([case.reading.tool or "" for case in asking], tokens, cosines)
+            for case, familiar in zip(asking, found, strict=True):
+                case.familiar = familiar
         for case in cases:
             if signature := case.familiar and message_in(case.compiled.words).signature:
                 case.familiar = self._names.is_name(signature)

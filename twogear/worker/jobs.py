@@ -82,7 +82,9 @@ async def _register_model(
     async with database.transaction(NO_TENANT) as connection:
         acts, held = bool(router) and not shadow, router.certificate if router else None
         certificate = asdict(held) if held else None
-        model = FileModel(version, basis, max_error, spec.mode, acts, spec.sample, spec.promote, certificate)
+        known = router.heads.familiarity if router else None
+        facts = spec.mode, acts, spec.sample, spec.promote, certificate, known.tools if known else []
+        model = FileModel(version, basis, max_error, *facts)
         await rollouts.announce(connection, agent.name, model)
     return models
 

@@ -9,7 +9,8 @@ ALTER TABLE file_models
     ADD sample double precision NOT NULL DEFAULT 0.05,
     ADD promote text NOT NULL DEFAULT 'manual',
     -- The calibration file's.
-    ADD certificate jsonb;
+    ADD certificate jsonb,
+    ADD exemplified text[] NOT NULL DEFAULT '{}';
 
 ALTER TABLE labels
     ADD by_planner boolean NOT NULL DEFAULT false,

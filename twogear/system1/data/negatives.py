@@ -47,12 +47,14 @@ BACKGROUND = (
 NAMES = re.findall(
     r"\w+",
     "Anna Ben Carlos Chen David Elena Fatima George Hans Ingrid James Kenji Laura Mohammed Nina Olga Peter "
-    "Raj Sarah Yusuf Kim Lee Sam Alex Smith Garcia Müller Patel Nguyen Rossi Okafor Kowalski Brown Doe",
+    "Raj Sarah Yusuf Kim Lee Sam Alex Smith Garcia Müller Patel Nguyen Rossi Okafor Kowalski Brown Doe "
+    "Amira Lin Eve Ann Tim Iyer Shah Sato Dubois Evans Mia Joy",
 )
 NOT_NAMES = re.findall(
     r"\w+",
     "No Never Wait Stop Later Monday Tonight Maybe Sorry Oops Ignore Test Joke Only Half Twice Done Cancel "
     "Refund Keep Delete Urgent Automatic Robot Message Office Wrong Again Unless Anyway Nicht Morgen Keine "
-    "Everything Dont Nah January Blue But",
+    "Everything Dont Nah January Blue But Nunca Luego Mañana Jamais Demain Rien Domani Nein Später "
+    "Teapot Shoes",
 )
 """What may follow a sign-off, for telling a signature from more of the request."""

@@ -31,7 +31,7 @@ class Reading:
     """Whether the second tool rivals the first."""
     vector: Floats
     """What `Encoder.encode` gives for this text, so that other heads need no pass of their own."""
-    nearest: float = 1.0
+    nearest: float | None = None
     """The cosine to the tool's nearest example, where that is known."""
 
 

@@ -25,9 +25,10 @@ from twogear.system1.data.negatives import BACKGROUND, NAMES, NOT_NAMES
 from twogear.system1.encoder.model import Encoder, Floats, TokenVectors
 from twogear.system1.tensors import Arrays
 
-NEAR_AN_EXAMPLE = 0.7
+_WORST_MATCH, _LIKENESS = 0.5, 0.85
+"""Likeness is halfway between the tokens' mean match and the whole request's cosine to its nearest example."""
+NEAR_AN_EXAMPLE = 2 * _LIKENESS - 1
 """A request that is further than this from every example is not worth comparing token by token."""
-_WORST_MATCH, _MEAN_MATCH = 0.65, 0.85
 _SAME_TOKEN = 0.97
 _MOST_ROWS_OF_A_READ = 100
 _MOST_WORDS_CHANGED = 2
@@ -162,11 +163,17 @@ class Familiarity:
         }
         return cls(wordings, tokens, centre)
 
+    @property
+    def tools(self) -> list[str]:
+        return sorted({*self.wordings, *self.tokens})
+
     def knows_write(self, tool: str, text: str) -> bool:
         return tool in self.wordings and self._of_writes[tool].account_for(wording_of(text))
 
-    def know_reads(self, tools: Sequence[str], requests: Sequence[TokenVectors]) -> list[bool]:
-        """Whether each request is familiar to its tool."""
+    def know_reads(
+        self, tools: Sequence[str], requests: Sequence[TokenVectors], nearest: Sequence[float | None]
+    ) -> list[bool]:
+        """Whether each request is familiar to its tool. With no cosine to an example, its tokens alone decide."""
         usable = [each.readable and bool(each.spoken) for each in requests]
         usable = [ok and len(self.tokens.get(tool, ())) > 0 for ok, tool in zip(usable, tools, strict=True)]
         if not any(usable):
@@ -183,7 +190,12 @@ class Familiarity:
             (vectors[start:end] @ self._columns[tool]).max(axis=1, out=best[start:end])
         best /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors) + 1e-12)
         worst, mean = np.minimum.reduceat(best, starts), np.add.reduceat(best, starts) / counts
-        close = iter(((worst >= _WORST_MATCH) & (mean >= _MEAN_MATCH)).tolist())
+        close = (
+            least >= _WORST_MATCH and (usual + (usual if whole is None else whole)) / 2 >= _LIKENESS
+            for least, usual, whole in zip(
+                worst.tolist(), mean.tolist(), compress(nearest, usable), strict=True
+            )
+        )
         return [ok and next(close) for ok in usable]
 
     @cached_property
