@@ -62,6 +62,27 @@ def test_a_greedy_pattern_hides_neither_a_sign_off_nor_a_second_sentence(encoder
         assert args(f"Move my parcel to 12 Elm Street, Leeds{ending}") is None
 
 
+@pytest.mark.parametrize(
+    ("example", "taken", "escalated"),
+    [
+        ("random", "general", "general unless Bob writes"),
+        ("random chat", "general", "general, no wait"),
+        ("random, sales", "general chat", "general. No wait"),
+    ],
+)
+def test_a_value_may_be_no_more_elaborate_than_an_examples(encoder, example, taken, escalated):
+    rows = [[f"Mute {name}"] for name in ("sales", "design", example)]
+    args = agent(encoder, "mute", {"channel": {"type": "string"}}, {"channel": "Mute (.+)"}, rows)
+    assert (args(f"Mute {taken}"), args(f"Mute {escalated}")) == ({"channel": taken}, None)
+
+
+def test_only_the_value_is_set_aside_however_it_is_spelled(encoder):
+    rows = [[f"Top up my wallet with €{amount}"] for amount in ("20", "15.50", "100")]
+    args = agent(encoder, "top_up", {"euros": {"type": "number"}}, {"euros": r"wallet.*?([\d.]*\d)"}, rows)
+    assert args("Top up my wallet with €3.50") == {"euros": 3.5}
+    assert args("Top up my wallet tomorrow with €3.50") is None
+
+
 def test_the_words_that_a_pattern_skips_must_be_familiar_too(encoder):
     rows = [[f"Lock door {number}"] for number in (11, 12, 13)]
     args = agent(encoder, "lock", {"door": {"type": "integer"}}, {"door": r"Lock.*?(\d+)"}, rows)

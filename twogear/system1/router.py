@@ -182,10 +182,13 @@ class Router:
                 continue
             tool, compiled, spans = self._tool(case), case.compiled, case.arguments.spans
             if tool.rules.effect != "read":
-                case.familiar = known.knows_write(tool.name, without_values(compiled.words, spans))
+                case.familiar = known.knows_write(
+                    tool.name, without_values(compiled.words, spans, write=True)
+                )
             elif tool.name in known.tokens:
-                valued = spans or compiled.answers
-                text = encoder_text(without_values(compiled.words, spans)) if valued else compiled.text
+                text = compiled.text
+                if spans or compiled.answers:
+                    text = encoder_text(without_values(compiled.words, spans, write=False))
                 if text != compiled.text:  # Values that are words would colour the tokens around them.
                     if self.encoder.fits(text):
                         again.append((case, text))

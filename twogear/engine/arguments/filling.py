@@ -127,12 +127,10 @@ class _Binder:
     def _from_binding(self, parameter: Parameter) -> None:
         binding = self._tool.rules.args[parameter.name]
         if isinstance(binding, Pattern):
-            value, spans = extract(binding.pattern, self._text, parameter.forms, self._today)
-            self._take(parameter, spans)
+            value, matches, spans = extract(binding.pattern, self._text, parameter.forms, self._today)
+            self._take(parameter, matches)
             # The rest of a match is wording like any other: `refund .*?(\d+)` would else hide a "not".
-            alone = re.compile(rf"(?<!\w){re.escape(as_text(value))}(?!\w)")
-            for span in spans:
-                self._bound.spans.append(found.span() if (found := alone.search(self._text, *span)) else span)
+            self._bound.spans += spans
             self._set(parameter.name, value, "user")
             return
         paths = references(binding)

@@ -3,37 +3,45 @@
 import re
 from bisect import bisect_left
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 from twogear.engine.arguments.forms import Form, Unfit, convert
 from twogear.engine.arguments.words import TOKEN, Span
 from twogear.engine.regexes import Matcher, TooSlow
 
 
-def extract(pattern: str, text: str, forms: list[Form], today: date | None) -> tuple[Any, list[Span]]:
-    """The value, and where the pattern matched."""
+class Extracted(NamedTuple):
+    value: Any
+    matches: list[Span]
+    spans: list[Span]
+    """Where in each match the value stands."""
+
+
+def extract(pattern: str, text: str, forms: list[Form], today: date | None) -> Extracted:
     try:
         return _extract(pattern, text, forms, today)
     except TooSlow:
         raise Unfit("invalid_argument") from None
 
 
-def _extract(pattern: str, text: str, forms: list[Form], today: date | None) -> tuple[Any, list[Span]]:
+def _extract(pattern: str, text: str, forms: list[Form], today: date | None) -> Extracted:
     matcher = Matcher(len(text))
     tokens = [token.span() for token in TOKEN.finditer(text)]
     values: list[Any] = []
-    spans, cut = [], set()
+    matches, spans, cut = [], [], set()
     for match in matcher.find_all(pattern, text):
-        groups = [group for group in match.groups() if group is not None] if match.groups() else [match[0]]
-        if not groups or not groups[0].strip():
+        groups = range(1, len(match.groups()) + 1) or [0]
+        group = next((each for each in groups if match[each] is not None), None)
+        if group is None or not (words := match[group].strip()):
             continue
         # A look-behind says that the value is meant to start inside a token.
         edges = [match.end()] if pattern.startswith("(?<=") else match.span()
         if inside := [token for edge in edges if (token := _token_around(edge, tokens))]:
             cut.update(inside)
         elif len(values) < 2:
-            spans.append(match.span())
-            if (value := convert(groups[0].strip(), forms, today)) not in values:
+            matches.append(match.span())
+            spans.append((start := text.index(words, match.start(group)), start + len(words)))
+            if (value := convert(words, forms, today)) not in values:
                 values.append(value)
     cut_texts = {text[start:end] for start, end in cut}
     if any(not re.search(r"[^\W\d]", token) for token in cut_texts):
@@ -44,7 +52,7 @@ def _extract(pattern: str, text: str, forms: list[Form], today: date | None) -> 
         raise Unfit("ambiguous_argument")
     if not values:
         raise Unfit("missing_argument")
-    return values[0], spans
+    return Extracted(values[0], matches, spans)
 
 
 def _token_around(edge: int, tokens: list[Span]) -> Span | None:

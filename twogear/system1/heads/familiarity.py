@@ -34,7 +34,8 @@ _MOST_ROWS_OF_A_READ = 100
 _MOST_WORDS_CHANGED = 2
 _LONGEST_CLAUSE = 60
 
-_SEVERAL_SENTENCES = re.compile(r"\w{3}[.!?;]\s+\w|\n")
+_SHAPES = {"¶": r"\w{3}[.!?;]\s+\w|\n", "‡": r"[,:;]\s|\s[-–—(]", "†": r"\s"}
+"""Marks for a value of several sentences, of several clauses, and of several words."""
 # Scripts from U+2E80 on put no spaces between words.
 _WORD = re.compile(r"[^\W\u2e80-\U0010ffff]+(?:['-][^\W\u2e80-\U0010ffff]+)*|#+|\S")
 _PAUSES = frozenset(",;:-–—、")
@@ -42,21 +43,23 @@ _FULL_STOPS = frozenset(".!?。")
 
 Clause = tuple[str, ...]
 Wording = tuple[Clause, ...]
+_Gap = tuple[Clause, Clause]
 
 
-def without_values(text: str, values: Sequence[Span]) -> str:
+def without_values(text: str, values: Sequence[Span], *, write: bool) -> str:
     """The request with a placeholder for each argument's value, and without courtesy."""
     for start, end in sorted(set(values), reverse=True):
         value = text[start:end]
-        # A greedy pattern may have taken the next sentence too. That is familiar only if examples do it.
         if encoder_text(value) not in ("#", "email"):
-            text = f"{text[:start]}{'# …' if _SEVERAL_SENTENCES.search(value) else '#'}{text[end:]}"
+            # A greedy pattern may have taken "unless it rains" too, so a write's placeholder keeps the shape.
+            marks = (f" {mark}" for mark, shape in _SHAPES.items() if write and re.search(shape, value))
+            text = f"{text[:start]}#{next(marks, '')}{text[end:]}"
     return without_courtesy(text)
 
 
 def wording_of(text: str) -> Wording:
     """Takes what `without_values` gives. Every sign but a pause counts as a word, quotation marks too."""
-    plain = encoder_text(text.replace("# …", "# ¶").replace("\n", ". ")).casefold().replace("’", "'")
+    plain = encoder_text(text.replace("\n", ". ")).casefold().replace("’", "'")
     clauses: list[list[str]] = [[]]
     opening = ""
     for word in _WORD.findall(as_imperative(plain)):
@@ -81,35 +84,46 @@ def _pairs(wording: Wording) -> Iterator[tuple[str, str, str]]:
         yield from ((clause[0], *pair) for pair in pairwise(words))
 
 
-def _gaps(clause: Clause) -> Iterator[tuple[Clause, Clause]]:
-    """Two clauses share one of these if they differ in one place after their first word, by a word or two."""
+def _gaps(clause: Clause) -> Iterator[tuple[_Gap, Clause]]:
+    """Each way to take out up to two words after the first: what stands around them, and the words."""
     for start in range(1, len(clause) + 1):
         for end in range(start, min(start + _MOST_WORDS_CHANGED, len(clause)) + 1):
-            yield clause[:start], clause[end:]
+            yield (clause[:start], clause[end:]), clause[start:end]
+
+
+def _with_simpler_values(wording: Wording) -> Iterator[Wording]:
+    """An example vouches for values of its own shapes, and of any simpler one."""
+    marks = [*_SHAPES, ""]
+    for at, mark in enumerate(marks):
+        capped = ([mark if word in marks[:at] else word for word in clause] for clause in wording)
+        yield tuple(words for clause in capped if (words := tuple(filter(None, clause)))) or wording
 
 
 def _labels_in(examples: Sequence[Wording]) -> set[str]:
     """Words that only say what a value is. "Cancel order #" beside "cancel #" shows that "order" is one."""
-    before = [c[:at] for wording in examples for c in wording for at in range(1, len(c)) if c[at] == "#"]
-    last = {words[-1] for words in before}
+    before = {c[:at] for wording in examples for c in wording for at in range(1, len(c)) if c[at] == "#"}
     verbs = {wording[0][0] for wording in examples if len(wording) == 1 and wording[0][1:] == ("#",)}
-    return {words[-1] for words in before if len(words) > 1 and words[-2] in last} - verbs - {"#"}
+    return {words[-1] for words in before if words[:-1] in before} - verbs - {"#"}
 
 
 class _Wordings:
     """The examples of one write."""
 
     def __init__(self, examples: Sequence[Wording]) -> None:
+        examples = [*{simpler for wording in examples for simpler in _with_simpler_values(wording)}]
         self._labels = _labels_in(examples)
         examples = [*map(self._without_labels, examples)]
         self._pairs = {pair for wording in examples for pair in _pairs(wording)}
-        self._near: dict[tuple[Clause, Clause], set[Clause]] = defaultdict(set)
+        self._stands = {(clause, at > 0) for wording in examples for at, clause in enumerate(wording)}
+        self._fillings: dict[_Gap, set[Clause]] = defaultdict(set)
+        self._places: dict[Clause, set[_Gap]] = defaultdict(set)
         self._opened_by: dict[Clause, list[Wording]] = defaultdict(list)
         for wording in examples:
             self._opened_by[wording[0]].append(wording)
             for clause in wording:
-                for gap in _gaps(clause):
-                    self._near[gap].add(clause)
+                for gap, words in _gaps(clause):
+                    self._fillings[gap].add(words)
+                    self._places[words].add(gap)
 
     def _without_labels(self, wording: Wording) -> Wording:
         clauses = []
@@ -122,16 +136,32 @@ class _Wordings:
             clauses.append(tuple(words))
         return tuple(clauses)
 
+    def _saying_the_same(self, clause: Clause) -> set[Clause]:
+        """The examples' clauses that become this one by an exchange which two other examples show.
+
+        "Cancel # now" beside "cancel #" shows that "now" may be added. Nothing shows that "don't need" may
+        stand for "want". And no exchange shortens a clause, or "I want # cancelled" would vouch for "I want #".
+        """
+        return {
+            (*gap[0], *known, *gap[1])
+            for gap, words in _gaps(clause)
+            for known in self._fillings.get(gap, ())
+            if len(known) <= len(words) and not self._places[known].isdisjoint(self._places.get(words, ()))
+        }
+
     def account_for(self, wording: Wording) -> bool:
         wording = self._without_labels(wording)
         if not wording or not self._pairs.issuperset(_pairs(wording)):
             return False
         # Known pairs alone would let a reason run into a request: "I no longer need / order # cancelled".
-        near = [{known for gap in _gaps(each) for known in self._near.get(gap, ())} for each in wording]
+        near = [*map(self._saying_the_same, wording)]
+        # What examples say only at their start may take a request back if it comes after one.
+        if not all(any((known, at > 0) in self._stands for known in each) for at, each in enumerate(near)):
+            return False
         found = set().union(*near)
         # And a reason by itself asks for nothing, so all of some example must be there.
         whole = (example for clause in found for example in self._opened_by.get(clause, ()))
-        return all(near) and any(map(found.issuperset, whole))
+        return any(map(found.issuperset, whole))
 
 
 @dataclass(frozen=True)

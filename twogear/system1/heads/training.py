@@ -81,8 +81,9 @@ class Heads:
             labelled = {name: value for name, value in (row.args or {}).items() if name not in missing}
             filled = {n: v for n, v in arguments.values.items() if n in labelled or n not in tool.rules.args}
             if row.args is None or same_arguments(tool, filled, labelled):
-                texts = (reads if tool.rules.effect == "read" else writes)[tool.name]
-                texts.append(without_values(compiled.words, arguments.spans))
+                write = tool.rules.effect != "read"
+                texts = (writes if write else reads)[tool.name]
+                texts.append(without_values(compiled.words, arguments.spans, write=write))
         unfilled = sorted(f"{tool}.{name}" for tool, names in lacking.items() for name in names)
         return replace(self, familiarity=Familiarity.fit(encoder, reads, writes), unfilled=unfilled)
 
