@@ -4,8 +4,9 @@ import asyncio
 
 from benchmarks.copies import grow
 from tests.support.world import refund
-from twogear.store import alerts, conversations, inbox, jobs
+from twogear.store import conversations, inbox, jobs
 from twogear.store.database import Database
+from twogear.store.learning import alerts
 
 ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
 

@@ -19,7 +19,7 @@ from twogear.api.systemone import recorder
 from twogear.engine.errors import ConfigError, Unavailable
 from twogear.learning.train.questions import train_question
 from twogear.settings import read_settings
-from twogear.store import questions
+from twogear.store.learning import questions
 from twogear.system1.encoder.model import Encoder, load_encoder, silently
 from twogear.system1.questions.entailment import EntailmentFiles
 from twogear.system1.questions.files import QuestionFolder

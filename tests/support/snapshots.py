@@ -10,7 +10,8 @@ from unittest.mock import patch
 import asyncpg
 
 from twogear.settings import read_settings
-from twogear.store import migrate, models
+from twogear.store import migrate
+from twogear.store.learning import models
 from twogear.system1.encoder.model import load_encoder
 
 # The migrations fill the first. The second holds the default encoder, which is too large to keep here.
@@ -63,6 +64,10 @@ def restore(path, url):
         for name, rows in files.items():
             await connection.execute(f"DELETE FROM {name.removesuffix('.tsv')}")
             await connection.copy_to_table(name.removesuffix(".tsv"), source=io.BytesIO(rows))
+        if (
+            "installation.tsv" in files
+        ):  # This stands for an upgrade in place, and a restore would start halted.
+            await connection.execute("UPDATE installation SET identity = NULL")
         for name, value in facts["sequences"].items():
             await connection.execute("SELECT setval($1::text, $2)", name, value)
         await models.save_encoder(

@@ -9,10 +9,11 @@ from twogear.engine.rollout import Assurance, Rollout
 from twogear.learning import evidence
 from twogear.learning.evidence import Scored
 from twogear.schemas.learning import Judgement
-from twogear.store import alerts, labels, links, predictions, rollouts
+from twogear.store import links
 from twogear.store.database import Connection
-from twogear.store.predictions import StoredPrediction
-from twogear.store.rollouts import Standing
+from twogear.store.learning import alerts, labels, predictions, rollouts
+from twogear.store.learning.predictions import StoredPrediction
+from twogear.store.learning.rollouts import Standing
 from twogear.system1.heads.threshold import Certificate, Trial
 
 AUTOMATIC = "automatic"

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from twogear.engine.audit.feedback import Observation
 from twogear.schemas.learning import AlertKind
-from twogear.store import alerts, decisions, keys, rollouts
+from twogear.store import keys
 from twogear.store.database import NO_TENANT, Connection, Database
-from twogear.store.decisions import Observed
+from twogear.store.learning import alerts, decisions, rollouts
+from twogear.store.learning.decisions import Observed
 from twogear.system1.compiler import MAX_CHARACTERS
 from twogear.system1.data.masking import encoder_text
 from twogear.system1.encoder.model import Encoder, Floats

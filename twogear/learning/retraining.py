@@ -17,10 +17,11 @@ from twogear.faults import log_fault
 from twogear.learning import assessment, evidence, rows
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import opinion_in
-from twogear.store import decisions, keys, labels, links, predictions, rollouts
+from twogear.store import keys, links
 from twogear.store.database import NO_TENANT, Connection, Database
-from twogear.store.labels import Labelling, StoredLabel
-from twogear.store.rollouts import Standing
+from twogear.store.learning import decisions, labels, predictions, rollouts
+from twogear.store.learning.labels import Labelling, StoredLabel
+from twogear.store.learning.rollouts import Standing
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import RememberingEncoder
 from twogear.system1.heads.classifier import Opinion

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from twogear.learning.rows import wording_of
 from twogear.schemas.learning import Why
-from twogear.store.decisions import Observed
+from twogear.store.learning.decisions import Observed
 
 Key = tuple[str, int]
 

@@ -18,7 +18,7 @@ from twogear.engine.rollout import Draw
 from twogear.engine.spec.agent import Floors
 from twogear.engine.spec.catalog import Definition, Tool
 from twogear.schemas.system1 import AgentState, Prediction
-from twogear.store.labels import Labelling, StoredLabel
+from twogear.store.learning.labels import Labelling, StoredLabel
 from twogear.system1.compiler import MAX_CHARACTERS, state_of
 from twogear.system1.data.examples import Example, example_from
 from twogear.system1.data.masking import encoder_text

@@ -9,9 +9,10 @@ from twogear.engine.spec.catalog import Tool
 from twogear.learning import assessment, evidence
 from twogear.learning.assessment import Assessed
 from twogear.schemas.learning import Alert, Certified, CoveragePoint, Learning, LiveError, Model, ToolStanding
-from twogear.store import agents, alerts, decisions, labels, rollouts
+from twogear.store import agents
 from twogear.store.database import Connection
-from twogear.store.rollouts import Standing
+from twogear.store.learning import alerts, decisions, labels, rollouts
+from twogear.store.learning.rollouts import Standing
 from twogear.system1.heads.threshold import error_at_most
 
 _THRESHOLDS = (*(step / 50 for step in range(25, 50)), 0.99, 0.999)

@@ -16,8 +16,9 @@ from twogear.serving.batcher import shared_by
 from twogear.serving.registry import Registry
 from twogear.serving.remote_calibration import Calibrator
 from twogear.serving.remote_tier import AgentRouter, RemoteTier
-from twogear.store import agents, rollouts
+from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.learning import rollouts
 from twogear.system1.heads.classifier import Opinion
 from twogear.system1.heads.threshold import Certificate
 from twogear.system1.router import Router

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from twogear.engine.errors import ConfigError
 from twogear.engine.spec.catalog import Tool
-from twogear.store import models, questions
 from twogear.store.database import NO_TENANT, Connection, Database
-from twogear.store.models import StoredModel
-from twogear.store.questions import Offer
+from twogear.store.learning import models, questions
+from twogear.store.learning.models import StoredModel
+from twogear.store.learning.questions import Offer
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import Encoder, digest_of
 from twogear.system1.encoder.placement import as_calibrated

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from twogear.engine.canonical import digest
 from twogear.serving.remote_client import UNAVAILABLE, Reply, Vote
 from twogear.serving.remote_tier import RemoteCalibration, RemoteTier, Sample
-from twogear.store import models
 from twogear.store.database import NO_TENANT, Database
+from twogear.store.learning import models
 
 log = logging.getLogger("twogear.remote")
 log.setLevel(logging.INFO)  # Its few lines say what was shown, and what it cost.

@@ -28,11 +28,12 @@ from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
 from twogear.settings import Settings
-from twogear.store import agents, rollouts
+from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
+from twogear.store.learning import rollouts
+from twogear.store.learning.rollouts import FileModel
 from twogear.store.operations import endings
-from twogear.store.rollouts import FileModel
 from twogear.store.workspace import Workspaces
 from twogear.system1.router import Router
 from twogear.system2.planner import Planner

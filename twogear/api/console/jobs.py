@@ -230,7 +230,9 @@ async def _require_as_shown(job_id: str, visit: Visit) -> None:
     ref = await visit.service.job(visit.who, job_id)
     async with visit.snapshot() as connection:
         if visit.field("shown") != str(await search.turning_point(connection, ref.uid)):
-            raise Conflict("The job has moved on since this was shown, so nothing was done. Load the page again.")
+            raise Conflict(
+                "The job has moved on since this was shown, so nothing was done. Load the page again."
+            )
 
 
 @router.post("/jobs/{job_id}/retry")

@@ -12,7 +12,8 @@ from twogear.engine.errors import InvalidRequest, NotFound
 from twogear.learning import charts
 from twogear.learning.status import status
 from twogear.schemas.learning import Learning, ReviewItem
-from twogear.store import agents, labels
+from twogear.store import agents
+from twogear.store.learning import labels
 
 router = page_router()
 

@@ -19,8 +19,9 @@ from twogear.engine.spec.catalog import Definition
 from twogear.learning.drafts.traces import Traces
 from twogear.schemas.api import to_json
 from twogear.schemas.insights import Draft, Report
-from twogear.store import agents, models
+from twogear.store import agents
 from twogear.store.history import History
+from twogear.store.learning import models
 from twogear.store.reporting import figures
 
 router = APIRouter()

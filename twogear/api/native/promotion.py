@@ -21,9 +21,10 @@ from twogear.engine.spec.fields import Name
 from twogear.learning import assessment
 from twogear.learning.status import status
 from twogear.schemas.learning import Learning
-from twogear.store import labels, links, rollouts
+from twogear.store import links
 from twogear.store.database import Connection
-from twogear.store.rollouts import Standing
+from twogear.store.learning import labels, rollouts
+from twogear.store.learning.rollouts import Standing
 
 router = APIRouter()
 

@@ -24,10 +24,11 @@ from twogear.engine.templates import excerpt
 from twogear.learning import assessment, evidence, review, rows
 from twogear.schemas.learning import Label, LabelExport, LabelPage, ReviewItem, Why
 from twogear.schemas.system1 import AgentState, Candidate
-from twogear.store import agents, decisions, jobs, labels, links, predictions, rollouts
+from twogear.store import agents, jobs, links
 from twogear.store.database import Connection
-from twogear.store.decisions import Observed
-from twogear.store.labels import Labelling, StoredLabel
+from twogear.store.learning import decisions, labels, predictions, rollouts
+from twogear.store.learning.decisions import Observed
+from twogear.store.learning.labels import Labelling, StoredLabel
 from twogear.system1.data.toolsfile import entry_of
 
 router = APIRouter(route_class=ExactJson)

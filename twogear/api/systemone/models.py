@@ -16,8 +16,8 @@ from twogear.engine.errors import ConfigError, Unavailable
 from twogear.engine.rollout import IN_FORCE_SECONDS
 from twogear.serving.batcher import shared_by
 from twogear.serving.registry import Registry
-from twogear.store import questions, rollouts
-from twogear.store.questions import Offer
+from twogear.store.learning import questions, rollouts
+from twogear.store.learning.questions import Offer
 from twogear.system1.encoder.model import Encoder, load_encoder
 from twogear.system1.encoder.placement import place
 from twogear.system1.questions.entailment import Entailment

@@ -11,8 +11,8 @@ from typing import Any, Self
 from twogear.engine.audit import register
 from twogear.engine.errors import Unavailable
 from twogear.faults import log, log_fault
-from twogear.store import questions
 from twogear.store.database import Database
+from twogear.store.learning import questions
 
 CAPACITY = 20_000
 """How many answers may wait for each tenant. Beyond that, none is given."""
