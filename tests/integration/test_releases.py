@@ -18,7 +18,7 @@ from tests.support import snapshots
 from tests.support.commands import Shell
 from tests.support.desk import ROWS, TOOLS
 from tests.support.scripted_llm import answer, ask, calls
-from tests.support.world import KEY, in_turn, refund
+from tests.support.world import KEY, in_turn, refund, until
 from twogear.launch.stack import LocalStack
 from twogear.learning.train.bundles import train
 from twogear.schemas.api import to_json
@@ -55,6 +55,7 @@ def start(world, release, monkeypatch):
     monkeypatch.setenv("KEPT_LLM_URL", world.llm.url)
     monkeypatch.setenv("KEPT_LEDGER", str(world.folder / "ledger"))
     world.llm.script = plan
+    world.own_namespace()
     world.stack = LocalStack(world.settings, KEY)
     world._running.callback(world.stack.close)
     world.stack.serve(agent=twogear.Agent.load(release / "agent"))
@@ -89,6 +90,11 @@ def test_record(world, monkeypatch):
         starter.run(name, id=name)
     treasurer.approve(client.show("unknown").pending[0].id)
     assert client.wait("unknown").pending[0].kind == "unknown_outcome"
+    starter.run(playbook="book_all", inputs={"seats": ["1A", "1B", "1C"]}, id="family", detach=True)
+    until(lambda: [job.held for job in client.jobs() if job.parent] == ["event"] * 3)
+    client.send("family.1", "paid", {"cents": 1})
+    client.wait("family.1", until="ended")
+    assert starter.call("get_order", {"order_id": "A-1"}, id="outside", session="kept").status == "ok"
     admin = world.person("admin", "admin", "reviewer")
     admin.audit_erase("erased")
     admin.label("routed", "get_order")
@@ -161,6 +167,22 @@ def test_its_database_migrates_and_its_jobs_go_on(world, release, monkeypatch):
     assert responses.retrieve(expected["response"]).output_text == expected["text"]
     later = responses.create(model="scripted", input="read", previous_response_id=expected["response"])
     assert "Kept for later." in later.output_text and client.audit_verify().ok
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_its_children_wait_on_and_its_outside_calls_are_known(world, release, monkeypatch):
+    snapshots.restore(release / "database.zip", world.settings.database_url)
+    client, _ = start(world, release, monkeypatch)
+    before = len(client.jobs())
+    client.send("family.2", "paid", {"cents": 2})
+    client.cancel("family.3")
+    starter = world.client_with(json.loads((release / "expected.json").read_text())["keys"]["starter"])
+    again = starter.call("get_order", {"order_id": "A-1"}, id="outside", session="kept")
+
+    results = [each["result"] for each in client.wait("family", until="ended").result]
+    assert results == [{"cents": 1}, {"cents": 2}, None]
+    assert [each.tool for each in client.show("family.3").undone] == ["reserve"]
+    assert (again.status, len(client.jobs()), client.audit_verify().ok) == ("ok", before, True)
 
 
 @each_release

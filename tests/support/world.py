@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import asyncpg
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client as Temporal
 
 import twogear
@@ -172,6 +173,18 @@ class World:
 
     def sql(self, query, *values):
         return sql(self.settings.database_url, query, *values)
+
+    def own_namespace(self):
+        """For a stored database, to which another test's workflows of its agent would show a restore."""
+
+        async def register():
+            temporal = await Temporal.connect(self.settings.temporal_address)
+            request = RegisterNamespaceRequest(namespace=self.name)
+            request.workflow_execution_retention_period.FromSeconds(86_400)
+            await temporal.workflow_service.register_namespace(request)
+
+        asyncio.run(register())
+        self.settings = self.settings.model_copy(update={"temporal_namespace": self.name})
 
     def unmigrate(self):
         self.sql("DROP SCHEMA twogear CASCADE")
