@@ -107,7 +107,8 @@ class Recorder:
         file = self._spool / f"{uuid.uuid4().hex}.partial"
         try:
             self._spool.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps({"tenant": tenant, "batches": list(queue.batches)}))
+            batches = [{"batch": each.batch, "requests": each.requests} for each in queue.batches]
+            file.write_text(json.dumps({"tenant": tenant, "batches": batches}))
             file.rename(file.with_suffix(".json"))
         except OSError as error:
             log.error(
@@ -125,7 +126,7 @@ class Recorder:
             with suppress(FileNotFoundError):  # Another process has this home too.
                 kept = json.loads(file.read_bytes())
                 for batch in kept["batches"]:
-                    await self._write(kept["tenant"], batch, again=True)
+                    await self._write(kept["tenant"], register.QuestionsAnswered(**batch), again=True)
                 file.unlink()
         except (OSError, ValueError, KeyError, TypeError) as error:
             log.error(
