@@ -103,7 +103,8 @@ def _labels_in(examples: Sequence[Wording]) -> set[str]:
     """Words that only say what a value is. "Cancel order #" beside "cancel #" shows that "order" is one."""
     before = {c[:at] for wording in examples for c in wording for at in range(1, len(c)) if c[at] == "#"}
     verbs = {wording[0][0] for wording in examples if len(wording) == 1 and wording[0][1:] == ("#",)}
-    return {words[-1] for words in before if words[:-1] in before} - verbs - {"#"}
+    last = {words[-1] for words in before}
+    return {words[-1] for words in before if len(words) > 1 and words[-2] in last} - verbs - {"#"}
 
 
 class _Wordings:
