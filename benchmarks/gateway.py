@@ -45,6 +45,8 @@ _ARGS = {"order_id": "A-1042"}
 
 Read = Callable[[], Awaitable[str]]
 
+TINY = "--rounds 1 --calls 2 --session 2"
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=20)

@@ -138,9 +138,10 @@ def _waiting(count: int, idle_seconds: int) -> dict[str, Any]:
         if len(approvals) != count:
             raise RuntimeError(f"{len(approvals)} of {count} jobs wait for approval.")
         # The oldest job left the worker's cache long ago, so this shows that it can still be woken.
-        began = time.perf_counter()
-        woken = client.wait(client.approve(approvals[0].id).id)
-        wake_ms = (time.perf_counter() - began) * 1000
+        with twogear.Client(cluster.url, cluster.key_for("approver", "*")) as approver:
+            began = time.perf_counter()
+            woken = client.wait(approver.approve(approvals[0].id).id)
+            wake_ms = (time.perf_counter() - began) * 1000
     highest = max(at_rest, *memory.values())
     return {
         "jobs": count,

@@ -207,7 +207,7 @@ def test_a_system1_outage_does_not_become_an_llm_bill(world, monkeypatch):
         asked.append(1)
         raise RuntimeError("the model is gone")
 
-    monkeypatch.setattr(Router, "decide", broken)
+    monkeypatch.setattr(Router, "decide_many", broken)
     jobs = [client.run("Where is order A-1042?") for _ in range(8)]
 
     # The cap is for each hour of the clock, and one may begin during this test.

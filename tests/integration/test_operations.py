@@ -132,6 +132,7 @@ def site(services, tmp_path_factory):
         world.start(worker=False)
         operator = world.client.keys_create("on-call", roles=["operator"])
         tenant = world.client.keys_create("boss", tenant="acme", roles=["admin"])
+        approver = world.client.keys_create("treasurer", tenant="acme", roles=["admin"])
         world.stop()
         system2 = {"model": "scripted", "base_url": world.llm.url, "price": {"input": 10, "output": 50}}
         agent = {"name": world.name, "python": ["tools.py"], "system1": {"mode": "off"}, "system2": system2}
@@ -178,7 +179,8 @@ def story(site):
     site.client.halt(tenant="acme", tool="slow_write")
     while_waiting = with_gauges(site.api)
     site.client.resume(tenant="acme", tool="slow_write")
-    site.client.approve(waiting.pending[0].id, reason=SECRET)
+    with twogear.Client(site.url, site.approver) as approver:
+        approver.approve(waiting.pending[0].id, reason=SECRET)
     job = site.client.wait("ticket-1")
     site.http.get(f"/{SECRET}?q={SECRET}")
     site.http.get(f"/api/jobs/{SECRET}", headers=bearer(site.tenant))
@@ -238,7 +240,7 @@ def test_one_trace_runs_from_the_caller_to_each_step_and_holds_no_content(site, 
     history = site.world.history(story.job)
 
     path = ancestry(by_name["tool pay"])
-    assert path[:2] == ["POST /api/jobs", "SignalWithStartWorkflow:twogear.job"]
+    assert path[:2] == ["POST /api/jobs", "StartWorkflow:twogear.job"]
     assert path[-2].startswith("RunActivity:")
     assert {pair.key: pair.value.string_value for pair in by_name["tool pay"].attributes}[
         "twogear.job_id"

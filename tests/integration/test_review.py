@@ -5,7 +5,7 @@ import os
 import pty
 import termios
 
-import httpx
+import httpx2
 import pytest
 
 from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples
@@ -71,7 +71,7 @@ def test_review_offers_checks_then_unsure_decisions_and_two_reviewers_different_
     with pytest.raises(Conflict, match=f"already labelled this decision as {offered[0].suggested}"):
         rita.label(offered[0].id, None)
     assert rita.label(offered[0].id, None, replace=True).labelled_by == "rita"
-    with pytest.raises(httpx.HTTPStatusError, match="409"):
+    with pytest.raises(httpx2.HTTPStatusError, match="409"):
         desk.post("/labels", id=offered[0].id, tool="card_arrival", replace=True, was=offered[0].suggested)
 
 
@@ -87,7 +87,7 @@ def test_with_no_planner_the_sample_goes_to_review_and_an_alert_follows_its_labe
     until(lambda: client.run(card).pending)
     assert (client.run(rate).completed_by, stranger.run(card).completed_by) == ("code", "code")
 
-    listed = httpx.get(
+    listed = httpx2.get(
         f"{world.stack.url}/api/labels/list?limit=2", headers={"authorization": f"Bearer {KEY}"}
     ).json()
     assert [(label["goal"], label["tool"]) for label in listed["labels"]] == [(card, None)] * 2 and listed[

@@ -96,6 +96,8 @@ def test_each_tick_starts_one_job_never_two_at_once_and_the_file_is_followed(wor
     assert later.id.endswith("20020101T000000Z") and later.created_at >= earlier.ended_at
     assert world.records(later, "started")[0].content["context"] == {"desk": "night"}
 
+    # A tick's time is in whole seconds, so an earlier one would count as due before that job began.
+    until(lambda: datetime.now(UTC).replace(microsecond=0) > later.created_at)
     on_schedule(world, lambda handle: handle.trigger())
     until(lambda: "its last job was still open" in caplog.text)
     assert (len(client.jobs()), len(world.bank.payments)) == (2, 1)

@@ -30,7 +30,7 @@ from twogear.settings import Settings
 HOLD_UNTIL_STDIN_CLOSES = """
 import json, signal, sys
 from twogear.settings import Settings
-from twogear.worker.services import Services
+from twogear.launch.embedded import Services
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Services(Settings(), temporal=sys.argv[1] == "True") as services:

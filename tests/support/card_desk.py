@@ -1,6 +1,6 @@
 """A card issuer's help desk, in the manner of BANKING77. A model wrote and labelled every request."""
 
-import httpx
+import httpx2
 
 from tests.support.scripted_llm import answer, calls
 from tests.support.world import KEY, until
@@ -141,7 +141,7 @@ class Desk:
         return until(settled, pause=0.2)
 
     def post(self, path, **body):
-        sent = httpx.post(
+        sent = httpx2.post(
             f"{self.world.stack.url}/api{path}", json=body, headers={"authorization": f"Bearer {KEY}"}
         )
         return sent.raise_for_status().json()

@@ -251,7 +251,7 @@ async def accept(
     """Pin exactly the descriptor that the person was shown."""
     async with database.transaction(who.tenant, "changing_controls") as connection:
         select = "SELECT coalesce(offered, accepted), signed_by FROM catalog WHERE (agent, tool) = ($1, $2) FOR UPDATE"
-        row = await connection.fetchrow(select, agent, seen.name)
+        row = None if "\0" in seen.name else await connection.fetchrow(select, agent, seen.name)
         if row is None:
             raise NotFound(f"{agent} has no MCP tool {seen.name!r}. `twogear catalog show` lists them.")
         if _descriptor(row[0]) != seen:
