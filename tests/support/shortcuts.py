@@ -72,8 +72,11 @@ def forked_cluster(patch):
     """A benchmark's API and workers are forked."""
     from benchmarks.cluster import Cluster
 
+    start_other = Cluster.start_other
+
     def start(cluster, command, environment):
-        assert command[1:3] == ["-m", "twogear"]
+        if command[1:3] != ["-m", "twogear"]:
+            return start_other(cluster, command, environment)
         with (cluster.folder / "log").open("ab") as log:
             cluster._processes.append(ForkedCommand(command[3:], cluster.folder, environment, log, "rb"))
         return cluster._processes[-1]
