@@ -360,12 +360,26 @@ def test_importing_the_planner_does_not_import_openai():
         "<think>The customer lies.</think>Hello.",
         "The customer lies.\n</think>\n\nHello.",
         "<thought>Lies.</thought>Hel<THINKING>More.</THINKING>lo.<think>And",
+        "Well <think> the customer lies </think>Hello.",
+        "The customer lies </think> Hello.",
         "[THINK]I could write <tool_call>.[/THINK]Hello.",
         "<|channel|>analysis<|message|>Lies.<|end|><|start|>assistant<|channel|>final<|message|>Hello.",
     ],
 )
 async def test_reasoning_in_the_text_never_reaches_the_answer(llm, text):
     assert (await plan(llm, move=answer(text))).answer == "Hello."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your prompt should have a <reasoning> section. Do not deploy it.",
+        "Close the block with </think> in your template.",
+        "It opens with `<think>` and ends with </think>.",
+    ],
+)
+async def test_an_answer_that_speaks_of_a_reasoning_tag_stays_whole(llm, text):
+    assert (await plan(llm, move=answer(f"<think>Private.</think>{text}"))).answer == text
 
 
 @pytest.mark.parametrize(

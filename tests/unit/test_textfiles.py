@@ -96,7 +96,7 @@ def test_an_env_file_beside_the_agent_is_read_and_the_environment_wins(agent_wit
 
 
 @pytest.mark.parametrize(
-    "line", ["TEST_KEY: hunter2", 'TEST_KEY="hunter2', "TEST_KEY:hunter2", "$env:K=hunter2"]
+    "line", ["TEST_KEY: hunter2", 'TEST_KEY="hunter2', "TEST_KEY:hunter2", "$env:K=hunter2", "hunter2"]
 )
 def test_a_wrong_line_of_an_env_file_is_named_but_not_shown(agent_with, line):
     with pytest.raises(ConfigError, match=r"\.env:3: this line is not NAME=value") as raised:

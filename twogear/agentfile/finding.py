@@ -73,7 +73,8 @@ def _read_env(path: Path) -> dict[str, str]:
     text = read_text(path)
     # The library skips a line that it cannot read. The line is not quoted: it may hold a secret.
     for binding in parse_stream(io.StringIO(text)):
-        if binding.error or not (binding.key or "_").replace(".", "_").replace("-", "_").isidentifier():
+        is_name = (binding.key or "_").replace(".", "_").replace("-", "_").isidentifier()
+        if binding.error or not is_name or (binding.key and binding.value is None):
             written, start = binding.original
             line = start + written.removesuffix(written.lstrip()).count("\n")
             raise ConfigError(f"{path}:{line}: this line is not NAME=value. Correct it, or close its quote.")

@@ -38,11 +38,21 @@ def answer_in(text: str, toolset: Toolset) -> str:
     return answer
 
 
+def _is_mentioned(tag: re.Match[str]) -> bool:
+    """An answer may speak of a tag. It then stands in quotes, or as a word in the middle of a sentence."""
+    before, after = tag.string[max(tag.start() - 1, 0) : tag.start()], tag.string[tag.end() : tag.end() + 2]
+    if before and before in "`'\"" and after.startswith(before):
+        return True
+    return before == " " and bool(re.match(r" [a-z]|[.,;:)]", after))
+
+
 def _without_reasoning(text: str) -> str:
     kept: list[str] = []
     start, inside = 0, False
     for tag in _REASONING_TAG.finditer(text):
         closes = any(tag.groups())
+        if not inside and _is_mentioned(tag):
+            continue
         if not inside and closes:  # The chat template wrote the opening tag.
             kept.clear()
         elif not inside:

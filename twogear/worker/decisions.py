@@ -164,8 +164,9 @@ def _listen(settings: Settings) -> tuple[socket.socket, str, int]:
         host = public_host or (_own_address(settings) if host in ("0.0.0.0", "::") else host)
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"The decision worker cannot listen: {error}. Set TWOGEAR_DECISIONS_LISTEN to an address of this "
-            "machine. It and TWOGEAR_DECISIONS_ADVERTISE are written as HOST, HOST:PORT or :PORT."
+            f"The decision worker cannot listen: {error}. Write TWOGEAR_DECISIONS_LISTEN and "
+            "TWOGEAR_DECISIONS_ADVERTISE as HOST, HOST:PORT or :PORT. The first must be an address of this "
+            "machine, with a port that is free."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, host, public_port or listener.getsockname()[1]
