@@ -141,7 +141,9 @@ def test_its_database_migrates_and_its_jobs_go_on(world, release, monkeypatch):
     replayed = client.replay()
     assert (replayed.changed, replayed.skipped, replayed.decisions > 10) == ([], {"erased_jobs": 1}, True)
     labels = client.labels()
-    assert [row["tool"] for row in labels.examples + labels.regression] == ["get_order"]
+    # The worker may by now have made labels of the planner's calls too.
+    by_people = [row for row in labels.examples + labels.regression if not row.get("by_planner")]
+    assert [row["tool"] for row in by_people] == ["get_order"]
     with pytest.raises(twogear.TwogearError, match="revoked"):
         world.client_with(expected["keys"]["revoked"]).jobs()
 
