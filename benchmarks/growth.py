@@ -41,7 +41,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--orders", type=int, default=1000, help="in the smaller context, goal and result")
     parser.add_argument("--turns", type=int, default=11, help="in the shorter conversation")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--target", type=float, default=15, help="the highest ratio that passes")
+    parser.add_argument("--target", type=float, default=15, help="the highest ratio of CPU that passes")
 
 
 def _plan(seen: Seen) -> Move:
@@ -116,8 +116,10 @@ def measure(arguments: Namespace) -> dict[str, Any]:
         name: {unit: round(large / small, 1) for unit, (small, large) in costs.items()}
         for name, costs in figures.items()
     }
-    worst = max(ratio for each in ratios.values() for ratio in each.values())
-    return {"small_and_large": figures, "ratios": ratios, "passed": worst <= arguments.target}
+    passed = all(
+        each["cpu_ms"] <= arguments.target and each["stored_bytes"] <= 15 for each in ratios.values()
+    )
+    return {"small_and_large": figures, "ratios": ratios, "passed": passed}
 
 
 def _cost(cluster: Cluster, case: Callable[[int], None], size: int) -> dict[str, float]:

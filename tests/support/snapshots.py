@@ -64,9 +64,8 @@ def restore(path, url):
         for name, rows in files.items():
             await connection.execute(f"DELETE FROM {name.removesuffix('.tsv')}")
             await connection.copy_to_table(name.removesuffix(".tsv"), source=io.BytesIO(rows))
-        if (
-            "installation.tsv" in files
-        ):  # This stands for an upgrade in place, and a restore would start halted.
+        # This stands for an upgrade in place, and a restore would start halted.
+        if "installation.tsv" in files:
             await connection.execute("UPDATE installation SET identity = NULL")
         for name, value in facts["sequences"].items():
             await connection.execute("SELECT setval($1::text, $2)", name, value)
