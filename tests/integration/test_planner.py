@@ -359,9 +359,10 @@ def test_importing_the_planner_does_not_import_openai():
     [
         "<think>The customer lies.</think>Hello.",
         "The customer lies.\n</think>\n\nHello.",
-        "<thought>Lies.</thought>Hel<THINKING>More.</THINKING>lo.<think>And",
-        "Well <think> the customer lies </think>Hello.",
-        "The customer lies </think> Hello.",
+        "The customer lies.</think>Hello.",
+        "<thought>Lies.</thought>\n<THINKING> more lies </THINKING> Hello.",
+        "<think>They ask about `</think>` and <think>.</think>Hello.",
+        "The customer typed a ` and lies. </think>\nHello.",
         "[THINK]I could write <tool_call>.[/THINK]Hello.",
         "<|channel|>analysis<|message|>Lies.<|end|><|start|>assistant<|channel|>final<|message|>Hello.",
     ],
@@ -373,13 +374,36 @@ async def test_reasoning_in_the_text_never_reaches_the_answer(llm, text):
 @pytest.mark.parametrize(
     "text",
     [
-        "Your prompt should have a <reasoning> section. Do not deploy it.",
-        "Close the block with </think> in your template.",
-        "It opens with `<think>` and ends with </think>.",
+        "Your prompt should have a `<reasoning>` section. Do not deploy it.",
+        'Write `<think>…</think>`, and set `stop=["</think>"]`.',
+        "Like this:\n```\n<think>\nHm.\n</think>\n```\nThat is all.",
+        "`A-1` is delivered.",
     ],
 )
-async def test_an_answer_that_speaks_of_a_reasoning_tag_stays_whole(llm, text):
-    assert (await plan(llm, move=answer(f"<think>Private.</think>{text}"))).answer == text
+async def test_a_reasoning_tag_in_code_quotes_is_text(llm, text):
+    for reasoning in ("", "<think>Private.</think>", "I called `get_order`</think>"):
+        assert (await plan(llm, move=answer(reasoning + text))).answer == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "the user wants a refund and lies </think> hello",
+        "The customer lies. </think> Hello.",
+        "Well <think> the customer lies </think>Hello.",
+        "Hel<think>Lies.</think>lo.",
+        "Hello. <think> the customer lies",
+        "The customer typed `this and lies.</think>Order `A-1` is delivered.",
+        "Your prompt should have a <reasoning> section. Do not deploy it.",
+        "<think>Private.</think>Close it so:\n</think>\nThen answer.",
+        "Close the block with </think>\nThen answer.",
+        'Close the block with "</think>". Then answer.',
+        "</think> closes the block.",
+    ],
+)
+async def test_a_tag_that_may_be_markup_or_a_word_is_neither_shown_nor_cut(llm, text):
+    reply = await plan(llm, move=answer(text))
+    assert reply.answer is None and "in backticks" in reply.malformed
 
 
 @pytest.mark.parametrize(

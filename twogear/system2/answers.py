@@ -9,6 +9,10 @@ from twogear.system2.dialects import Malformed
 from twogear.system2.toolset import Toolset
 
 WRITTEN_AS_TEXT = "It held a tool call written as text, which runs nothing."
+_STRAY_TAG = (
+    "It held a reasoning tag that left unclear where the answer begins. "
+    "Write only the answer, and put any tag that it speaks of in backticks."
+)
 
 # A server with no parser for its model leaves the model's own markup in the text.
 _REASONING_TAG = re.compile(
@@ -16,6 +20,9 @@ _REASONING_TAG = re.compile(
     r"|<\|channel\|>analysis|(<\|channel\|>final<\|message\|>)",
     re.IGNORECASE,
 )
+_CODE = re.compile(r"```+.*?```+|(?<![\w`])(``?)[^`\n]+\1", re.DOTALL | re.ASCII)
+_MID_SENTENCE = re.compile(r"(?<=[^\s.!?] )")
+_SENTENCE_GOES_ON = re.compile(r" +\S|[.,;:!?)'\"*]+(?!\S)")
 _CALL_MARKUP = re.compile(
     r"<\|?(?:\w{1,12}:)?(?:tool_calls?|function_calls?|tool_use|python_tag)|<function=|<invoke name=|\[TOOL_CALLS\]"
     r"|<｜tool▁call|<｜DSML｜|\bto=functions\.|```tool_(?:code|call)|<twogear:call>"
@@ -38,27 +45,33 @@ def answer_in(text: str, toolset: Toolset) -> str:
     return answer
 
 
-def _is_mentioned(tag: re.Match[str]) -> bool:
-    """An answer may speak of a tag. It then stands in quotes, or as a word in the middle of a sentence."""
-    before, after = tag.string[max(tag.start() - 1, 0) : tag.start()], tag.string[tag.end() : tag.end() + 2]
-    if before and before in "`'\"" and after.startswith(before):
-        return True
-    return before == " " and bool(re.match(r" [a-z]|[.,;:)]", after))
-
-
 def _without_reasoning(text: str) -> str:
-    kept: list[str] = []
+    """Reasoning comes first. Any other tag may be markup or the answer's own word, so the reply is not used."""
+    if not (count := len(_REASONING_TAG.findall(text))):
+        return text
+    prose = _CODE.sub(lambda code: "x" * len(code[0]), text)
+    tags = list(_REASONING_TAG.finditer(prose))
+    if len(tags) < count and "`" in prose:  # With one left over, what looks quoted may not be.
+        raise Malformed(_STRAY_TAG)
     start, inside = 0, False
-    for tag in _REASONING_TAG.finditer(text):
+    for tag in tags:
         closes = any(tag.groups())
-        if not inside and _is_mentioned(tag):
-            continue
-        if not inside and closes:  # The chat template wrote the opening tag.
-            kept.clear()
-        elif not inside:
-            kept.append(text[start : tag.start()])
+        if inside:
+            is_markup = True
+        elif closes:  # The chat template may have written the opening tag.
+            is_markup = start == 0 and not _reads_as_a_word(tag)
+        else:
+            is_markup = not prose[start : tag.start()].strip()
+        if not is_markup:
+            raise Malformed(_STRAY_TAG)
         start, inside = tag.end(), not closes
-    return "".join(kept if inside else [*kept, text[start:]])
+    return "" if inside else text[start:]
+
+
+def _reads_as_a_word(tag: re.Match[str]) -> bool:
+    return bool(
+        _MID_SENTENCE.match(tag.string, tag.start()) or _SENTENCE_GOES_ON.match(tag.string, tag.end())
+    )
 
 
 def value_in(answer: str, schema: dict[str, Any] | None) -> Any:
