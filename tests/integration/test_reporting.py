@@ -1,5 +1,6 @@
 """The auditor's question, the inbox's list, the search for jobs and `retention`."""
 
+import asyncio
 import csv
 import io
 from datetime import UTC, datetime, timedelta
@@ -17,6 +18,8 @@ from twogear.api.console import calls as calls_page
 from twogear.api.console import inbox as inbox_page
 from twogear.api.native import audit
 from twogear.engine.errors import InvalidRequest
+from twogear.store.database import Database
+from twogear.store.reporting import retention
 
 
 @pytest.fixture(scope="module")
@@ -221,6 +224,27 @@ def test_retention_erases_what_ended_long_ago_and_chains_still_verify(world, mon
     assert {each.data["by"] for each in client.audit_show() if each.kind == "job_erased"} == {"retention"}
     for (table,) in world.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'twogear'"):
         assert "personal" not in str(world.sql(f"SELECT * FROM {table}")).lower(), table
+
+
+def test_retention_waits_for_a_jobs_descendants(world):
+    def parent_of(child):
+        return {"description": "Start a child", "steps": [{"playbook": child}]}
+
+    leaf = {"description": "Look", "steps": [{"tool": "get_order", "args": {"order_id": "A-1"}}]}
+    client = world.start(playbooks={"top": parent_of("middle"), "middle": parent_of("leaf"), "leaf": leaf})
+    client.wait(client.run(playbook="top").id, until="ended")
+    grandchild = client.jobs()[0].id
+
+    async def erase():
+        async with Database(world.settings.database_url) as database:
+            await retention.erase_old(database, world.name, 30 * 86_400)
+
+    world.sql("UPDATE jobs SET ended_at = now() - interval '31 days'")
+    world.sql("UPDATE job_figures SET unerased_since = now() - interval '31 days'")
+    for days, erased in ((None, False), (29, False), (31, True)):
+        world.sql("UPDATE jobs SET ended_at = now() - $2 * interval '1 day' WHERE id = $1", grandchild, days)
+        asyncio.run(erase())
+        assert [job.goal is None for job in client.jobs()] == [erased] * 3
 
 
 def test_what_release_0_1_stored_is_listed_searched_and_counted(world):
