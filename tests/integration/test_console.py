@@ -13,7 +13,9 @@ from tests.support.post_room import MARKUP, PARCEL, calling, post_room
 from tests.support.world import KEY, World, until
 from twogear.api import console
 from twogear.api.console import jobs as jobs_page
+from twogear.engine.job.transitions import JobChange
 from twogear.launch.stack import LocalStack
+from twogear.store.journal import edit
 from twogear.store.reporting import search
 
 OPEN = {
@@ -37,6 +39,10 @@ def room(services, tmp_path_factory):
 def join(room, name, *roles, tenant):
     key = room.client.keys_create(name, roles=roles, tenant=tenant)
     return room.client_with(key), Browser(room.stack.url, key)
+
+
+def hidden(name, page):
+    return re.search(rf'name="{name}" value="([^"]*)"', page.text)[1]
 
 
 def test_no_route_serves_a_stranger_another_site_or_another_tenant(room):
@@ -149,9 +155,6 @@ def test_an_approval_counts_only_for_the_edit_and_the_warnings_that_the_page_sho
     path = f"/inbox/{job.pending[0].id}"
     _, cents = re.findall(r'name="(arg-\w+)"', browser.get(path).text)
 
-    def hidden(name, page):
-        return re.search(rf'name="{name}" value="([^"]*)"', page.text)[1]
-
     shown = hidden("shown", browser.submit(path, action="draft", **{cents: "20"}))
     for unseen in ({}, {"shown": shown}):
         assert "Credit $20.00 for" in browser.submit(path, action="edit", **{cents: "2000"}, **unseen).text
@@ -159,6 +162,58 @@ def test_an_approval_counts_only_for_the_edit_and_the_warnings_that_the_page_sho
     assert "An identical call has come up" in browser.submit(path, action="approve").text
     assert not room.sql("SELECT * FROM audit WHERE tenant = 'stale' AND kind = 'answered'")
     assert browser.submit(path, action="approve", told=hidden("told", browser.get(path))).status_code == 303
+
+
+@pytest.mark.parametrize(
+    ("goal", "form"),
+    [(calling("ship", **PARCEL), {"action": "approve"}), ("Ask Which?", {"action": "answer", "text": "A-1"})],
+    ids=["approval", "question"],
+)
+def test_a_card_that_a_message_has_overtaken_is_answered_only_once_that_is_shown(room, goal, form):
+    tenant = f"overtaken-{form['action']}"
+    desk, (_, browser) = room.person("desk", tenant=tenant), join(room, "ann", tenant=tenant)
+    job = desk.run(goal)
+    path = f"/inbox/{job.pending[0].id}"
+
+    for message in ("Wait, not that one", "Yes, that one after all"):
+        stale = hidden("heard", browser.get(path))
+        desk.send(job.id, text=message)
+        refused = browser.submit(path, heard=stale, **form)
+        assert (refused.status_code, "A message has come" in refused.text) == (422, True)
+        assert message in (page := browser.get(path)).text and "A message has come" in page.text
+    assert not room.sql("SELECT * FROM audit WHERE tenant = $1 AND kind = 'answered'", tenant)
+    assert browser.submit(path, heard=hidden("heard", page), **form).status_code == 303
+
+
+def test_an_event_or_a_retry_counts_only_for_the_job_as_its_page_showed_it(world, monkeypatch):
+    waits = [{"id": name, "wait": {"event": "go", "timeout": "3d"}} for name in ("first", "second")]
+    lost = {"tool": "get_order", "args": {"order_id": "A-404"}}
+    client = world.start(
+        planner=False,
+        playbooks={"twice": {"description": "Wait", "steps": [*waits, lost], "on_failure": "undo"}},
+    )
+    browser, job = Browser(world.stack.url, KEY), client.run(playbook="twice", id="job")
+
+    def send(route, shown, **form):
+        return browser.submit(f"/jobs/job/{route}", shown=shown, **form).status_code
+
+    def shown():
+        client.wait("job")
+        return hidden("shown", browser.get("/jobs/job"))
+
+    first = shown()
+    with monkeypatch.context() as later:  # The wait's time is up, and no worker has recorded that yet.
+        later.setattr(edit, "JobChange", lambda state, now: JobChange(state, now + 4 * 86_400))
+        assert send("events", first, name="go") == 409
+
+    for kind, route, form in (("event", "events", {"name": "go"}), ("retried", "retry", {})):
+        stale = shown()
+        assert send(route, stale, attempt="a", **form) == 303
+        fresh = shown()
+        assert send(route, stale, attempt="b", **form) == 409
+        assert len(world.records(job, kind)) == 1
+        assert send(route, fresh, attempt="c", **form) == 303
+        assert len(world.records(job, kind)) == 2
 
 
 def test_an_edit_that_needs_a_new_preview_comes_back_before_it_runs(room):

@@ -78,7 +78,7 @@ class Card:
     messages: list[Entry]
     """From the job's users, up to the decision."""
     seq: int
-    """Of the record that asks."""
+    """Of the record that first asked. An approval is asked again after each message."""
     undoes: bool
     """Whether the call undoes one of the job's writes."""
     before: Job | None
@@ -220,6 +220,7 @@ async def card(
         await search.state_of(connection, entry.job) if item.kind == "escalation" and not decision else None
     )
     decisions = [it for each in read if isinstance(it := each.record, Decided) and it.purpose != "preview"]
+    askings = [each.link.seq for each in read if isinstance(it := each.record, Asked) and it.item == item.id]
     return Card(
         item,
         definition,
@@ -229,7 +230,7 @@ async def card(
         (await search.named(connection, item.job))[0],
         start if isinstance(start, Started) else None,
         [each for each in (*read, *meanwhile) if isinstance(each.record, Steered)],
-        entry.seq,
+        next(iter(askings), entry.seq),
         bool(decisions) and decisions[-1].purpose == "undo",
         await search.turn_before(connection, entry.job),
         steps[-_STEPS_SHOWN:],

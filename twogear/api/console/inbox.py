@@ -112,7 +112,7 @@ async def answer(item_id: str, visit: Visitor, wanted: Wanted) -> Response:
             "An identical call has come up since this card was shown, so nothing was approved. "
             "Read the warning on the card, and then decide."
         )
-    if button != "reject" and card.is_overtaken and visit.field("heard") != str(card.last_message):
+    if button != "reject" and (visit.field("heard") or "0") != str(card.last_message):
         raise InvalidRequest(
             "A message has come since this card was shown, so nothing was sent. "
             "Read it on the card, and then decide."

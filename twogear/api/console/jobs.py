@@ -29,6 +29,7 @@ from twogear.engine.job.records import Decided, Metered, Source, Status
 from twogear.engine.job.state import JobState, Timer
 from twogear.schemas.api import Break, Job, Verification
 from twogear.store import jobs, links, switches
+from twogear.store.database import Connection
 from twogear.store.reporting import search, waiting
 from twogear.store.reporting.search import Search
 
@@ -39,6 +40,7 @@ _CHILDREN_SHOWN = 12
 _BEFORE_CITED = 10
 _EXPORTED_AT_ONCE = 1000
 _SOURCES = get_args(Source)
+_MOVED_ON = "The job has moved on since this was shown, so nothing was done. Load the page again."
 
 
 async def _search(
@@ -225,19 +227,15 @@ async def cancel(job_id: str, visit: Visitor) -> Response:
     return go_to(visit.request, f"/jobs/{segment(job_id)}")
 
 
-async def _require_as_shown(job_id: str, visit: Visit) -> None:
-    """An event that is sent late would be kept for the job's next wait, which the page did not show."""
-    ref = await visit.service.job(visit.who, job_id)
-    async with visit.snapshot() as connection:
-        if visit.field("shown") != str(await search.turning_point(connection, ref.uid)):
-            raise Conflict(
-                "The job has moved on since this was shown, so nothing was done. Load the page again."
-            )
+async def _is_as_shown(visit: Visit, connection: Connection, ref: JobRef) -> bool:
+    return visit.field("shown") == str(await search.turning_point(connection, ref.uid))
 
 
 @router.post("/jobs/{job_id}/retry")
 async def retry(job_id: str, visit: Visitor) -> Response:
-    await _require_as_shown(job_id, visit)
+    async with visit.snapshot() as connection:
+        if not await _is_as_shown(visit, connection, await jobs.find(connection, job_id)):
+            raise Conflict(_MOVED_ON)
     limit, problem = visit.field("limit"), "The new limit is not a number. Write it like 50, with no unit."
     budget = {limit: parse_json(visit.form.get("to", ""), problem)} if limit else {}
     await retry_job(job_id, visit.who, visit.service, Retry(budget=budget))
@@ -247,8 +245,6 @@ async def retry(job_id: str, visit: Visitor) -> Response:
 @router.post("/jobs/{job_id}/events")
 async def send(job_id: str, visit: Visitor) -> Response:
     """A form that is sent twice has the same `attempt`, and counts once."""
-    if visit.field("name"):
-        await _require_as_shown(job_id, visit)
     data, problem = visit.field("data"), 'The data is not JSON. Write it like {"complete": true}.'
     new = NewEvent(
         name=visit.field("name"),
@@ -256,7 +252,16 @@ async def send(job_id: str, visit: Visitor) -> Response:
         text=visit.form.get("text"),
         id=version_of(exact_json(visit.form)),
     )
-    await send_event(job_id, new, visit.who, visit.service)
+    if new.name:
+        # A late event would be kept for the job's next wait, which the page did not show. Only with the
+        # job locked is it known that nobody else has sent one, and that the wait's time is not up.
+        ref = await visit.service.job(visit.who, job_id)
+        async with visit.service.change(ref, "event") as edit:
+            if not (edit.job.state.wait(Timer) and await _is_as_shown(visit, edit.connection, ref)):
+                raise Conflict(_MOVED_ON)
+            requests.send_event(edit.job, new.name, new.data, new.id, by=visit.who.name)
+    else:
+        await send_event(job_id, new, visit.who, visit.service)
     return go_to(visit.request, f"/jobs/{segment(job_id)}")
 
 
