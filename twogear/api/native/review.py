@@ -221,7 +221,7 @@ async def list_labels(
     who: Caller,
     service: Shared,
     agent: str | None = None,
-    tool: Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")] = None,
+    tool: Annotated[str | None, Query(max_length=200)] = None,
     by: Literal["people", "planner"] | None = None,
     before: Annotated[int | None, Query(ge=1, lt=2**62)] = None,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
