@@ -3,18 +3,16 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import date, time
-from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
-from uuid import UUID
 
 import httpx2
 
 from twogear import tls
 from twogear.client.endpoint import Endpoint
-from twogear.engine.canonical import dumps, loads, number
+from twogear.engine.canonical import loads
 from twogear.engine.errors import ConfigError, InvalidRequest, TwogearError, Unavailable
+from twogear.schemas.api import to_json
 
 
 class Interrupted(Unavailable):
@@ -24,17 +22,9 @@ class Interrupted(Unavailable):
 _BY_CODE = {kind.code: kind for kind in TwogearError.__subclasses__()} | {"interrupted": Interrupted}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Decimal) and value.is_finite():
-        return int(text) if (text := str(value)).lstrip("-").isdecimal() else number(text)
-    if isinstance(value, date | time):
-        return value.isoformat()
-    return str(value) if isinstance(value, UUID) else value.model_dump()
-
-
 def _request(body: Any, patient: bool, query: dict[str, Any]) -> dict[str, Any]:
     try:
-        content = None if body is None else dumps(body, default=_plain, allow_nan=False)
+        content = None if body is None else to_json(body, allow_nan=False)
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise InvalidRequest(
             "A value is not JSON. Use strings, finite numbers, booleans, dates, lists and dicts."

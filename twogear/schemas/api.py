@@ -1,11 +1,13 @@
 """What the API returns, and so what `Client` returns and `--json` prints."""
 
-from datetime import datetime
+from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any, Literal
+from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict
 
-from twogear.engine.canonical import dumps
+from twogear.engine.canonical import dumps, number
 from twogear.engine.job.records import ItemKind, Source, Status
 from twogear.schemas.system1 import Candidate
 
@@ -171,10 +173,14 @@ class CatalogTool(View):
     signed_by: str | None
 
 
-def to_json(value: Any, *, indent: int | None = None) -> str:
+def _plain(value: Any) -> Any:
+    if isinstance(value, Decimal) and value.is_finite():
+        return int(text) if (text := str(value)).lstrip("-").isdecimal() else number(text)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return str(value) if isinstance(value, UUID) else value.model_dump()
+
+
+def to_json(value: Any, **options: Any) -> str:
     """Unlike pydantic's writer, this takes any string, and as ASCII it is safe on any terminal."""
-
-    def plain(part: Any) -> Any:
-        return part.isoformat() if isinstance(part, datetime) else part.model_dump()
-
-    return dumps(value, default=plain, indent=indent)
+    return dumps(value, default=_plain, **options)
