@@ -1,7 +1,10 @@
 """Templates' filters."""
 
+from decimal import Decimal
+
 import pytest
 
+from twogear.engine.canonical import loads
 from twogear.engine.paths import MissingValue
 from twogear.engine.templates import render
 
@@ -38,3 +41,14 @@ def test_a_filter_gives_the_exact_value(template, value):
 def test_no_amount_is_guessed(template):
     with pytest.raises(MissingValue):
         render(template, SCOPE)
+
+
+@pytest.mark.parametrize("written", ["19.99", '"19.99"', '"20.00"', "1900.0000000000000001"])
+def test_an_amount_with_a_fraction_is_not_taken_for_minor_units(written):
+    with pytest.raises(MissingValue):
+        render("Pay {{amount|or:cents|money:USD}}", SCOPE | {"amount": loads(written)})
+
+
+@pytest.mark.parametrize("written", ["1e23", "100000000000000000000001.0"])
+def test_a_large_amount_keeps_its_digits(written):
+    assert render("{{n|money:JPY}}", {"n": loads(written)}) == f"{int(Decimal(written)):,} JPY"

@@ -89,12 +89,12 @@ def _sum(path: str, values: Any) -> int | float:
 
 def _money(path: str, minor_units: Any, currency: Any) -> str:
     """No amount is rounded or guessed at: a fraction of a minor unit is no amount."""
-    code = str(currency).upper()
-    if not (_is_number(minor_units) and minor_units == int(minor_units) and _CURRENCY.fullmatch(code)):
+    code, units = str(currency).upper(), exact_decimal(minor_units) if _is_number(minor_units) else None
+    if units is None or units != int(units) or not _CURRENCY.fullmatch(code):
         raise MissingValue(path)
     places = _PLACES.get(code, 2)
-    whole, part = divmod(abs(int(minor_units)), 10**places)
-    amount, sign = f"{whole:,}.{part:0{places}}" if places else f"{whole:,}", "-" if minor_units < 0 else ""
+    whole, part = divmod(abs(int(units)), 10**places)
+    amount, sign = f"{whole:,}.{part:0{places}}" if places else f"{whole:,}", "-" if units < 0 else ""
     return f"{sign}{_SYMBOLS[code]}{amount}" if code in _SYMBOLS else f"{sign}{amount} {code}"
 
 
