@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from twogear.engine.rollout import Assurance, Draw, sample_rate
+from twogear.engine.rollout import Assurance, Draw, Sampler, sample_rate
 from twogear.engine.spec.agent import Floors
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.system1 import System1Spec
@@ -42,7 +42,7 @@ class Tenant:
         self._champion: _Model | None = None
         self._challenger: _Model | None = None
         self._requests = self._trained_through = 0
-        self._warming_up = True
+        self._sampler, self._warming_up = Sampler(), True
         self.trainings = self.promotions = 0
 
     @property
@@ -56,7 +56,8 @@ class Tenant:
         calls: list[Prediction | None] = []
         for example, route in zip(planned, routes, strict=True):
             self._requests += 1
-            draw = assurance.draw(f"{self._seed}:{self._requests}", rate, route.tool if route else None)
+            seed, tool = f"{self._seed}:{self._requests}", route.tool if route else None
+            draw = self._sampler.draw(seed, rate, tool, assurance)
             calls.append(None if draw else route)
             if calls[-1] is None:
                 self._labels.append((replace(example, by_planner=True), draw))
@@ -113,5 +114,6 @@ class Tenant:
         )
         router = TrainedModel.fit(self._encoder, training_set).router(self._encoder, training_set)
         self._trained_through, self.trainings = len(self._labels), self.trainings + 1
-        self._challenger = _Model(router, Assurance(start=self.assurance.since), self._trained_through)
+        assurance = self.assurance.for_successor(None, self._trained_through)
+        self._challenger = _Model(router, assurance, self._trained_through)
         return True

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -9,7 +10,7 @@ from benchmarks.certificates import simulate
 from tests.support.card_desk import KITCHEN, REQUESTS
 from twogear.engine.audit.feedback import Observation
 from twogear.engine.job.records import Decided
-from twogear.engine.rollout import Assurance, Rollout, sample_rate
+from twogear.engine.rollout import Assurance, Rollout, Sampler, sample_rate
 from twogear.learning import evidence
 from twogear.learning.drift import drift
 from twogear.learning.evidence import Scored, assess
@@ -102,12 +103,43 @@ def test_a_tool_that_fails_is_checked_then_withdrawn_and_earns_its_way_back():
     for marks in ("-", "+++", "----", "+" * 70, "+" * 10):
         scored += evidence_of(("b", marks), start=len(scored), draw="check")
         assurance = assess(scored, assurance, 0.05)
-        states.append(
-            (assurance.suspect, assurance.withdrawn, assurance.draw("x", 0, "b"), assurance.draw("x", 0, "a"))
-        )
+        draws = (Sampler().draw("x", 0, tool, assurance) for tool in "ba")
+        states.append((assurance.suspect, assurance.withdrawn, *draws))
         assert assurance.certificate
     doubted, withdrawn, trusted = (["b"], [], "check", None), ([], ["b"], "check", None), ([], [], None, None)
     assert states == [doubted, trusted, withdrawn, withdrawn, trusted]
+
+
+@pytest.mark.parametrize(
+    ("confidence", "marks", "familiar", "withdrawn"),
+    [
+        (0.7, "++-" * 6, False, []),
+        (0.7, "-" * 7, False, ["b"]),
+        (0.96, "++-" * 6, False, ["b"]),
+        (0.7, "++-" * 6, True, ["b"]),
+    ],
+)
+def test_a_tool_answers_for_the_mistakes_that_its_confidence_did_not_foretell(
+    confidence, marks, familiar, withdrawn
+):
+    scored = evidence_of(("b", marks), draw="check", familiar=familiar)
+    scored = [replace(each, call=replace(each.call, confidence=confidence)) for each in scored]
+    assert assess(scored, Assurance(), 0.05, Certificate(0.6, 100, 0, "calibration")).withdrawn == withdrawn
+
+
+def test_a_new_model_must_earn_a_tool_that_its_predecessor_lost():
+    past = evidence_of(("a", "+" * 100), ("b", "+" * 100))
+    champion = assess(past, Assurance(), 0.05)
+    champion = assess(past + evidence_of(("b", "---"), start=200, draw="check"), champion, 0.05)
+    assert champion.withdrawn == ["b"]
+
+    def after(marks):
+        checks = evidence_of(("b", marks), start=203, draw="check")
+        return assess(past + checks, champion.for_successor(None, trained_through=203), 0.05)
+
+    states = [(each.suspect, each.withdrawn) for each in map(after, ("", "-", "++++", "+++++"))]
+    assert states == [(["b"], []), ([], ["b"]), (["b"], []), ([], [])]
+    assert [after(marks).for_successor(None, 300).suspect for marks in ("", "+++++")] == [["b"], []]
 
 
 def test_familiar_calls_are_withdrawn_too():
@@ -130,9 +162,29 @@ def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_ea
     assert earned["against"] == "planner" and earned["calls"] <= 304
 
 
-def test_the_sample_is_drawn_at_its_rate_and_faster_only_where_that_costs_little():
-    draws = [Assurance().draw(f"job {index}", 0.05, None) for index in range(4000)]
-    assert draws.count("random") == pytest.approx(200, abs=45)
+def test_no_tool_goes_long_without_a_draw():
+    sampler, calls = Sampler(), {"a": [], "b": []}
+    for index in range(6000):  # Traffic with a period must not hide a tool.
+        tool = "b" if index % 20 == 7 else "a"
+        calls[tool].append(sampler.draw(f"job {index}", 0.05, tool, Assurance()))
+    for draws in calls.values():
+        drawn = [place for place, draw in enumerate(draws) if draw]
+        assert len(drawn) == pytest.approx(len(draws) / 20, abs=1)
+        assert max(later - earlier for earlier, later in pairwise([-1, *drawn])) < 40
+
+
+def test_each_decision_has_the_chance_of_its_rate_wherever_it_stands():
+    rates, runs = [0.35, 0.35, 0.35, 0.05, 1, 0, 0.6, 0.05, 0.9], 2000
+
+    def draws(run):
+        sampler = Sampler()
+        return [bool(sampler.draw(f"{run} {at}", rate, "a", Assurance())) for at, rate in enumerate(rates)]
+
+    shares = [sum(column) / runs for column in zip(*map(draws, range(runs)), strict=True)]
+    assert shares == pytest.approx(rates, abs=0.03) and shares[4:6] == [1, 0]
+
+
+def test_the_sample_is_drawn_faster_only_where_that_costs_little():
     assert [sample_rate(each, warming_up=True) for each in (0, 0.05, 0.5)] == [0, 0.35, 0.5]
     for familiar in (True, False):
         scored = evidence_of(("a", "+" * 30), familiar=familiar)

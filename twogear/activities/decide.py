@@ -44,7 +44,7 @@ class Decider:
             own = replace(
                 draft, model_version=router.version, device=router.device, precision=router.precision
             )
-            reply = await self._system1.ask(Request(models, own, *given))
+            reply = await self._system1.ask(Request(edit.ref.tenant, models, own, *given))
             timed = replace(reply.draft, latency_ms=round((time.perf_counter() - began) * 1000, 2))
             return unless_stale(ticket, partial(self._record, reply.answer, timed))
 

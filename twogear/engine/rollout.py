@@ -47,6 +47,8 @@ class Assurance:
     """Where the sample last refuted its certificate. Only later rows can earn it another."""
     tests: list[list[int]] = field(default_factory=list)
     """For each test so far, where its rows begin (exclusive) and end, and how many calls they held."""
+    probation: dict[str, int] = field(default_factory=dict)
+    """Tools that its predecessor lost. Each is suspect from this position on, until checks clear it."""
 
     @property
     def since(self) -> int:
@@ -56,11 +58,37 @@ class Assurance:
     def revoked(self) -> bool:
         return bool(self.changed_at and not self.certificate)
 
-    def draw(self, seed: str, rate: float, tool: str | None) -> Draw | None:
-        """`tool` is the one that the model would call. Chance is blind to it, so the sample suits any model."""
-        if _falls_in(seed, rate):
+    def for_successor(self, certificate: dict[str, Any] | None, trained_through: int) -> Self:
+        """A challenger is trained on the checks that withdrew a tool, so they cannot speak against it."""
+        lost = sorted({*self.withdrawn, *self.probation.keys() & self.suspect})
+        return type(self)(
+            certificate, suspect=lost, start=self.since, probation=dict.fromkeys(lost, trained_through)
+        )
+
+
+class Sampler:
+    """Draws one of each 1 / rate calls of a tool, at a random place among them (Chromy, 1979).
+
+    Every decision has the same chance, so the sample suits any model. Independent draws would have it too,
+    but would leave some tools unchecked for a hundred calls.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[str | None, tuple[float, bool]] = {}
+        """By tool, how much of its present block has passed, and whether that has had its draw."""
+
+    def draw(self, seed: str, rate: float, tool: str | None, assurance: Assurance) -> Draw | None:
+        """`tool` is the one that the model would call."""
+        passed, had = self._blocks.get(tool, (0.0, False))
+        if (beyond := passed + rate - 1) < 0:
+            drawn = not had and _falls_in(seed, rate / (1 - passed))
+            self._blocks[tool] = passed + rate, had or drawn
+        else:  # The decision ends one block and begins the next.
+            drawn = not had or _falls_in(seed, beyond / passed)
+            self._blocks[tool] = beyond, had and drawn
+        if drawn:
             return "random"
-        return "check" if tool in self.suspect or tool in self.withdrawn else None
+        return "check" if tool in assurance.suspect or tool in assurance.withdrawn else None
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ All of it is pure. Workers apply it to what Postgres holds, and the stream bench
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from twogear.engine.rollout import Assurance, Draw
 from twogear.system1.heads.threshold import ASSURANCE, Against, Certificate, Trial, calls_needed, certify
@@ -15,7 +15,7 @@ WARM_UP_ROWS = 500
 FIRST_TRAINING_ROWS = 100
 MOST_TRAINING_ROWS = 10_000
 
-_TRAINING_GROWTH = 0.1
+_TRAINING_GROWTH = 0.05
 _TEST_GROWTH = 1.5
 _LARGEST_TEST = 5000
 _FIRST_TESTS_SHARE = 0.9
@@ -23,7 +23,7 @@ _RISES, _FALL = (1.5, 3.5, 20.0), 0.2
 """The errors that are watched for, as multiples of the bound's odds: at 5%, they are 7, 16, 51 and 1%."""
 _TOOL_ALARM, _OVERALL_ALARM = math.log(500), math.log(10_000)
 """A false alarm costs one tool for a while, or else the whole certificate."""
-_SUSPICION = 1.2
+_SUSPICION, _PROBATION = 1.2, 4.5
 _CLEARED = math.log(20)
 _CHEAP_SHARE, _ROWS_TO_KNOW_SHARE = 0.2, 20
 
@@ -105,27 +105,24 @@ def assess(
 ) -> Assurance:
     """Takes a model's evidence in order of number, and its calibration file's certificate.
 
-    Of `before`, only the ranges count. The tests' results are worked out again, so that a corrected label
+    Of `before`, only the positions count. The tests' results are worked out again, so that a corrected label
     changes the outcome. `may_test` says that no evidence is still to be scored.
     """
     if max_error >= 1:
         return Assurance(start=before.start)
-    now = _under_tests(scored, before.start, before.tests, max_error, calibrated)
+    now = _under_tests(scored, before, max_error, calibrated)
     sample = sample_of(scored, now.since)
     calls, on_file = len(_trials(sample)), calibrated and not now.changed_at
     if may_test and not on_file and next_test_at(now, max_error) <= min(calls, _LARGEST_TEST):
         tests = [*now.tests, [now.since, sample[-1].number, calls]]
-        return _under_tests(scored, before.start, tests, max_error, calibrated)
+        return _under_tests(scored, replace(before, tests=tests), max_error, calibrated)
     return now
 
 
 def _under_tests(
-    scored: Sequence[Scored],
-    start: int,
-    tests: list[list[int]],
-    max_error: float,
-    calibrated: Certificate | None,
+    scored: Sequence[Scored], before: Assurance, max_error: float, calibrated: Certificate | None
 ) -> Assurance:
+    start, tests, probation = before.start, before.tests, before.probation
     since, held = (tests[-1][0], None) if tests else (start, calibrated)
     for index, (low, high, _) in enumerate(tests):
         sample = sample_of(scored, low, high) if low == since else []
@@ -134,73 +131,81 @@ def _under_tests(
             held = found
 
     checked = [each for each in scored if each.draw and each.number > start]
-    changed_at, watches = since if since > start else 0, _watch_tools(checked, held, max_error)
+    changed_at, watches = since if since > start else 0, _watch_tools(checked, held, probation, max_error)
     # Tools that failed by themselves are dealt with. This catches an error that is spread over many.
-    overall = _Cusum(max_error, _OVERALL_ALARM)
+    overall = _Cusum(_OVERALL_ALARM)
     for each in sample_of(checked, since):
         call = each.covered(held)
-        if call and not watches[call.tool].has_failed and overall.add(call.right):
-            held, changed_at, watches = None, each.number, _watch_tools(checked, None, max_error)
+        if call and not watches[call.tool].has_failed and overall.add(call.right, max_error):
+            held, changed_at, watches = None, each.number, _watch_tools(checked, None, probation, max_error)
             break
     withdrawn = sorted(tool for tool, watch in watches.items() if watch.withdrawn)
     suspect = sorted(tool for tool, watch in watches.items() if watch.suspect)
-    return Assurance(asdict(held) if held else None, withdrawn, suspect, start, changed_at, tests)
+    return Assurance(asdict(held) if held else None, withdrawn, suspect, start, changed_at, tests, probation)
 
 
-def _evidence_for(odds: float, max_error: float, *, right: bool) -> float:
-    """The log-likelihood ratio of one call, for an error with `odds` times the odds of `max_error`."""
-    return math.log((1 if right else odds) / (1 - max_error + max_error * odds))
+def _evidence_for(odds: float, allowed: float, *, right: bool) -> float:
+    """The log-likelihood ratio of one call, for an error with `odds` times the odds of the `allowed` one."""
+    return math.log((1 if right else odds) / (1 - allowed + allowed * odds))
 
 
 class _Cusum:
     """Page's test for a rise in the error, which is made to be looked at after every call."""
 
-    def __init__(self, max_error: float, alarm: float = _TOOL_ALARM) -> None:
-        self._alarm = alarm
-        self._steps = {
-            right: [_evidence_for(odds, max_error, right=right) for odds in _RISES] for right in (True, False)
-        }
-        self.sums = [0.0] * len(_RISES)
+    def __init__(self, alarm: float) -> None:
+        self._alarm, self.sums = alarm, [0.0] * len(_RISES)
 
-    def add(self, right: bool) -> bool:
+    def add(self, right: bool, allowed: float) -> bool:
         """Whether it sounds the alarm."""
         if right and not any(self.sums):
             return False
-        self.sums = [max(0.0, old + step) for old, step in zip(self.sums, self._steps[right], strict=True)]
+        steps = (_evidence_for(odds, allowed, right=right) for odds in _RISES)
+        self.sums = [max(0.0, old + step) for old, step in zip(self.sums, steps, strict=True)]
         return max(self.sums) >= self._alarm
 
 
 class _Watch:
     """One tool: withdrawn at an alarm, and let back once the calls since then show a low error."""
 
-    def __init__(self, max_error: float) -> None:
-        self._max_error, self._rise, self._fall = max_error, _Cusum(max_error), 0.0
+    def __init__(self) -> None:
+        self._rise, self._fall = _Cusum(_TOOL_ALARM), 0.0
         self.withdrawn = self.has_failed = False
 
-    def add(self, right: bool) -> None:
+    def add(self, right: bool, allowed: float) -> None:
         if self.withdrawn:
-            self._fall = max(0.0, self._fall + _evidence_for(_FALL, self._max_error, right=right))
+            self._fall = max(0.0, self._fall + _evidence_for(_FALL, allowed, right=right))
             self.withdrawn = self._fall < _CLEARED
-        elif self._rise.add(right):
-            self._rise, self._fall = _Cusum(self._max_error), 0.0
+        elif self._rise.add(right, allowed):
+            self._rise, self._fall = _Cusum(_TOOL_ALARM), 0.0
             self.withdrawn = self.has_failed = True
+
+    def put_on_probation(self) -> None:
+        """A head start for the test of a large error: one wrong call sounds it, and five right ones undo it."""
+        self._rise.sums[-1] = max(self._rise.sums[-1], _PROBATION)
 
     @property
     def suspect(self) -> bool:
         return self._rise.sums[-1] > _SUSPICION
 
-    @property
-    def calls_to_clear(self) -> int:
-        return math.ceil((_CLEARED - self._fall) / _evidence_for(_FALL, self._max_error, right=True))
+    def calls_to_clear(self, max_error: float) -> int:
+        return math.ceil((_CLEARED - self._fall) / _evidence_for(_FALL, max_error, right=True))
 
 
 def _watch_tools(
-    checked: Iterable[Scored], certificate: Certificate | None, max_error: float
+    checked: Iterable[Scored], certificate: Certificate | None, probation: Mapping[str, int], max_error: float
 ) -> dict[str, _Watch]:
-    watches: dict[str, _Watch] = defaultdict(lambda: _Watch(max_error))
+    watches: dict[str, _Watch] = defaultdict(_Watch)
+    pending = dict(probation)
     for each in checked:
         if call := each.taken(certificate):
-            watches[call.tool].add(call.right)
+            if each.number > pending.get(call.tool, math.inf):
+                watches[call.tool].put_on_probation()
+                del pending[call.tool]
+            # A certificate has already counted the mistakes that a low confidence foretells. Familiarity has not.
+            allowed = max_error if each.familiar else max(max_error, 1 - call.confidence)
+            watches[call.tool].add(call.right, allowed)
+    for tool in pending:
+        watches[tool].put_on_probation()
     return watches
 
 
@@ -209,8 +214,8 @@ def calls_to_clear(scored: Sequence[Scored], assurance: Assurance, max_error: fl
     if not assurance.withdrawn:
         return {}
     checked = (each for each in scored if each.draw and each.number > assurance.start)
-    watches = _watch_tools(checked, certificate_of(assurance), max_error)
-    return {tool: watches[tool].calls_to_clear for tool in assurance.withdrawn}
+    watches = _watch_tools(checked, certificate_of(assurance), assurance.probation, max_error)
+    return {tool: watches[tool].calls_to_clear(max_error) for tool in assurance.withdrawn}
 
 
 def calls_to_certify(scored: Sequence[Scored], assurance: Assurance, max_error: float) -> int:

@@ -11,7 +11,7 @@ from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import Training
 from twogear.engine.job.records import Decided
-from twogear.engine.rollout import Assurance, Rollout
+from twogear.engine.rollout import Rollout
 from twogear.engine.spec.agent import Floors
 from twogear.faults import log_fault
 from twogear.learning import assessment, evidence, rows
@@ -265,7 +265,7 @@ class Learner:
             for each in (before.file.version, rollout.champion, rollout.challenger, *rollout.earlier[-1:])
             if each
         }
-        born = {router.version: Assurance(certificate, start=before.assurance(before.champion).since)}
+        born = {router.version: before.assurance(before.champion).for_successor(certificate, max(numbers))}
         assurances = born | {version: each for version, each in rollout.assurances.items() if version in kept}
         await rollouts.change(connection, self._agent, replace(rollout, assurances=assurances))
         await predictions.keep_only(connection, self._agent, kept)

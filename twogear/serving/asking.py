@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 from twogear.engine.job.budget import Usage
 from twogear.engine.job.records import Decided, ValueNeeded
-from twogear.engine.rollout import sample_rate
+from twogear.engine.rollout import Sampler, sample_rate
 from twogear.engine.spec.agent import Budget
 from twogear.faults import log_fault
 from twogear.schemas.system1 import AgentState, Choice, Decision
@@ -26,6 +27,7 @@ _TRIPPED_SECONDS = 30.0
 class Request:
     """What a decision needs of a job, copied while the job is locked."""
 
+    tenant: str
     models: ModelSet
     draft: Decided
     state: AgentState
@@ -33,7 +35,7 @@ class Request:
     usage: Usage
     budget: Budget
     seed: str
-    """For the sample. No caller can foresee it, and a retry has the same."""
+    """For the sample. No caller can foresee it."""
     opinion: Opinion | None = None
 
     @property
@@ -143,6 +145,7 @@ class Checked:
 
     def __init__(self, inner: Model, sample: float) -> None:
         self._inner, self._sample = inner, sample
+        self._samplers: dict[str, Sampler] = defaultdict(Sampler)
 
     async def ask(self, request: Request) -> Reply:
         reply, models = await self._inner.ask(request), request.models
@@ -152,5 +155,6 @@ class Checked:
         draft = replace(reply.draft, shadow=models.shadow or tool in models.assurance.withdrawn)
         if request.chooses_a_tool:
             rate = sample_rate(self._sample, warming_up=models.warming_up)
-            draft = replace(draft, sampled=models.assurance.draw(request.seed, rate, tool))
+            sampled = self._samplers[request.tenant].draw(request.seed, rate, tool, models.assurance)
+            draft = replace(draft, sampled=sampled)
         return Reply(reply.answer, draft)
