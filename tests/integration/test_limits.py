@@ -1,6 +1,8 @@
 """Long jobs, large results, and what is refused."""
 
+import asyncio
 import itertools
+from collections import Counter
 
 import httpx2
 import pytest
@@ -11,6 +13,7 @@ from tests.support.shortcuts import set_constants
 from tests.support.world import KEY, refund
 from twogear.engine.errors import RateLimited
 from twogear.engine.limits import MAX_REQUEST_BYTES, MAX_RESULT_BYTES
+from twogear.engine.policy import origins
 from twogear.workflows import job as job_workflow
 
 
@@ -49,6 +52,25 @@ def test_a_20_mb_result_is_kept_whole_and_the_planner_gets_a_marked_excerpt(worl
     assert world.records(job, "result")[0].content["result"]["note"] == world.bank.note
     assert sum(event.ByteSize() for event in world.history(job).events) < 20_000
     assert world.client.audit_verify().ok
+
+
+def test_a_large_context_is_indexed_off_the_event_loops_of_the_worker_and_the_api(world, monkeypatch):
+    key, read = origins._key, Counter()
+
+    def counting(*args):
+        read["on a loop" if asyncio._get_running_loop() else "in a thread"] += 1
+        return key(*args)
+
+    monkeypatch.setattr(origins, "_key", counting)
+    rows = list(range(20_000))
+    for _ in range(58):
+        rows = {"in": rows}
+    job = world.start(refund(19_999)).run("Refund", context={"rows": rows})
+    assert job.pending[0].origin["cents"] == "context"
+    world.approve(job, args={"order_id": "A-1", "cents": 5})
+
+    assert world.bank.payments == [("A-1", 5)]
+    assert read["on a loop"] < 100 and read["in a thread"] > 20_000
 
 
 def test_a_result_past_the_limits_is_dropped_and_its_write_is_not_repeated(world):

@@ -5,6 +5,7 @@ import unicodedata
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, get_args
 
 from twogear.engine.canonical import exact_decimal
@@ -14,6 +15,8 @@ from twogear.schemas.system1 import Origin
 _MOST_CHARACTERS_SEARCHED = 10**9
 """Many values times much text is quadratic. Past this, the values that are left count as untrusted."""
 _COST_OF_A_CANDIDATE = 1000
+_VALUES_INDEXED_QUICKLY = 5000
+"""About 10 ms of work."""
 
 _WORD = re.compile(r"\w+")
 _TOKEN_START = re.compile(r"(?<![\w@])(?<!\w[.,-])")
@@ -99,7 +102,7 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 class Provenance:
-    """Adding costs next to nothing. Values are indexed when an origin is first asked for."""
+    """Adding costs next to nothing. Values are indexed when an origin is first asked for, or by `index`."""
 
     def __init__(self, remembered_results: int) -> None:
         self._unindexed: list[tuple[Any, Origin]] = []
@@ -125,10 +128,22 @@ class Provenance:
 
     def origins_of(self, args: Mapping[str, Any]) -> dict[str, Origin]:
         """The origin of each argument, under one limit of work for all of them."""
-        while self._unindexed:
-            self._index(*self._unindexed.pop())
+        self.index()
         allowance = _Allowance()
         return {name: self._trace(value, allowance)[1] for name, value in args.items()}
+
+    def has_much_to_index(self) -> bool:
+        """Quick at any size: it stops counting at the limit."""
+        found = [value for value, _ in self._unindexed]
+        for value in found:
+            found += islice(_parts(value), _VALUES_INDEXED_QUICKLY)
+            if len(found) > _VALUES_INDEXED_QUICKLY:
+                return True
+        return False
+
+    def index(self) -> None:
+        while self._unindexed:
+            self._index(*self._unindexed.pop())
 
     def _index(self, value: Any, origin: Origin) -> int:
         key = _key(value, [self._index(part, origin) for part in _parts(value)])

@@ -103,6 +103,8 @@ async def lock(
     if not await catch_up(connection, state, row["records"]):
         state = JobState(ref.tenant, ref.uid, row["records"], id=row["id"], agent=row["agent"])
         state.ending, state.ended, state.erased = Ending(row["status"]), True, True
+    if state.provenance.has_much_to_index():
+        await asyncio.to_thread(state.provenance.index)  # Or the next verdict would do it on the loop.
     drawn = state.usage.drawn(state.reservation) if row["family"] else Drawn()
     state.usage.elsewhere = Drawn(*row["drawn"]).minus(drawn) if row["family"] else Drawn()
     return Edit(
