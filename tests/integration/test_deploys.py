@@ -71,6 +71,7 @@ def test_a_bug_holds_a_job_and_loses_no_answer(world, monkeypatch):
     client = world.start(refund(), refund={"approval": "none"})
     job = client.run("Refund")
     assert (job.status, job.held, len(world.records(job, "result"))) == ("waiting", "internal_error", 1)
+    assert world.gauge("jobs_held", "reason") == {"internal_error": 1}
 
     broken.clear()
     assert (client.wait(job, until="ended").status, len(world.bank.payments)) == ("completed", 1)
@@ -86,6 +87,7 @@ def test_a_record_from_a_newer_release_holds_a_job_until_a_worker_knows_it(world
         client = world.start(refund={"approval": "none"})
         world.workflow(job, lambda handle: handle.signal("wake"))
         until(lambda: client.show(job).held == "internal_error")
+        assert world.gauge("jobs_held", "reason") == {"internal_error": 1}
     until(lambda: client.show(job).held is None)
     client.answer(job.pending[0].id, "A-1")
 

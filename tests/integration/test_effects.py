@@ -1,5 +1,6 @@
 """No write is repeated unless its tool says that repeating is safe."""
 
+import asyncio
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.shortcuts import quick_recovery
 from tests.support.world import CHECK, refund, until
 from twogear.activities.driver import Driver
 from twogear.engine.errors import Forbidden
+from twogear.tools.toolbox import Toolbox
 
 UNGATED = {"approval": "none"}
 
@@ -117,6 +119,7 @@ def test_a_write_that_answers_after_its_time_out_is_heard_whatever_has_happened_
 
     assert (client.wait(job, until="ended").unresolved_step, len(world.bank.payments)) == (None, payments)
     assert [tuple(row) for row in world.sql("SELECT state, surprise FROM effects")] == [("done", surprise)]
+    assert world.gauge("alerts", "kind") == ({f"write_{surprise}": 1} if surprise else {})
     assert client.audit_verify().ok
 
 
@@ -237,12 +240,24 @@ def test_a_worker_that_only_seemed_dead_pays_once_and_is_still_heard(world, monk
     monkeypatch.setattr(Driver, "drive", lambda self, *job: drive(Driver(self._runtime, self._begin), *job))
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda: None)
     quick_recovery(monkeypatch)
-    slow_bank = threading.Event()
-    world.bank.before = slow_bank.wait
-    client = world.start(refund(), refund=UNGATED | options)
-    job = client.run("Refund")
-    slow_bank.set()
+    call, frozen, thawed, answered = Toolbox.call, *(threading.Event() for _ in range(3))
 
-    assert job.pending[0].reason == "interrupted"
+    async def freeze_the_first_write(self, tool, *args, **how):
+        """In a stopped process, the call's time-out does not fire either."""
+        if tool.name != "refund" or frozen.is_set():
+            return await call(self, tool, *args, **how)
+        frozen.set()
+        await asyncio.to_thread(thawed.wait, 60)
+        outcome = await call(self, tool, *args, **how)
+        answered.set()
+        return outcome
+
+    monkeypatch.setattr(Toolbox, "call", freeze_the_first_write)
+    client = world.start(refund(), refund=UNGATED | options | {"timeout": "2s"})
+    job = client.run("Refund")
+    thawed.set()
+    until(answered.is_set)
+
+    assert ([item.reason for item in job.pending], len(world.bank.payments)) == (["interrupted"], 1)
     assert client.wait(job, until="ended").status == "completed"
     assert (client.inbox(), ledger(world), len(world.bank.keys)) == ([], [("done", 1)], 1)

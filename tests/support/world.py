@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import asyncpg
+import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client as Temporal
 
@@ -191,6 +193,16 @@ class World:
 
     def records(self, job, kind):
         return [record for record in self.client.audit_show(job.id) if record.kind == kind]
+
+    def gauge(self, name, label):
+        """What the alerting rules read: the metric's values that are not zero, by one of its labels."""
+
+        def scrape():  # On a busy machine a scrape may leave the gauges out.
+            text = httpx2.get(f"{self.stack.url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
+            families = {family.name: family.samples for family in text_string_to_metric_families(text)}
+            return "twogear_workers" in families and families
+
+        return {each.labels[label]: each.value for each in until(scrape)[f"twogear_{name}"] if each.value}
 
     def approve(self, job, **options):
         (self._approver or self.client).approve(job.pending[0].id, **options)
