@@ -149,8 +149,11 @@ def test_a_deploy_never_loosens_what_a_person_applied(world, caplog):
         "rules": [block, ask],
     }
     assert "which on call applied" in caplog.text
-    assert deploy(policy_id="later")["rules"] == [block]
-    assert "Blocked" in client.run("Refund").output
+    caplog.clear()
+    client = world.start(refund=UNGATED, policy={"policy_id": "later"})
+    assert client.policy_history()[0].policy["rules"] == [block]
+    assert ("Blocked" in client.run("Refund").output, world.bank.payments) == (True, [])
+    assert "which on call applied" in caplog.text
     assert client.audit_verify().ok
 
     publish(world, "on call", {"policy_id": "later"})
