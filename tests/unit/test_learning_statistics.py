@@ -142,6 +142,14 @@ def test_a_new_model_must_earn_a_tool_that_its_predecessor_lost():
     assert [after(marks).for_successor(None, 300).suspect for marks in ("", "+++++")] == [["b"], []]
 
 
+def test_a_challenger_that_gives_up_more_wrong_calls_than_right_ones_takes_over():
+    bold = evidence_of(("a", "+" * 400), ("b", "+--+-"))
+    careful = [each if each.call.tool == "a" else replace(each, call=None) for each in bold]
+    assurance = assess(careful, Assurance(), 0.05)
+    assert evidence.may_take_over(careful, assurance, bold, assurance)
+    assert not evidence.may_take_over(bold, assurance, careful, assurance)
+
+
 def test_familiar_calls_are_withdrawn_too():
     assert assess(evidence_of(("cancel", "---"), familiar=True), Assurance(), 0.05).withdrawn == ["cancel"]
 

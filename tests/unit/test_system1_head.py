@@ -36,6 +36,19 @@ def test_the_shortlist_keeps_the_choice_and_its_evidence(monkeypatch, none_has_r
     assert np.abs(shortlisted.evidence[:, 1::2] - whole.evidence[:, 1::2]).max() < 1e-4
 
 
+def test_topics_with_no_tool_hold_their_own_against_the_tools_most_like_them():
+    draw = np.random.default_rng(0)
+    centres = draw.normal(size=(20, 2, 96))
+    centres = np.vstack([centres, centres[:10] + 0.35 * draw.normal(size=(10, 2, 96))])
+    topics = np.arange(30).repeat(15)
+    rows, texts = (unit(centres[topics] + draw.normal(size=(len(topics), 2, 96))) for _ in range(2))
+    balanced, weighted = (
+        Head.fit(rows, topics.clip(max=20), 21, least).choose(texts).fits for least in (0, 1)
+    )
+    assert weighted[topics >= 20].mean() < 0.6 * balanced[topics >= 20].mean()
+    assert weighted[topics < 20].mean() > 0.85
+
+
 def test_a_reweighted_sample_certifies_a_model_just_above_the_bound_in_at_most_5_percent():
     draw, traffic, passed = np.random.default_rng(0), Traffic(0.2, 2000, 100), [0, 0]
     for _ in range(400):

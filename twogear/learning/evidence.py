@@ -249,10 +249,11 @@ def rows_until_training(total: int, new: int, champion: Assurance) -> int:
 def may_take_over(
     challenger: Sequence[Scored], its: Assurance, champion: Sequence[Scored], champions: Assurance
 ) -> bool:
-    """Under `promote: auto`: it is certified, and makes at least as many right calls on the same sample."""
+    """Under `promote: auto`: it is certified, and no worse on the same sample, in right calls less wrong ones."""
     both = {each.number for each in sample_of(challenger, its.since)} & {each.number for each in champion}
 
-    def right(scored: Sequence[Scored], assurance: Assurance) -> int:
-        return sum(call.right for number, call in taken(scored, assurance).items() if number in both)
+    def worth(scored: Sequence[Scored], assurance: Assurance) -> int:
+        calls = taken(scored, assurance)
+        return sum(1 if call.right else -1 for number, call in calls.items() if number in both)
 
-    return its.certificate is not None and right(challenger, its) >= right(champion, champions)
+    return its.certificate is not None and worth(challenger, its) >= worth(champion, champions)

@@ -70,13 +70,16 @@ def fit_classifier(encoder: Encoder, data: TrainingSet, progress: Progress = sil
     tools = sorted(data.tools, key=lambda tool: tool.name)
     rows, classes = first_steps(tools, data.examples), len(tools) + 1
     layers, labels = _training_set(encoder, tools, rows)
-    (head,) = (Head.fit(layers, labels, classes) for _ in progress("Fitting", [None]))
+    # "None" may be many topics. Weighed as one tool, each would lose to whichever tool is most like it.
+    unmatched = labels == len(tools)
+    least = unmatched[: len(rows)].sum() / max(unmatched.sum(), 1)
+    (head,) = (Head.fit(layers, labels, classes, least) for _ in progress("Fitting", [None]))
     folds = list(folds_of(rows)) if tools else []
     folds = folds[: 1 + int(np.searchsorted(np.cumsum([*map(len, folds)]), _ENOUGH_HELD_OUT))]
     chosen, evidence = [np.empty(0, np.intp)], [np.empty((0, EVIDENCE), np.float32)]
     for fold in progress("Cross-validating", folds):
         others = np.delete(layers, fold, axis=0), np.delete(labels, fold)
-        choices = Head.fit(*others, classes).choose(layers[fold])
+        choices = Head.fit(*others, classes, least).choose(layers[fold])
         chosen, evidence = [*chosen, choices.label], [*evidence, choices.evidence]
     truth, guess = labels[np.concatenate([np.empty(0, np.intp), *folds])], np.concatenate(chosen)
     share, in_scope, emphasis = data.out_of_scope, truth < len(tools), np.ones(len(truth))

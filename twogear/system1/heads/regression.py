@@ -29,9 +29,8 @@ def balanced_shares(labels: Labels) -> Floats:
     return np.asarray(len(labels) / np.count_nonzero(counts) / counts[labels], dtype=np.float32)
 
 
-def fit_weights(vectors: Floats, labels: Labels, classes: int) -> Floats:
-    """Every class weighs the same, however few rows it has. No intercept, for the same reason."""
-    share = balanced_shares(labels)
+def fit_weights(vectors: Floats, labels: Labels, share: Floats, classes: int) -> Floats:
+    """No intercept, so that a class is not chosen for having many rows."""
     rows = np.arange(len(labels))
 
     def loss(weights: Floats) -> tuple[float, Floats]:
@@ -94,9 +93,9 @@ def kernel_of(cosines: Floats) -> Floats:
     return np.asarray(np.exp(_SHARPNESS * (cosines - 1)))
 
 
-def fit_kernel(vectors: Floats, labels: Labels, classes: int) -> tuple[Labels, Floats]:
+def fit_kernel(vectors: Floats, labels: Labels, shares: Floats, classes: int) -> tuple[Labels, Floats]:
     """The rows that serve as landmarks, and each one's weight for each class. Labels must ascend."""
-    shares, targets = balanced_shares(labels), np.eye(classes)[labels]
+    targets = np.eye(classes)[labels]
     if len(labels) <= _MAX_LANDMARKS:
         system = kernel_of(vectors @ vectors.T) + np.diag(_RIDGE / shares)
         return np.arange(len(labels)), np.linalg.solve(system, targets).astype(np.float32)

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twogear.system1.encoder.model import Floats
-from twogear.system1.heads.regression import Labels, fit_kernel, fit_weights, kernel_of, log_softmax
+from twogear.system1.heads.regression import (
+    Labels,
+    balanced_shares,
+    fit_kernel,
+    fit_weights,
+    kernel_of,
+    log_softmax,
+)
 
 EVIDENCE = 10
 # The middle layer keeps wording that the last one, trained for paraphrase, has thrown away.
@@ -53,15 +60,17 @@ class Head:
     traits: Floats
 
     @classmethod
-    def fit(cls, layers: Floats, labels: Labels, classes: int) -> Self:
-        order = np.argsort(labels, kind="stable")
-        weights, vectors = fit_weights(_joined(layers), labels, classes), layers[order, 0]
+    def fit(cls, layers: Floats, labels: Labels, classes: int, least_for_none: float = 0.0) -> Self:
+        """Every class weighs the same, however few rows it has, but no row of "none" under `least_for_none`."""
+        order, shares = np.argsort(labels, kind="stable"), balanced_shares(labels)
+        np.maximum(shares, least_for_none, out=shares, where=labels == classes - 1)
+        weights, vectors = fit_weights(_joined(layers), labels, shares, classes), layers[order, 0]
         labels = labels[order]
         return cls(
             weights,
             vectors,
             labels,
-            *fit_kernel(vectors, labels, classes),
+            *fit_kernel(vectors, labels, shares[order], classes),
             *_shapes(vectors, labels, classes),
         )
 
