@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from twogear.store.shares import Shares
+from twogear.worker.fairness import Pace
 
 
 async def test_a_flood_leaves_another_tenant_its_slots_and_the_next_that_comes_free():
@@ -26,3 +27,19 @@ async def test_a_flood_leaves_another_tenant_its_slots_and_the_next_that_comes_f
     await asyncio.gather(*waiting)
 
     assert order == ["quiet", "flood"]
+
+
+def test_a_tenants_burst_is_spread_out_only_while_others_use_the_worker():
+    pace = Pace()
+
+    def delays(tenant, count, now):
+        pace.note(tenant, now)
+        return [pace.delay(tenant, now) for _ in range(count)]
+
+    assert not any(delays("flood", 300, now=1000))
+    assert delays("quiet", 1, now=1001) == [0]
+    burst = delays("flood", 310, now=1002)
+    assert burst == pytest.approx([0] * 10 + [number / 30 for number in range(1, 301)], abs=1e-6)
+    assert not any(delays("quiet", 9, now=1003))
+    assert not any(delays("flood", 9, now=1020))
+    assert not any(delays("flood", 300, now=2000))
