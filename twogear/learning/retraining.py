@@ -46,7 +46,7 @@ class Learner:
 
     async def keep_up(self) -> None:
         """Called every LOOK_SECONDS. Any number of workers may."""
-        for tenant in await self._tenants_with_work():
+        for tenant in await rollouts.tenants_with_work(self._database, self._agent):
             try:
                 await self.catch_up(tenant, if_stale=True)
             except Unavailable:
@@ -56,7 +56,7 @@ class Learner:
 
     async def train_where_due(self) -> None:
         """Apart from `keep_up`, so that a long fit does not delay a withdrawal."""
-        for tenant in await self._tenants_with_work():
+        for tenant in await rollouts.tenants_with_work(self._database, self._agent):
             await self._train_if_claimed(tenant)
 
     async def tenants_with_labels(self) -> list[str]:
@@ -103,10 +103,6 @@ class Learner:
                 if claimed:
                     return await self._train(tenant, by)
             await asyncio.sleep(_REPORT_SECONDS)
-
-    async def _tenants_with_work(self) -> list[str]:
-        async with self._database.transaction(NO_TENANT) as connection:
-            return await rollouts.tenants_with_work(connection, self._agent)
 
     async def _take_labels(self, tenant: str) -> None:
         for _ in range(_BATCHES_OF_A_TURN):

@@ -127,6 +127,5 @@ class ModelSets:
     async def _read(self, *, older_than: float) -> None:
         async with self._reading:
             if (began := time.monotonic()) - self._read_at > older_than:
-                async with self._database.transaction(NO_TENANT) as connection:
-                    self._rollouts = await rollouts.in_force(connection, self.definition.name, self.basis)
+                self._rollouts = await rollouts.in_force(self._database, self.definition.name, self.basis)
                 self._read_at = began

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass, field
 
-from twogear.store.database import Connection
+from twogear.store.database import Connection, Database
 
 SIGN_OF_LIFE_SECONDS = 10
 _TTL = f"interval '{6 * SIGN_OF_LIFE_SECONDS} seconds'"
@@ -35,6 +35,6 @@ async def withdraw(connection: Connection, endpoint: Endpoint) -> None:
     await connection.execute("DELETE FROM decision_endpoints WHERE token = $1", endpoint.token)
 
 
-async def endpoints(connection: Connection, agent: str) -> list[Endpoint]:
+async def endpoints(database: Database, agent: str) -> list[Endpoint]:
     query = f"SELECT {_COLUMNS} FROM decision_endpoints WHERE agent = $1 AND seen_at > now() - {_TTL}"
-    return [Endpoint(*row) for row in await connection.fetch(query, agent)]
+    return [Endpoint(*row) for row in await database.read(query, agent)]

@@ -10,18 +10,13 @@ from twogear.engine.errors import Unavailable
 from twogear.faults import log
 from twogear.settings import Settings
 from twogear.store import decision_workers
-from twogear.store.database import NO_TENANT, Database
+from twogear.store.database import Database
 from twogear.store.decision_workers import Endpoint
 from twogear.system1.encoder.remote import Link, Offloading
 from twogear.system1.router import Router
 from twogear.worker.reconciler import every
 
 LOOK_SECONDS = 2.0
-
-
-async def _endpoints(agent: Agent, database: Database) -> list[Endpoint]:
-    async with database.transaction(NO_TENANT) as connection:
-        return await decision_workers.endpoints(connection, agent.name)
 
 
 def _arithmetic(identity: str) -> tuple[str, bool]:
@@ -53,7 +48,7 @@ async def offloading(agent: Agent, router: Router | None, database: Database) ->
 
     async def look() -> None:
         nonlocal known
-        present = await _endpoints(agent, database)
+        present = await decision_workers.endpoints(database, agent.name)
         known = {each: known[each] if each in known else link_to(each) for each in present}
         runner.links = [link for link in known.values() if link]
         await asyncio.gather(*(asyncio.to_thread(link.probe) for link in runner.links if not link.answers))
@@ -71,6 +66,7 @@ async def suited(agent: Agent, settings: Settings, database: Database) -> Settin
     """A GPU cannot reproduce the CPU's int8 vectors, so a job worker that has one to ask runs in fp32."""
     if settings.backend == "onnx" and settings.device != "cuda" and agent.spec.system1.mode != "off":
         with suppress(Unavailable):
-            if any(_arithmetic(each.encoder)[1] for each in await _endpoints(agent, database)):
+            present = await decision_workers.endpoints(database, agent.name)
+            if any(_arithmetic(each.encoder)[1] for each in present):
                 return settings.model_copy(update={"backend": "onnx-fp32"})
     return settings

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from twogear.engine.errors import NotFound
 from twogear.engine.rollout import Assurance, Rollout, sample_rate
 from twogear.schemas.learning import Training
-from twogear.store.database import Connection
+from twogear.store.database import Connection, Database
 
 _TENANT = "current_setting('twogear.tenant')"
 TRAINING_LEASE_SECONDS = 60
@@ -123,14 +123,14 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     )
 
 
-async def in_force(connection: Connection, agent: str, basis: str) -> dict[str, Rollout]:
+async def in_force(database: Database, agent: str, basis: str) -> dict[str, Rollout]:
     """By tenant."""
-    rows = await connection.fetch("SELECT * FROM live_rollouts($1, $2)", agent, basis)
+    rows = await database.read("SELECT * FROM live_rollouts($1, $2)", agent, basis)
     return {row[0]: _rollout(tuple(row)[1:]) for row in rows}
 
 
-async def tenants_with_work(connection: Connection, agent: str) -> list[str]:
-    return [row[0] for row in await connection.fetch("SELECT tenants_to_learn_for($1)", agent)]
+async def tenants_with_work(database: Database, agent: str) -> list[str]:
+    return [row[0] for row in await database.read("SELECT tenants_to_learn_for($1)", agent)]
 
 
 async def mark_stale(connection: Connection, agent: str) -> None:

@@ -50,10 +50,10 @@ class OnnxOnCpu:
         return Reading(np.array(means), [layers[0] for layers in outputs])
 
     def _run(self, text: Sequence[int]) -> list[Floats]:
-        ids = np.array([text], dtype=np.int64)
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        rows = np.array([[text], [[1] * len(text)], [[0] * len(text)]], dtype=np.int64)
+        feed = dict(zip(("input_ids", "attention_mask", "token_type_ids"), rows, strict=True))
         outputs = self._session.run(self._outputs, {name: feed[name] for name in self._inputs})
-        return [np.atleast_2d(output[0]) for output in outputs]
+        return [output.reshape(-1, output.shape[-1]) for output in outputs]
 
 
 def _with_middle_layer(graph: bytes) -> tuple[bytes, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -53,7 +54,11 @@ class Calibration:
 
     def confidence(self, evidence: Floats, risks: Sequence[str]) -> Doubles:
         slope, shift = np.array([self.by_risk.get(risk, self.scale) for risk in risks]).reshape(-1, 2).T
-        return sigmoid(slope * (_with_constant(evidence) @ self.weights) + shift)
+        return sigmoid(slope * (evidence @ self._slopes + self.weights[-1]) + shift)
+
+    @cached_property
+    def _slopes(self) -> Doubles:
+        return np.array(self.weights[:-1])
 
 
 def fit_scale(log_odds: Doubles, right: Flags) -> list[float]:
@@ -83,4 +88,4 @@ def _with_constant(columns: Floats | Doubles) -> Doubles:
 
 
 def sigmoid(values: Doubles) -> Doubles:
-    return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 12))))
+    return np.asarray(1 / (1 + np.exp(-np.minimum(np.maximum(values, -30), 12))))

@@ -65,17 +65,19 @@ class ToolClassifier:
         choices, rows = self.head.choose(layers), np.arange(len(layers))[:, None]
         labels = choices.label.tolist()
         confidence = self.calibration.confidence(choices.evidence, [self.risks[label] for label in labels])
-        confidence = confidence.round(_DIGITS).clip(max=1 - 10**-_DIGITS)[:, None]
+        confidence = np.minimum(confidence.round(_DIGITS), 1 - 10**-_DIGITS)[:, None]
         raw = choices.probabilities.astype(float) + 1e-30
         best = raw[rows, choices.label[:, None]]
         raw[rows, choices.label[:, None]] = 0
-        others = _largest(raw[:, :-1], min(ranked or len(self.tools), len(self.tools)) - 1)
+        others = _largest(raw[:, :-1], rows, min(ranked or len(self.tools), len(self.tools)) - 1)
         rivals = raw[rows, others]
         # The others share what doubt is left, but never overtake the best.
         scale = np.minimum((1 - confidence) / raw.sum(axis=1, keepdims=True), confidence / best)
-        shares = np.column_stack([confidence, np.minimum(rivals * scale, confidence).round(_DIGITS)]).tolist()
+        shares = np.concatenate(
+            [confidence, np.minimum(rivals * scale, confidence).round(_DIGITS)], 1
+        ).tolist()
         close = (rivals[:, :1] >= CLOSE_RUNNER_UP * best).any(axis=1).tolist()
-        names = self._names[np.column_stack([choices.label, others])].tolist()
+        names = self._names[np.concatenate([choices.label[:, None], others], 1)].tolist()
         rest = zip(close, layers[:, 0], choices.evidence[:, 1].tolist(), strict=True)
         return [
             Reading(own[0] if fits else None, share[0], [*zip(own, share, strict=True)], *more)
@@ -95,8 +97,8 @@ class ToolClassifier:
         return cls(facts["tools"], facts["risks"], Head(**arrays), Calibration(**facts["calibration"]))
 
 
-def _largest(values: Doubles, count: int) -> NDArray[np.intp]:
+def _largest(values: Doubles, rows: NDArray[np.intp], count: int) -> NDArray[np.intp]:
     """Each row's columns with the largest values, largest first."""
-    columns = np.argpartition(-values, count, axis=1)[:, :count]
-    order = np.argsort(-np.take_along_axis(values, columns, axis=1), axis=1, kind="stable")
-    return np.take_along_axis(columns, order, axis=1)
+    negated = -values
+    columns = negated.argpartition(count, axis=1)[:, :count]
+    return np.asarray(columns[rows, negated[rows, columns].argsort(axis=1, kind="stable")])
