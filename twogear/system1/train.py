@@ -28,6 +28,8 @@ _ENOUGH_HELD_OUT = 600
 """For the confidence's dozen weights. Further folds would cost a fit each."""
 _NEAR_AN_EXAMPLE = 0.5
 _NEAR_A_LONE_DESCRIPTION = 0.3
+_WEIGHT_OF_NO_TOOL = 0.25
+"""Of an average row's. Each request with no tool reaches the planner, and about a quarter of the others do."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def fit_classifier(encoder: Encoder, data: TrainingSet, progress: Progress = sil
     layers, labels = _training_set(encoder, tools, rows)
     # "None" may be many topics. Weighed as one tool, each would lose to whichever tool is most like it.
     unmatched = labels == len(tools)
-    least = unmatched[: len(rows)].sum() / max(unmatched.sum(), 1)
+    least = _WEIGHT_OF_NO_TOOL * unmatched[: len(rows)].sum() / max(unmatched.sum(), 1)
     (head,) = (Head.fit(layers, labels, classes, least) for _ in progress("Fitting", [None]))
     folds = list(folds_of(rows)) if tools else []
     folds = folds[: 1 + int(np.searchsorted(np.cumsum([*map(len, folds)]), _ENOUGH_HELD_OUT))]
