@@ -147,7 +147,7 @@ async def _keep_alert(
         )
     if lines and acts:
         message = " ".join(
-            [*lines, "It takes the work back once new checks agree with it, or a new model is promoted."]
+            [*lines, "It takes the work back once new checks agree with it, or with a new model."]
         )
         await alerts.sound(connection, agent, model.version, "error_bound", message, update=True)
     else:

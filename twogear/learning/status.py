@@ -52,10 +52,9 @@ def _tools(
                 return "shadow", "The agent file must no longer say `mode: shadow`."
             if model.version == standing.champion:
                 return "shadow", "A challenger must be trained and promoted."
-            return (
-                "shadow",
-                to_certify if to_certify and file.promote == "auto" else "An admin must promote it.",
-            )
+            if file.promote == "manual" or model.version == standing.stored.vetoed or file.max_error >= 1:
+                return "shadow", "An admin must promote it."
+            return "shadow", to_certify or "It must do as well as the champion, or an admin must promote it."
         if tool.name in to_clear:
             return "withdrawn", f"{to_clear[tool.name]} right calls in a row in checks, or a new model."
         # No certificate lets an unfamiliar request write unattended.
@@ -65,6 +64,11 @@ def _tools(
             learned or tool.name in file.exemplified or file.max_error >= 1
         ):
             return "shadow", "Examples or labels that call it."
+        if tool.name in assurance.suspect:
+            state: Literal["familiar", "certified"] = (
+                "familiar" if unattended or not certificate else "certified"
+            )
+            return state, "Checks that agree with it. Until then, each of its calls is checked."
         if unattended:
             return "familiar", None
         if certificate is None:
