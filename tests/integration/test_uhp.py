@@ -1,5 +1,6 @@
 """Serving the Unified Harness Protocol. The tests share one stack."""
 
+import asyncio
 import base64
 import io
 import json
@@ -18,6 +19,7 @@ from tests.support.scripted_llm import answer
 from tests.support.world import KEY, World, until
 from twogear.engine.errors import Conflict
 from twogear.engine.limits import MAX_FILE_BYTES
+from twogear.store import responses
 
 LOOK = ["get_order", {"order_id": "A-1"}]
 
@@ -340,6 +342,19 @@ def test_budgets_only_tighten_and_a_failure_is_a_response(world, uhp):
     assert "127.0.0.1" not in json.dumps(failed)
     replayed = world.client.replay(job=stepped["metadata"]["job_id"])
     assert (replayed.decisions, replayed.changed, replayed.skipped) == (1, [], {})
+
+
+def test_a_response_that_is_slow_to_store_has_one_creation_time(uhp, monkeypatch):
+    note = responses.note_request
+
+    async def slowly(*given, **named):
+        await asyncio.sleep(1)
+        return await note(*given, **named)
+
+    monkeypatch.setattr(responses, "note_request", slowly)
+    first = uhp.run("Once")
+
+    assert uhp.get(f"/responses/{first['id']}") == first
 
 
 def test_one_key_sent_many_times_at_once_is_one_job(world, uhp):

@@ -47,6 +47,7 @@ class Start:
 
     connection: Connection
     at: datetime
+    """Afterwards: the time of its first record."""
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
     task: Task = field(default_factory=Task)
@@ -127,7 +128,7 @@ class Journal:
                 task=start.task,
             )
             await _begin(edit, start, started)
-            start.ended = edit.job.state.ended
+            start.at, start.ended = edit.at, edit.job.state.ended
             edit.wake = not start.ended
 
     @asynccontextmanager
