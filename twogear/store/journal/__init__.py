@@ -46,7 +46,7 @@ class Start:
     """A job whose first record is yet to be written."""
 
     connection: Connection
-    at: datetime
+    at: datetime = field(init=False)
     """Afterwards: the time of its first record."""
     goal: str = ""
     context: dict[str, Any] = field(default_factory=dict)
@@ -104,15 +104,15 @@ class Journal:
                 await workspace.lock(connection, conversation)
             if session:
                 await family.found(connection, ref.tenant, session)
-            at = await connection.fetchval(
+            is_new = await connection.fetchval(
                 """INSERT INTO jobs (uid, tenant, id, agent, conversation, family, session)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING created_at""",
+                   VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING true""",
                 *(ref.uid, ref.tenant, job_id, agent, conversation, session, session_name),
             )
-            if at is None:
+            if not is_new:
                 yield None
                 return
-            yield (start := Start(connection, at))
+            yield (start := Start(connection))
             edit = await open_job(ref)
             started = Started(
                 job=job_id,
