@@ -56,7 +56,10 @@ def _tools(
                 return "shadow", "An admin must promote it."
             return "shadow", to_certify or "It must do as well as the champion, or an admin must promote it."
         if tool.name in to_clear:
-            return "withdrawn", f"{to_clear[tool.name]} right calls in a row in checks, or a new model."
+            return (
+                "withdrawn",
+                f"{to_clear[tool.name]} right calls in a row in checks, or a new model that passes its own.",
+            )
         # No certificate lets an unfamiliar request write unattended.
         unattended = tool.rules.effect != "read" and not tool.rules.needs_approval
         learned = model.version != file.version and taught.get(tool.name)
