@@ -108,12 +108,12 @@ class Learner:
         for _ in range(_BATCHES_OF_A_TURN):
             async with self._database.transaction(tenant) as connection:
                 taken, planned = await decisions.take_ended(connection, self._agent, _JOBS_AT_ONCE)
+                if planned:  # A person's label locks this row first too, or the two would deadlock.
+                    await rollouts.mark_stale(connection, self._agent)
                 for uid, status in planned:
                     records = await decisions.opening(connection, uid)
                     found = await asyncio.to_thread(self._labels_in, records, completed=status == "completed")
                     await labels.save_planners(connection, self._agent, uid, found)
-                if planned:
-                    await rollouts.mark_stale(connection, self._agent)
             if taken < _JOBS_AT_ONCE:
                 return
 
