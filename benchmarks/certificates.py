@@ -1,12 +1,13 @@
 """How often a certificate is false, in simulations where the true error is known."""
 
+import itertools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from twogear.engine.rollout import Assurance
+from twogear.engine.rollout import WARM_UP_RATE, Assurance, Sampler
 from twogear.learning import evidence
 from twogear.learning.evidence import Scored
 from twogear.system1.heads.threshold import Certificate, Trial, certify
@@ -20,8 +21,12 @@ SHAPES: dict[str, Callable[[Any], Any]] = {
     "rising": lambda confidence: 0.0505 + 0.02 * (1 - confidence),
     "rising_through_the_bound": lambda confidence: 0.34 * (1 - confidence),
     "falling": lambda confidence: 0.0505 + 0.04 * (confidence - 0.75),
+    "flat_by_tool": lambda confidence: 0.0505 + 0 * confidence,
     "well_within": lambda confidence: 0.02 + 0 * confidence,
 }
+# For `flat_by_tool`: each tool's share of the traffic, and its error as a multiple of the whole's.
+_SHARES = 1 / np.arange(1, 21) / (1 / np.arange(1, 21)).sum()
+_FACTORS = np.arange(20) % 4 / (np.arange(20) % 4 @ _SHARES)
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,13 +36,28 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0)
 
 
+def _sampled_tools(chance: np.random.Generator, size: int) -> list[int]:
+    """The workers' own sample, which is drawn tool by tool, and so not independently."""
+    sampler, assurance, salt = Sampler(), Assurance(), chance.random()
+    traffic = chance.choice(len(_SHARES), int(2 * size / WARM_UP_RATE), p=_SHARES).tolist()
+    drawn = (
+        tool
+        for at, tool in enumerate(traffic)
+        if sampler.draw(f"{salt}:{at}", WARM_UP_RATE, str(tool), assurance)
+    )
+    return list(itertools.islice(drawn, size))
+
+
 def simulate(shape: str, simulations: int, first: int, most: int, seed: int) -> dict[str, float]:
     """The shares of models with any certificate and with a false one: tested once, and as evidence arrives."""
     chance, error_at, counts = np.random.default_rng(seed), SHAPES[shape], np.zeros((2, 2))
     for _ in range(simulations):
         confidence = chance.uniform(0.5, 1, most)
-        right = chance.random(most) >= error_at(confidence)
-        trials = [Trial("tool", *each) for each in zip(confidence.tolist(), right.tolist(), strict=True)]
+        by_tool = shape == "flat_by_tool"
+        tools = _sampled_tools(chance, most) if by_tool else [0] * most
+        right = chance.random(most) >= error_at(confidence) * (_FACTORS[tools] if by_tool else 1)
+        calls = zip(map(str, tools), confidence.tolist(), right.tolist(), strict=True)
+        trials = [Trial(*each) for each in calls]
         scored = [Scored(number, "random", trial) for number, trial in enumerate(trials, 1)]
         live: list[Certificate | None] = []
         assurance, size = Assurance(), first

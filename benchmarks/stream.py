@@ -134,6 +134,7 @@ def _twogear(encoder: RememberingEncoder, stream: Stream, seed: int, max_error: 
             withdrawn.setdefault(tool, len(right))
     figures = figures_of(right) | {"trainings": tenant.trainings, "promotions": tenant.promotions}
     figures |= {"certificate": tenant.assurance.certificate, "withdrawn_at": withdrawn}
+    figures |= {"new_topics_noticed_at": tenant.shifts}
     if stream.shifted:
         figures |= {"shifted_requests": len(stream.shifted), "wrong_calls_on_them": wrong_tools.total()}
         figures |= {"wrong_calls_by_tool": dict(wrong_tools.most_common())}

@@ -10,6 +10,7 @@ from twogear.engine.spec.system1 import System1Spec
 from twogear.learning import evidence
 from twogear.learning.evidence import Scored
 from twogear.learning.rows import score
+from twogear.learning.topics import TopicWatch
 from twogear.schemas.system1 import AgentState, Prediction
 from twogear.system1.data.examples import Example
 from twogear.system1.data.training_set import TrainingSet
@@ -43,7 +44,10 @@ class Tenant:
         self._challenger: _Model | None = None
         self._requests = self._trained_through = 0
         self._sampler, self._warming_up = Sampler(), True
+        self._topics = TopicWatch()
         self.trainings = self.promotions = 0
+        self.shifts: list[int] = []
+        """The requests at which new topics were noticed."""
 
     @property
     def assurance(self) -> Assurance:
@@ -61,6 +65,11 @@ class Tenant:
             calls.append(None if draw else route)
             if calls[-1] is None:
                 self._labels.append((replace(example, by_planner=True), draw))
+        unmatched = (not call and not example.tool for call, example in zip(calls, planned, strict=True))
+        if self._topics.add(unmatched, self._spec.max_error):
+            self.shifts.append(self._requests)
+            for model in filter(None, (self._champion, self._challenger)):
+                model.assurance = model.assurance.shifted(len(self._labels))
         self._reassess()
         if self._train_if_due():
             self._reassess()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from temporalio.client import Client as Temporal
@@ -13,7 +14,8 @@ from tests.support.scripted_llm import answer, calls
 from tests.support.shortcuts import set_constants
 from tests.support.world import until
 from twogear.engine.errors import Conflict
-from twogear.learning import evidence, retraining
+from twogear.learning import evidence, retraining, topics
+from twogear.store.learning import labels
 from twogear.system1.trained import TrainedModel
 from twogear.worker import learning as learning_worker
 
@@ -106,6 +108,52 @@ def test_an_agent_with_no_examples_and_no_person_hands_over_by_itself_and_hands_
     desk.run([RATE])
     assert desk.caught_up().champion.version == rolled_back.champion.version
     assert client.audit_verify().ok
+
+
+def test_new_topics_void_a_certificate_that_the_sample_has_not_refuted(desk, monkeypatch, tmp_path):
+    set_constants(monkeypatch, topics, _BLOCK=8, _MOST_OF_A_BLOCK=1, _ALARM=2)
+    (sample := tmp_path / "sample.jsonl").write_text("\n".join(map(json.dumps, examples(REQUESTS[45:90]))))
+    client = desk.start(examples=examples(REQUESTS[:45]), calibration=str(sample), max_error=0.25, sample=0)
+    unfamiliar = REQUESTS[90:98]
+    desk.run(unfamiliar * 3)
+    assert desk.caught_up().champion.certificate.against == "calibration"
+    assert "certified" in {desk.first_decision(job).get("assurance") for job in desk.run(unfamiliar)}
+
+    desk.run(KITCHEN[:8])
+    assert desk.caught_up().champion.certificate
+    desk.run(KITCHEN[8:16])
+    found = desk.caught_up()
+    assert found.champion.certificate is None
+    (alert,) = (each for each in found.alerts if each.kind == "error_bound")
+    assert "no tool fits" in alert.message and "no tool fits" in found.champion.assurance
+    assert desk.register("assurance_changed")[-1].get("threshold") is None
+    until(
+        lambda: "certified" not in {desk.first_decision(job).get("assurance") for job in desk.run(unfamiliar)}
+    )
+    assert client.retrain().challenger.certificate is None
+
+
+def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):
+    saved, may_go_on, save = threading.Event(), threading.Event(), labels.save_planners
+
+    async def save_and_wait(*given):
+        await save(*given)
+        saved.set()
+        await asyncio.to_thread(may_go_on.wait, 30)
+
+    monkeypatch.setattr(labels, "save_planners", save_and_wait)
+    job = desk.start(sample=0).run(CARD)
+    assert saved.wait(30)
+    with ThreadPoolExecutor() as threads:
+        labelled = threads.submit(desk.post, "/labels", id=job.id, tool="exchange_rate")
+        waiting = (
+            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'"
+        )
+        until(lambda: world.sql(waiting) or labelled.done(), pause=0.02)
+        may_go_on.set()
+        labelled.result()
+    stored = world.sql("SELECT tool, by_planner FROM labels WHERE agent = $1 AND first", world.name)
+    assert [tuple(row) for row in stored] == [("exchange_rate", False)]
 
 
 @pytest.mark.parametrize("system1", [{"sample": 1}, {"mode": "shadow", "sample": 0}])

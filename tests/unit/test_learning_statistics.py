@@ -14,6 +14,7 @@ from twogear.engine.rollout import Assurance, Rollout, Sampler, sample_rate
 from twogear.learning import evidence
 from twogear.learning.drift import drift
 from twogear.learning.evidence import Scored, assess
+from twogear.learning.topics import TopicWatch
 from twogear.settings import Settings
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.heads.threshold import Certificate, Trial, certify, error_at_most
@@ -57,7 +58,7 @@ def evidence_of(*runs, start=0, draw="random", familiar=False):
     return [Scored(number, draw, call, familiar) for number, call in enumerate(calls, start + 1)]
 
 
-@pytest.mark.parametrize("shape", ["flat", "rising", "rising_through_the_bound", "falling"])
+@pytest.mark.parametrize("shape", ["flat", "rising", "rising_through_the_bound", "falling", "flat_by_tool"])
 def test_a_false_certificate_is_rare_however_often_the_test_is_repeated(shape):
     found = simulate(shape, simulations=120, first=300, most=450, seed=0)
     assert max(found["once_false"], found["repeated_false"]) <= 0.05
@@ -168,6 +169,44 @@ def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_ea
     scored += evidence_of(("a", "+" * 300), start=len(scored))
     earned = assess(scored, assurance, 0.05, on_file).certificate
     assert earned["against"] == "planner" and earned["calls"] <= 304
+
+
+def alarms_in(*stretches, seed=0):
+    """Each stretch is a number of jobs, and the share that no tool fits. Gives the job of each alarm."""
+    chance, watch = random.Random(seed), TopicWatch()
+    jobs = [chance.random() < share for count, share in stretches for _ in range(count)]
+    return [number for number, job in enumerate(jobs, 1) if watch.add([job], 0.05)]
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.05, 0.2, 0.5, 0.9])
+def test_a_steady_share_of_requests_with_no_tool_is_no_new_topic(share):
+    assert alarms_in((50_000, share)) == []
+
+
+@pytest.mark.parametrize(("usual", "then"), [(0, 0.06), (0.05, 0.12), (0.3, 0.5)])
+def test_a_lasting_rise_in_requests_with_no_tool_is_noticed_once(usual, then):
+    for seed in range(10):
+        (at,) = alarms_in((5000, usual), (10_000, then), seed=seed)
+        assert 5300 <= at <= 6200
+
+
+@pytest.mark.parametrize("change", [(100, 1), (5000, 0), (5000, 0.06)])
+def test_a_burst_a_fall_or_a_small_rise_is_no_new_topic(change):
+    assert alarms_in((5050, 0.05), change, (2000, 0.05)) == []
+
+
+@pytest.mark.parametrize("on_file", [None, Certificate(0.9, 100, 0, "calibration")])
+def test_after_new_topics_only_later_rows_certify_a_model_or_its_successor(on_file):
+    scored = evidence_of(("a", "+" * 1000))
+    before = assess(scored, Assurance(), 0.05, on_file)
+    assert before.certificate
+    champion = assess(scored, before.shifted(1000), 0.05, on_file)
+    successor = assess(scored, champion.for_successor(before.certificate, 1000), 0.05, on_file)
+    assert (champion.certificate, champion.revoked, successor.certificate) == (None, True, None)
+
+    scored += evidence_of(("a", "+" * 300), start=1000)
+    for model in (champion, successor):
+        assert assess(scored, model, 0.05, on_file).certificate["calls"] == 300
 
 
 def test_no_tool_goes_long_without_a_draw():

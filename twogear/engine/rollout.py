@@ -44,11 +44,13 @@ class Assurance:
     start: int = 0
     """Its evidence comes after this position."""
     changed_at: int = 0
-    """Where the sample last refuted its certificate. Only later rows can earn it another."""
+    """Where it last lost its certificate. Only later rows can earn it another."""
     tests: list[list[int]] = field(default_factory=list)
     """For each test so far, where its rows begin (exclusive) and end, and how many calls they held."""
     probation: dict[str, int] = field(default_factory=dict)
     """Tools that its predecessor lost. Each is suspect from this position on, until checks clear it."""
+    shifted_at: int = 0
+    """Where new topics were last seen to appear. That voids a certificate, whatever the sample says."""
 
     @property
     def since(self) -> int:
@@ -62,8 +64,14 @@ class Assurance:
         """A challenger is trained on the checks that withdrew a tool, so they cannot speak against it."""
         lost = sorted({*self.withdrawn, *self.probation.keys() & self.suspect})
         return type(self)(
-            certificate, suspect=lost, start=self.since, probation=dict.fromkeys(lost, trained_through)
+            None if self.since else certificate,
+            suspect=lost,
+            start=self.since,
+            probation=dict.fromkeys(lost, trained_through),
         )
+
+    def shifted(self, at: int) -> Self:
+        return replace(self, certificate=None, changed_at=at, shifted_at=at)
 
 
 class Sampler:

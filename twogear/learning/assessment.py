@@ -50,20 +50,28 @@ async def load(
     return await one(standing.champion), await one(standing.in_force.challenger)
 
 
-async def reassess(connection: Connection, agent: str, *, scored_all: bool = False) -> bool:
+async def reassess(
+    connection: Connection, agent: str, *, scored_all: bool = False, shifted: bool = False
+) -> bool:
     """Certify, withdraw and promote as the evidence now stands. True if that changes who may call what.
 
-    Only a worker that has `scored_all` of the labels starts a new test, or promotes.
+    Only a worker that has `scored_all` of the labels starts a new test, or promotes. `shifted` says that new
+    topics have just been seen to appear.
     """
     standing = await rollouts.standing(connection, agent, to_change=True)
     rollout, file = standing.stored, standing.file
+    shifted_at = await labels.newest(connection, agent) if shifted else 0
+    if shifted_at:  # A rollback must not bring back a certificate for the old traffic.
+        for version in filter(None, {*rollout.assurances, file.version}):
+            rollout = rollout.assuring(version, standing.assurance(version).shifted(shifted_at))
 
     def anew(model: Assessed | None) -> Assessed | None:
         if model is None:
             return None
         facts = standing.calibrated.get(model.version)
         calibrated = Certificate.from_facts(facts) if facts else None
-        now = evidence.assess(model.scored, model.assurance, file.max_error, calibrated, may_test=scored_all)
+        before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
+        now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=scored_all)
         return replace(model, assurance=now)
 
     champion, challenger = map(anew, await load(connection, agent, standing))
@@ -131,6 +139,12 @@ def _facts(assurance: Assurance) -> dict[str, Any]:
     return figures | {"withdrawn": assurance.withdrawn}
 
 
+def why_void(assurance: Assurance, max_error: float) -> str:
+    if assurance.changed_at == assurance.shifted_at:
+        return "Requests that no tool fits have become more common, and earlier evidence is void"
+    return f"The live sample showed more than {max_error * 100:g}% wrong calls, and the certificate is void"
+
+
 async def _keep_alert(
     connection: Connection, agent: str, model: Assessed, max_error: float, *, acts: bool
 ) -> None:
@@ -141,10 +155,7 @@ async def _keep_alert(
             f"Checks showed more than {bound} wrong calls of {tools}, so System 1 no longer makes them."
         )
     if assurance.revoked:
-        lines.append(
-            f"The live sample showed more than {bound} wrong calls, so the certificate is void, "
-            "and System 1 takes familiar requests only."
-        )
+        lines.append(f"{why_void(assurance, max_error)}, so System 1 takes familiar requests only.")
     if lines and acts:
         message = " ".join(
             [*lines, "It takes the work back once new checks agree with it, or with a new model."]

@@ -110,6 +110,8 @@ def assess(
     """
     if max_error >= 1:
         return Assurance(start=before.start)
+    if before.start or before.shifted_at:  # The traffic has changed since the file was drawn.
+        calibrated = None
     now = _under_tests(scored, before, max_error, calibrated)
     sample = sample_of(scored, now.since)
     calls, on_file = len(_trials(sample)), calibrated and not now.changed_at
@@ -123,7 +125,7 @@ def _under_tests(
     scored: Sequence[Scored], before: Assurance, max_error: float, calibrated: Certificate | None
 ) -> Assurance:
     start, tests, probation = before.start, before.tests, before.probation
-    since, held = (tests[-1][0], None) if tests else (start, calibrated)
+    since, held = max(tests[-1][0] if tests else start, before.shifted_at), None if tests else calibrated
     for index, (low, high, _) in enumerate(tests):
         sample = sample_of(scored, low, high) if low == since else []
         found = certify(_trials(sample), max_error, _against(sample), _level(index))
@@ -141,7 +143,8 @@ def _under_tests(
             break
     withdrawn = sorted(tool for tool, watch in watches.items() if watch.withdrawn)
     suspect = sorted(tool for tool, watch in watches.items() if watch.suspect)
-    return Assurance(asdict(held) if held else None, withdrawn, suspect, start, changed_at, tests, probation)
+    facts = asdict(held) if held else None
+    return replace(before, certificate=facts, withdrawn=withdrawn, suspect=suspect, changed_at=changed_at)
 
 
 def _evidence_for(odds: float, allowed: float, *, right: bool) -> float:

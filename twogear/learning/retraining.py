@@ -15,6 +15,7 @@ from twogear.engine.rollout import Rollout
 from twogear.engine.spec.agent import Floors
 from twogear.faults import log_fault
 from twogear.learning import assessment, evidence, rows
+from twogear.learning.topics import TopicWatch
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import opinion_in
 from twogear.store import keys, links
@@ -107,15 +108,26 @@ class Learner:
     async def _take_labels(self, tenant: str) -> None:
         for _ in range(_BATCHES_OF_A_TURN):
             async with self._database.transaction(tenant) as connection:
-                taken, planned = await decisions.take_ended(connection, self._agent, _JOBS_AT_ONCE)
-                if planned:  # A person's label locks this row first too, or the two would deadlock.
-                    await rollouts.mark_stale(connection, self._agent)
-                for uid, status in planned:
-                    records = await decisions.opening(connection, uid)
-                    found = await asyncio.to_thread(self._labels_in, records, completed=status == "completed")
-                    await labels.save_planners(connection, self._agent, uid, found)
-            if taken < _JOBS_AT_ONCE:
+                if ended := await decisions.take_ended(connection, self._agent, _JOBS_AT_ONCE):
+                    await self._learn_from(connection, ended)
+            if len(ended) < _JOBS_AT_ONCE:
                 return
+
+    async def _learn_from(self, connection: Connection, ended: Sequence[decisions.Ended]) -> None:
+        watch, unmatched = TopicWatch(**await rollouts.topics(connection, self._agent)), []
+        for job in ended:
+            found: list[Labelling] = []
+            if job.planned:
+                records = await decisions.opening(connection, job.uid)
+                found = await asyncio.to_thread(self._labels_in, records, completed=job.completed)
+                await labels.save_planners(connection, self._agent, job.uid, found)
+            if job.asked and job.completed:
+                unmatched.append(any(each.first and each.row["tool"] is None for each in found))
+        shifted = watch.add(unmatched, self._models.file_router.max_error)
+        stale = any(job.planned for job in ended)
+        await rollouts.save_topics(connection, self._agent, asdict(watch), stale=stale)
+        if shifted:
+            await assessment.reassess(connection, self._agent, shifted=True)
 
     def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
         try:

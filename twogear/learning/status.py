@@ -24,9 +24,9 @@ def _assurance(model: Assessed, standing: Standing) -> str:
         return "No assurance: `max_error` is 1, so it makes its best guess."
     if certificate:
         return f"This model {certificate.explain(max_error)}"
-    why = "The live sample refuted this model's certificate"
-    if not model.assurance.revoked:
-        why = "This model has no certificate"
+    why = "This model has no certificate"
+    if model.assurance.revoked:
+        why = assessment.why_void(model.assurance, max_error)
     return f"{why}, so it may take familiar requests only, and no error rate is claimed."
 
 

@@ -117,20 +117,33 @@ async def opening(connection: Connection, uid: str) -> list[Link]:
     return [link for link in await links.page(connection, uid, 0) if link.seq < RECORDS_OF_A_JOB]
 
 
-async def take_ended(connection: Connection, agent: str, limit: int) -> tuple[int, list[tuple[str, str]]]:
-    """Marks ended jobs as learned from. Returns how many, and the uid and status of those with any lesson."""
+@dataclass(frozen=True)
+class Ended:
+    uid: str
+    completed: bool
+    asked: bool
+    """Whether System 1 was asked to choose a tool."""
+    planned: bool
+    """Whether the planner decided anything, so that there may be a lesson."""
+
+
+async def take_ended(connection: Connection, agent: str, limit: int) -> list[Ended]:
+    """Marks ended jobs as learned from."""
     rows = await connection.fetch(
         """WITH taken AS (
                UPDATE jobs SET unlearned = false
                WHERE uid IN (SELECT uid FROM jobs WHERE agent = $1 AND unlearned AND ended_at IS NOT NULL
                              ORDER BY number LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED)
                RETURNING uid, status, number)
-           SELECT uid::text, status, EXISTS (
-               SELECT FROM audit WHERE chain = uid AND seq < $3 AND kind = 'decision' AND data->>'source' = 'system2')
-           FROM taken ORDER BY number""",
+           SELECT uid::text, status = 'completed', asked IS TRUE, planned IS TRUE FROM taken, LATERAL (
+               SELECT bool_or(data->>'source' = 'system1' AND data->>'output' IN ('calls', 'escalate')
+                              AND data->>'screening' IS NULL) AS asked,
+                   bool_or(data->>'source' = 'system2') AS planned
+               FROM audit WHERE chain = uid AND seq < $3 AND kind = 'decision') decided
+           ORDER BY number""",
         *(agent, limit, RECORDS_OF_A_JOB),
     )
-    return len(rows), [(uid, status) for uid, status, planned in rows if planned]
+    return [Ended(*row) for row in rows]
 
 
 async def drawn(connection: Connection, jobs: Sequence[str]) -> list[tuple[str, int]]:

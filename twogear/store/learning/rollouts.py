@@ -123,6 +123,21 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     )
 
 
+async def topics(connection: Connection, agent: str) -> dict[str, Any]:
+    """It locks the tenant's rollout. Whoever writes labels does that first, or two would deadlock."""
+    counts: dict[str, Any] = await connection.fetchval(
+        f"""INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1)
+            ON CONFLICT (agent, tenant) DO UPDATE SET agent = $1 RETURNING topics""",
+        agent,
+    )
+    return counts
+
+
+async def save_topics(connection: Connection, agent: str, counts: dict[str, Any], *, stale: bool) -> None:
+    update = "UPDATE rollouts SET topics = $2, stale = stale OR $3 WHERE agent = $1"
+    await connection.execute(update, agent, counts, stale)
+
+
 async def in_force(database: Database, agent: str, basis: str) -> dict[str, Rollout]:
     """By tenant."""
     rows = await database.read("SELECT * FROM live_rollouts($1, $2)", agent, basis)
