@@ -144,11 +144,20 @@ def test_a_new_model_must_earn_a_tool_that_its_predecessor_lost():
 
 
 def test_a_challenger_that_gives_up_more_wrong_calls_than_right_ones_takes_over():
-    bold = evidence_of(("a", "+" * 400), ("b", "+--+-"))
+    bold = evidence_of(("a", "+" * 400), ("b", "+--" * 20))
     careful = [each if each.call.tool == "a" else replace(each, call=None) for each in bold]
     assurance = assess(careful, Assurance(), 0.05)
     assert evidence.may_take_over(careful, assurance, bold, assurance)
     assert not evidence.may_take_over(bold, assurance, careful, assurance)
+
+
+@pytest.mark.parametrize(("fewer", "takes_over"), [(0, True), (15, True), (25, False)])
+def test_a_champion_keeps_its_place_only_if_it_is_clearly_better(fewer, takes_over):
+    old = evidence_of(("a", "+" * 500))
+    new = [replace(each, call=None) if each.number <= fewer else each for each in old]
+    assurances = [assess(each, Assurance(), 0.05) for each in (new, old)]
+    assert evidence.may_take_over(new, assurances[0], old, assurances[1]) == takes_over
+    assert not evidence.may_take_over(new, Assurance(), old, assurances[1])
 
 
 def test_familiar_calls_are_withdrawn_too():

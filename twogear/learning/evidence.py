@@ -25,6 +25,7 @@ _TOOL_ALARM, _OVERALL_ALARM = math.log(500), math.log(10_000)
 """A false alarm costs one tool for a while, or else the whole certificate."""
 _SUSPICION, _PROBATION = 1.2, 4.5
 _CLEARED = math.log(20)
+_CLEARLY_WORSE = 0.04
 _CHEAP_SHARE, _ROWS_TO_KNOW_SHARE = 0.2, 20
 
 
@@ -252,11 +253,16 @@ def rows_until_training(total: int, new: int, champion: Assurance) -> int:
 def may_take_over(
     challenger: Sequence[Scored], its: Assurance, champion: Sequence[Scored], champions: Assurance
 ) -> bool:
-    """Under `promote: auto`: it is certified, and no worse on the same sample, in right calls less wrong ones."""
+    """Under `promote: auto`: it is certified, and not clearly worse on the same sample, in right calls less wrong ones.
+
+    Were it asked to win, the model that the sample flatters most would stay, and its certificate would be
+    the likeliest of all to be false.
+    """
     both = {each.number for each in sample_of(challenger, its.since)} & {each.number for each in champion}
 
     def worth(scored: Sequence[Scored], assurance: Assurance) -> int:
         calls = taken(scored, assurance)
         return sum(1 if call.right else -1 for number, call in calls.items() if number in both)
 
-    return its.certificate is not None and worth(challenger, its) >= worth(champion, champions)
+    behind = worth(champion, champions) - worth(challenger, its)
+    return its.certificate is not None and behind <= _CLEARLY_WORSE * len(both)

@@ -54,7 +54,10 @@ def _tools(
                 return "shadow", "A challenger must be trained and promoted."
             if file.promote == "manual" or model.version == standing.stored.vetoed or file.max_error >= 1:
                 return "shadow", "An admin must promote it."
-            return "shadow", to_certify or "It must do as well as the champion, or an admin must promote it."
+            return (
+                "shadow",
+                to_certify or "It must do about as well as the champion, or an admin must promote it.",
+            )
         if tool.name in to_clear:
             return (
                 "withdrawn",

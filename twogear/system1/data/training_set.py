@@ -16,7 +16,7 @@ from twogear.system1.data.examples import Example, read_examples
 from twogear.system1.data.masking import masked_row
 from twogear.system1.encoder.model import Encoder
 
-RECIPE: tuple[int, ...] = (11, 6)
+RECIPE: tuple[int, ...] = (12, 6)
 """Raise it whenever the same inputs would give another model, or stored fits outlive the change."""
 _FIRST_MASKED_RECIPE = 8
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}

@@ -20,6 +20,8 @@ from twogear.system1.heads.regression import (
 EVIDENCE = 10
 # The middle layer keeps wording that the last one, trained for paraphrase, has thrown away.
 _LAYER_WEIGHTS = np.array([1.0, 0.8], dtype=np.float32)
+# Its vectors also lie much closer together, so under one penalty for both layers it would be drowned out.
+_STRETCH_IN_FITTING = np.array([0.9, 2.4], dtype=np.float32)
 _KERNEL_WEIGHT = 8.0
 _LONE_ROW_WEIGHT = 15.0
 _FEW_ROWS = 20
@@ -64,8 +66,9 @@ class Head:
         """Every class weighs the same, however few rows it has, but no row of "none" under `least_for_none`."""
         order, shares = np.argsort(labels, kind="stable"), balanced_shares(labels)
         np.maximum(shares, least_for_none, out=shares, where=labels == classes - 1)
-        weights, vectors = fit_weights(_joined(layers), labels, shares, classes), layers[order, 0]
-        labels = labels[order]
+        stretch = np.repeat(_STRETCH_IN_FITTING if layers.shape[1] > 1 else np.float32(1), layers.shape[2])
+        weights = fit_weights(_joined(layers) * stretch, labels, shares, classes) * stretch[:, None]
+        vectors, labels = layers[order, 0], labels[order]
         return cls(
             weights,
             vectors,

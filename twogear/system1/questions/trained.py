@@ -25,7 +25,7 @@ from twogear.system1.train import Row, folds_of
 ROWS_TO_CALIBRATE = 30
 QUESTION: TypeAdapter[TextQuestion] = TypeAdapter(TaggedQuestion)
 
-_RECIPE = 2
+_RECIPE = 3
 """Raise this whenever the same rows would give another head."""
 _SHARPNESSES = np.geomspace(0.02, 8, 120)
 
