@@ -1,5 +1,6 @@
 """Asking System 1 for the next call, or for a value that a playbook needs."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -15,6 +16,9 @@ from twogear.serving.batcher import shared_by
 from twogear.serving.model_sets import ModelSet
 from twogear.store import switches
 from twogear.store.journal import Edit
+
+# For so long a commit waits for a local decision, which would otherwise need a commit of its own.
+_WAIT_SECONDS = 0.05
 
 
 class Decider:
@@ -48,7 +52,18 @@ class Decider:
             timed = replace(reply.draft, latency_ms=round((time.perf_counter() - began) * 1000, 2))
             return unless_stale(ticket, partial(self._record, reply.answer, timed))
 
-        return decide
+        # A remote model is paid for, so it is not asked from a transaction that may yet fail.
+        has_decided = any(
+            isinstance(record, Decided) and record.model_version for record in edit.job.new_records
+        )
+        if has_decided or self._runtime.spec.system1.remote:
+            return decide
+        deciding = asyncio.ensure_future(decide())
+        deciding.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may await it.
+        await asyncio.wait([deciding], timeout=_WAIT_SECONDS)
+        if deciding.done() and not deciding.exception():
+            return await deciding.result()(edit)
+        return lambda: deciding
 
     async def _record(self, answer: Decision | Choice | str, draft: Decided, edit: Edit) -> None:
         if edit.switches.system1:

@@ -1,7 +1,7 @@
 """The one loop that drives a job: commit what is about to be done, do it, record what came of it.
 
 Steps share an activity, since a trip through Temporal costs more CPU than they do. That loses nothing:
-each step commits its records before its work begins, and another worker goes on from the last.
+a call's records commit before it is made, and another worker goes on from the last commit.
 """
 
 import asyncio
@@ -95,7 +95,10 @@ class Driver:
             due = machine.due(job.state, job.now)
             if due is None or job.pause or not await self._may_begin(run, due, edit):
                 break
+            began = time.monotonic()
             work = await self._begin[due](edit)
+            if due == "decide":  # Waiting for it held up no other job.
+                until += time.monotonic() - began
         return work
 
     async def _may_begin(self, run: _Run, due: Activity, edit: Edit) -> bool:

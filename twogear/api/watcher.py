@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,11 +48,10 @@ class _Waiter:
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     worker_is_here: bool = False
 
-    def is_due(self, tick: int, now: float) -> bool:
-        """Most jobs are short, so a wait is looked at often at first. Powers of two let looks coincide."""
-        age = now - self.since
-        period = 1 if age < 0.1 else 2 if age < 0.4 else 4 if age < 2 else _SLOWEST_TICKS
-        return tick % (_SLOWEST_TICKS if self.worker_is_here else period) == 0
+    def period(self, now: float) -> int:
+        """Ticks between looks. Most jobs are short, so they are few at first. Powers of two let looks coincide."""
+        age = math.inf if self.worker_is_here else now - self.since
+        return 1 if age < 0.1 else 2 if age < 0.4 else 4 if age < 1 else _SLOWEST_TICKS
 
 
 class Watcher:
@@ -64,6 +64,7 @@ class Watcher:
         self._database = database
         self._waiters: dict[str, set[_Waiter]] = {}
         self._polling: asyncio.Task[None] | None = None
+        self._joined = asyncio.Event()
         self.closed = False
 
     def close(self) -> None:
@@ -78,6 +79,7 @@ class Watcher:
             return False
         waiters = self._waiters.setdefault(job.uid, set())
         waiters.add(waiter := _Waiter(wanted))
+        self._joined.set()
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
         try:
@@ -105,12 +107,10 @@ class Watcher:
                 waiter.woken.set()
 
     async def _poll(self) -> None:
-        for tick in itertools.count(1):
-            await asyncio.sleep(_TICK_SECONDS)
-            if not self._waiters:
-                return
-            now = time.monotonic()
-            due = [uid for uid, waiters in self._waiters.items() if any(w.is_due(tick, now) for w in waiters)]
+        tick = 0
+        while self._waiters:
+            tick += await self._sleep(min(self._periods().values()), tick)
+            due = [uid for uid, period in self._periods().items() if tick % period == 0]
             try:
                 if due:
                     await self._look_at(due)
@@ -118,6 +118,23 @@ class Watcher:
                 if not isinstance(error, Unavailable):
                     log_fault("Watching jobs", error)
                 await asyncio.sleep(1)
+
+    def _periods(self) -> dict[str, int]:
+        now = time.monotonic()
+        return {uid: min(each.period(now) for each in waiters) for uid, waiters in self._waiters.items()}
+
+    async def _sleep(self, period: int, tick: int) -> int:
+        """Until the next look that is due, or a tick after a new waiter has come. Gives the ticks that passed."""
+        ticks, began = period - tick % period, time.monotonic()
+        self._joined.clear()
+        if ticks > 1:
+            try:
+                async with asyncio.timeout(ticks * _TICK_SECONDS):
+                    await self._joined.wait()
+            except TimeoutError:
+                return ticks
+        await asyncio.sleep(_TICK_SECONDS)
+        return min(max(round((time.monotonic() - began) / _TICK_SECONDS), 1), ticks)
 
     async def _look_at(self, uids: list[str]) -> None:
         for uid, progress in (await self.progress(uids)).items():

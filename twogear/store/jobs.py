@@ -11,7 +11,7 @@ from twogear.engine.job.commands import JobRef, Outcome
 from twogear.engine.job.encoding import decode
 from twogear.engine.job.records import Ended
 from twogear.store import effects, inbox, links, workspace
-from twogear.store.database import Connection
+from twogear.store.database import Connection, Database
 
 _GOAL_PREVIEW = 200
 # A write's late answer may follow it.
@@ -112,9 +112,9 @@ async def show_held(connection: Connection, ref: JobRef, reason: str) -> None:
     await connection.execute(update, ref.uid, reason)
 
 
-async def take_wakes(connection: Connection, agent: str) -> list[tuple[JobRef, bool]]:
+async def take_wakes(database: Database, agent: str) -> list[tuple[JobRef, bool]]:
     """Jobs whose workflow has missed a change, and whether each has ended."""
-    rows = await connection.fetch("SELECT tenant, uid::text, ended FROM take_wakes($1)", agent)
+    rows = await database.read("SELECT tenant, uid::text, ended FROM take_wakes($1)", agent)
     return [(JobRef(row["tenant"], row["uid"]), row["ended"]) for row in rows]
 
 

@@ -33,13 +33,12 @@ class Reconciler:
         await asyncio.gather(every(0.5, self._resend_signals), every(5, self._close_terminated))
 
     async def _resend_signals(self) -> None:
-        async with self._database.transaction(NO_TENANT) as connection:
-            if not self._has_roused:
-                # Once, at start-up. If Temporal has lost its data, this starts the workflows again.
+        if not self._has_roused:
+            # Once, at start-up. If Temporal has lost its data, this starts the workflows again.
+            async with self._database.transaction(NO_TENANT) as connection:
                 await jobs.wake_running(connection, self._agent)
-            due = await jobs.take_wakes(connection, self._agent)
-        self._has_roused = True
-        for ref, ended in due:
+            self._has_roused = True
+        for ref, ended in await jobs.take_wakes(self._database, self._agent):
             if not await temporal.wake(self._client, self._agent, ref, "reconciler", ended=ended):
                 await self._close(ref)
 
