@@ -29,17 +29,21 @@ def test_a_quick_decision_is_in_the_workers_first_commit(world, monkeypatch, com
 
 
 def test_a_job_can_be_cancelled_while_its_decision_is_slow(world, monkeypatch):
-    client, asked = world.start(**with_system1()), threading.Event()
+    client, ask = world.start(**with_system1()), Batcher.ask
+    asked, cancelled = threading.Event(), threading.Event()
 
-    async def never(*_):
+    async def slowly(self, question):
         asked.set()
-        await asyncio.sleep(60)
+        await asyncio.to_thread(cancelled.wait, 60)
+        return await ask(self, question)
 
-    monkeypatch.setattr(Batcher, "ask", never)
+    monkeypatch.setattr(Batcher, "ask", slowly)
     job = client.run(REQUEST, detach=True)
     until(asked.is_set)
+    status = client.cancel(job.id).status
+    cancelled.set()
 
-    assert (client.cancel(job.id).status, world.bank.lookups) == ("cancelled", [])
+    assert (status, world.bank.lookups) == ("cancelled", [])
 
 
 def test_a_slow_decision_is_made_once_and_gets_a_commit_of_its_own(world, monkeypatch, commits):
