@@ -1,6 +1,9 @@
 """The router on the real encoder. The examples and requests here are model-labelled."""
 
+import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -396,6 +399,28 @@ def test_the_heads_run_on_one_blas_thread_and_leave_the_setting_as_it_was(shop, 
         before = threads()
         decide(shop, "Track A-7")
         assert (during, threads()) == ([{1}], before)
+
+
+def test_whichever_thread_decides_gets_one_blas_thread():
+    """In a process of its own, since threadpoolctl remembers which thread first set a limit."""
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from threadpoolctl import threadpool_info
+from twogear.system1.heads.regression import ONE_THREAD
+
+def threads():
+    return max(library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas")
+
+def deciding():
+    with ONE_THREAD:
+        return threads()
+
+before = threads()
+print(deciding(), ThreadPoolExecutor().submit(deciding).result(), deciding(), threads() == before)
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    said = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert said.split() == ["1", "1", "1", "True"]
 
 
 def test_instructions_quarantine_only_while_they_are_new(shop):

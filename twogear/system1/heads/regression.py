@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from twogear.system1.encoder.model import Floats
 
@@ -135,16 +135,20 @@ class _OneThread:
                 self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
             if not self._users:
                 self._before = [library.num_threads for library in self._libraries]
-                for library in self._libraries:
-                    library.set_num_threads(1)
+                self._set([1] * len(self._libraries))
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            for library, threads in zip(self._libraries or (), self._before, strict=True):
-                if not self._users:
-                    library.set_num_threads(threads)
+            if not self._users:
+                self._set(self._before)
+
+    def _set(self, counts: list[int]) -> None:
+        for library, threads in zip(self._libraries or (), counts, strict=True):
+            library.set_num_threads(threads)
+        # Otherwise threadpoolctl ignores every other thread's setting from now on, and says nothing.
+        OpenBLASController.clear_controlling_thread()
 
 
 ONE_THREAD = _OneThread()
