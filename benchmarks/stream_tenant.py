@@ -7,10 +7,9 @@ from twogear.engine.rollout import Assurance, Draw, Sampler, sample_rate
 from twogear.engine.spec.agent import Floors
 from twogear.engine.spec.catalog import Tool
 from twogear.engine.spec.system1 import System1Spec
-from twogear.learning import evidence
+from twogear.learning import evidence, topics
 from twogear.learning.evidence import Scored
 from twogear.learning.rows import score
-from twogear.learning.topics import TopicWatch
 from twogear.schemas.system1 import AgentState, Prediction
 from twogear.system1.data.examples import Example
 from twogear.system1.data.training_set import TrainingSet
@@ -30,6 +29,11 @@ class _Model:
     scored_through: int = 0
 
 
+def in_blocks(unmatched: Sequence[bool]) -> list[tuple[int, int]]:
+    ends = range(len(unmatched), topics.BLOCK - 1, -topics.BLOCK)[: topics.BLOCKS]
+    return [(sum(unmatched[end - topics.BLOCK : end]), 0) for end in reversed(ends)]
+
+
 class Tenant:
     """It starts with no examples, has `promote: auto`, and never hears from a person."""
 
@@ -44,7 +48,7 @@ class Tenant:
         self._challenger: _Model | None = None
         self._requests = self._trained_through = 0
         self._sampler, self._warming_up = Sampler(), True
-        self._topics = TopicWatch()
+        self._unmatched: list[bool] = []
         self.trainings = self.promotions = 0
         self.shifts: list[int] = []
         """The requests at which new topics were noticed."""
@@ -65,8 +69,9 @@ class Tenant:
             calls.append(None if draw else route)
             if calls[-1] is None:
                 self._labels.append((replace(example, by_planner=True), draw))
-        unmatched = (not call and not example.tool for call, example in zip(calls, planned, strict=True))
-        if self._topics.add(unmatched, self._spec.max_error):
+        self._unmatched += (not call and not each.tool for call, each in zip(calls, planned, strict=True))
+        if topics.have_appeared(in_blocks(self._unmatched), self._spec.max_error):
+            self._unmatched.clear()
             self.shifts.append(self._requests)
             for model in filter(None, (self._champion, self._challenger)):
                 model.assurance = model.assurance.shifted(len(self._labels))

@@ -110,18 +110,23 @@ def test_an_agent_with_no_examples_and_no_person_hands_over_by_itself_and_hands_
     assert client.audit_verify().ok
 
 
-def test_new_topics_void_a_certificate_that_the_sample_has_not_refuted(desk, monkeypatch, tmp_path):
-    set_constants(monkeypatch, topics, _BLOCK=8, _MOST_OF_A_BLOCK=1, _ALARM=2)
+@pytest.fixture
+def calibrated(desk, monkeypatch, tmp_path):
+    """The client of a certified desk that counts topics in blocks of eight jobs."""
+    set_constants(monkeypatch, topics, BLOCK=8, _MOST_OF_A_BLOCK=1, _ALARM=3)
     (sample := tmp_path / "sample.jsonl").write_text("\n".join(map(json.dumps, examples(REQUESTS[45:90]))))
-    client = desk.start(examples=examples(REQUESTS[:45]), calibration=str(sample), max_error=0.25, sample=0)
-    unfamiliar = REQUESTS[90:98]
+    return desk.start(examples=examples(REQUESTS[:45]), calibration=str(sample), max_error=0.25, sample=0)
+
+
+def test_new_topics_void_a_certificate_that_the_sample_has_not_refuted(world, desk, calibrated):
+    client, unfamiliar = calibrated, REQUESTS[90:98]
     desk.run(unfamiliar * 3)
     assert desk.caught_up().champion.certificate.against == "calibration"
     assert "certified" in {desk.first_decision(job).get("assurance") for job in desk.run(unfamiliar)}
 
     desk.run(KITCHEN[:8])
     assert desk.caught_up().champion.certificate
-    desk.run(KITCHEN[8:16])
+    desk.run(KITCHEN[8:16] * 2)
     found = desk.caught_up()
     assert found.champion.certificate is None
     (alert,) = (each for each in found.alerts if each.kind == "error_bound")
@@ -131,6 +136,36 @@ def test_new_topics_void_a_certificate_that_the_sample_has_not_refuted(desk, mon
         lambda: "certified" not in {desk.first_decision(job).get("assurance") for job in desk.run(unfamiliar)}
     )
     assert client.retrain().challenger.certificate is None
+
+    client.promote()
+    assert desk.caught_up().alerts == world.sql("SELECT kind FROM alerts WHERE agent = $1", world.name) == []
+
+
+def test_a_backlog_at_the_planner_is_no_new_topic(world, desk, calibrated):
+    mix, may_answer = [*REQUESTS[:6], *KITCHEN[:2]], threading.Event()
+    desk.run(mix * 2)
+    world.llm.script = lambda seen: may_answer.wait(60) and planner(seen)
+    started = [calibrated.run(request, detach=True) for request in mix * 12]
+    ended = "SELECT FROM jobs WHERE agent = $1 AND NOT unlearned"
+    until(lambda: len(world.sql(ended, world.name)) >= 16 + 6 * 12)
+    may_answer.set()
+
+    assert {calibrated.wait(job.id).status for job in started} == {"completed"}
+    assert desk.caught_up().champion.certificate
+    assert len(world.sql(f"{ended} AND unmatched", world.name)) == 2 * 14
+
+
+def test_no_rollback_brings_back_a_certificate_that_new_topics_have_voided(desk, calibrated):
+    for request in KITCHEN[:4]:
+        desk.run([request, *REQUESTS[90:98]])
+        assert calibrated.retrain().challenger.certificate
+        calibrated.promote()
+    desk.run(KITCHEN[:16] * 2)
+    assert desk.caught_up().champion.certificate is None
+
+    for _ in range(4):
+        assert calibrated.rollback().champion.certificate is None
+        assert desk.caught_up().champion.certificate is None
 
 
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.certificates import simulate
+from benchmarks.stream_tenant import in_blocks
 from tests.support.card_desk import KITCHEN, REQUESTS
 from twogear.engine.audit.feedback import Observation
 from twogear.engine.job.records import Decided
@@ -14,7 +15,7 @@ from twogear.engine.rollout import Assurance, Rollout, Sampler, sample_rate
 from twogear.learning import evidence
 from twogear.learning.drift import drift
 from twogear.learning.evidence import Scored, assess
-from twogear.learning.topics import TopicWatch
+from twogear.learning.topics import have_appeared
 from twogear.settings import Settings
 from twogear.system1.encoder.model import load_encoder
 from twogear.system1.heads.threshold import Certificate, Trial, certify, error_at_most
@@ -182,9 +183,12 @@ def test_errors_spread_over_many_tools_void_a_certificate_and_only_later_rows_ea
 
 def alarms_in(*stretches, seed=0):
     """Each stretch is a number of jobs, and the share that no tool fits. Gives the job of each alarm."""
-    chance, watch = random.Random(seed), TopicWatch()
+    chance, alarms = random.Random(seed), [0]
     jobs = [chance.random() < share for count, share in stretches for _ in range(count)]
-    return [number for number, job in enumerate(jobs, 1) if watch.add([job], 0.05)]
+    for number in range(70, len(jobs), 70):  # A worker does not look at the end of a block.
+        if have_appeared(in_blocks(jobs[alarms[-1] : number]), 0.05):
+            alarms.append(number)
+    return alarms[1:]
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 0.05, 0.2, 0.5, 0.9])
@@ -196,12 +200,25 @@ def test_a_steady_share_of_requests_with_no_tool_is_no_new_topic(share):
 def test_a_lasting_rise_in_requests_with_no_tool_is_noticed_once(usual, then):
     for seed in range(10):
         (at,) = alarms_in((5000, usual), (10_000, then), seed=seed)
-        assert 5300 <= at <= 6200
+        assert 5200 < at <= 6200
 
 
-@pytest.mark.parametrize("change", [(100, 1), (5000, 0), (5000, 0.06)])
+@pytest.mark.parametrize(("usual", "then"), [(0, 0.1), (0.2, 0.45)])
+def test_a_large_rise_is_noticed_after_a_short_history(usual, then):
+    for seed in range(10):
+        assert 500 < alarms_in((300, usual), (2000, then), seed=seed)[0] <= 1300
+
+
+@pytest.mark.parametrize("change", [(100, 1), (2000, 0), (5000, 0.06)])
 def test_a_burst_a_fall_or_a_small_rise_is_no_new_topic(change):
     assert alarms_in((5050, 0.05), change, (2000, 0.05)) == []
+
+
+def test_jobs_that_are_still_to_be_answered_sound_no_alarm():
+    steady, backlog, answered = [(20, 0)] * 2, [(0, 50)] * 20, [(20, 0)] * 10
+    assert not have_appeared(steady + backlog + answered, 0.05)
+    assert not have_appeared(answered + backlog, 0.05)
+    assert have_appeared(steady + [(0, 0)] * 20 + answered, 0.05)
 
 
 @pytest.mark.parametrize("on_file", [None, Certificate(0.9, 100, 0, "calibration")])

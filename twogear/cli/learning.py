@@ -79,11 +79,9 @@ def _lines(learning: "Learning") -> Iterator[tuple[str, str]]:
     yield "Labels", f"{learning.labels} from people, {learning.planner_labels} from the planner"
     if learning.champion:
         yield "Sample", f"{learning.sample} labelled; it takes {learning.sample_rate * 100:g}% of decisions"
-        training = learning.training
-        yield (
-            "Training",
-            training.step if training else f"starts after {learning.rows_until_training} more labels",
-        )
+        more = learning.rows_until_training
+        due = f"starts after {more} more labels" if more else "is due"
+        yield "Training", learning.training.step if learning.training else due
     signals = (f"{signal.replace('_', ' ')} {count}" for signal, count in learning.feedback.items() if count)
     yield "Feedback", ", ".join(signals) or "none"
     for alert in learning.alerts:

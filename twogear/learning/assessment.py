@@ -86,6 +86,7 @@ async def reassess(
                 connection, register.AssuranceChanged(agent=agent, model_version=model.version, **facts)
             )
         await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
+    await alerts.clear_others(connection, agent, [model.version for model in models])
 
     acts = champion.version in standing.shares
     from_file = acts and not standing.in_force.champion
@@ -155,7 +156,9 @@ async def _keep_alert(
             f"Checks showed more than {bound} wrong calls of {tools}, so System 1 no longer makes them."
         )
     if assurance.revoked:
-        lines.append(f"{why_void(assurance, max_error)}, so System 1 takes familiar requests only.")
+        lines.append(f"{why_void(assurance, max_error)}, so System 1 takes only familiar requests, if any.")
+        if assurance.changed_at == assurance.shifted_at:
+            lines.append("If users now ask for something new, give the agent a tool for it.")
     if lines and acts:
         message = " ".join(
             [*lines, "It takes the work back once new checks agree with it, or with a new model."]

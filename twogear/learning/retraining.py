@@ -14,13 +14,12 @@ from twogear.engine.job.records import Decided
 from twogear.engine.rollout import Rollout
 from twogear.engine.spec.agent import Floors
 from twogear.faults import log_fault
-from twogear.learning import assessment, evidence, rows
-from twogear.learning.topics import TopicWatch
+from twogear.learning import assessment, evidence, rows, topics
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import opinion_in
 from twogear.store import keys, links
 from twogear.store.database import NO_TENANT, Connection, Database
-from twogear.store.learning import decisions, labels, predictions, rollouts
+from twogear.store.learning import decisions, labels, predictions, rollouts, unmatched
 from twogear.store.learning.labels import Labelling, StoredLabel
 from twogear.store.learning.rollouts import Standing
 from twogear.system1.data.training_set import TrainingSet
@@ -114,20 +113,23 @@ class Learner:
                 return
 
     async def _learn_from(self, connection: Connection, ended: Sequence[decisions.Ended]) -> None:
-        watch, unmatched = TopicWatch(**await rollouts.topics(connection, self._agent)), []
-        for job in ended:
-            found: list[Labelling] = []
-            if job.planned:
-                records = await decisions.opening(connection, job.uid)
-                found = await asyncio.to_thread(self._labels_in, records, completed=job.completed)
-                await labels.save_planners(connection, self._agent, job.uid, found)
-            if job.asked and job.completed:
-                unmatched.append(any(each.first and each.row["tool"] is None for each in found))
-        shifted = watch.add(unmatched, self._models.file_router.max_error)
-        stale = any(job.planned for job in ended)
-        await rollouts.save_topics(connection, self._agent, asdict(watch), stale=stale)
-        if shifted:
-            await assessment.reassess(connection, self._agent, shifted=True)
+        if not (planned := [job for job in ended if job.planned]):
+            return
+        # This locks the rollout. Whoever writes labels does that first, or two would deadlock.
+        await rollouts.mark_stale(connection, self._agent)
+        with_no_tool = []
+        for job in planned:
+            records = await decisions.opening(connection, job.uid)
+            found = await asyncio.to_thread(self._labels_in, records, completed=job.completed)
+            await labels.save_planners(connection, self._agent, job.uid, found)
+            if any(each.first and each.row["tool"] is None for each in found):
+                with_no_tool.append(job.uid)
+        if with_no_tool:
+            await unmatched.mark(connection, with_no_tool)
+            blocks = await unmatched.in_blocks(connection, self._agent, topics.BLOCK, topics.BLOCKS)
+            if topics.have_appeared(blocks, self._models.file_router.max_error):
+                await unmatched.count_anew(connection, self._agent)
+                await assessment.reassess(connection, self._agent, shifted=True)
 
     def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
         try:

@@ -4,39 +4,30 @@ A model takes some of them for its tools, and those mistakes are spread too thin
 soon. It passes on most of them, though, and every one of those gets the planner's answer.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-_BLOCK = 100
+import numpy as np
+
+BLOCK, BLOCKS = 100, 100
+"""Jobs are counted in the order in which they started. In a backlog, those that System 1 takes end first."""
 _MOST_OF_A_BLOCK, _ALARM = 5, 15
 """In requests above the allowance. So it takes three blocks, and no single burst is enough."""
 
 
-@dataclass
-class TopicWatch:
-    """Page's CUSUM over blocks of jobs, against their mean since its last alarm."""
+def have_appeared(blocks: Sequence[tuple[int, int]], max_error: float) -> bool:
+    """Page's CUSUM from each block on, against the share before that block.
 
-    jobs: int = 0
-    unmatched: int = 0
-    in_block: int = 0
-    excess: float = 0.0
-
-    def add(self, unmatched: Iterable[bool], max_error: float) -> bool:
-        """Takes, for each job, whether the planner found no tool for it. True if that sounds the alarm."""
-        alarm = False
-        for each in unmatched:
-            self.jobs, self.unmatched, self.in_block = (
-                self.jobs + 1,
-                self.unmatched + each,
-                self.in_block + each,
-            )
-            if self.jobs % _BLOCK == 0 and self._close_block(max_error) >= _ALARM:
-                alarm, self.jobs, self.unmatched, self.excess = True, 0, 0, 0.0
-        return alarm
-
-    def _close_block(self, max_error: float) -> float:
-        usual = self.unmatched / self.jobs
-        # A smaller rise cannot use up a certificate's margin. Where such requests are common, they vary more.
-        allowed = _BLOCK * (usual + max(max_error, usual * (1 - usual)) / 2)
-        self.excess, self.in_block = max(self.excess + min(self.in_block - allowed, _MOST_OF_A_BLOCK), 0), 0
-        return self.excess
+    Takes, oldest first, each block's jobs that no tool fitted, and those that are still to be answered.
+    These count in whichever way speaks against an alarm.
+    """
+    if len(blocks) < 2:
+        return False
+    unmatched, unanswered = np.array(blocks).T
+    before, jobs = np.cumsum(unmatched + unanswered)[:-1], BLOCK * np.arange(1, len(blocks))
+    usual = before / jobs
+    # A smaller rise cannot use up a certificate's margin. Where such requests are common, they vary more.
+    raised = np.minimum(usual + np.maximum(max_error, usual * (1 - usual)) / 2, 1)
+    # Three standard errors, since the usual share may rest on few jobs, and is looked at again and again.
+    allowed = BLOCK * (raised + 3 * np.sqrt(raised * (1 - raised) / jobs))
+    excess = np.triu(np.minimum(unmatched[1:] - allowed[:, None], _MOST_OF_A_BLOCK))
+    return bool(excess.cumsum(axis=1).max() >= _ALARM)

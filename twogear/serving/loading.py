@@ -37,8 +37,10 @@ def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tu
     if spec.remote:
         where += f" {_REMOTE[spec.remote.tier]}"
     if spec.mode == "shadow" or (spec.mode is None and not spec.model and not agent.examples()):
-        why = "`system1.mode` says so" if spec.mode else "the agent has no `system1.examples`"
-        return router, True, f"System 1 only shadows, and takes no call: {why}. {where}"
+        why = ": `system1.mode` says so"
+        if not spec.mode:
+            why = " until a model that it has learned is promoted: the agent has no `system1.examples`"
+        return router, True, f"System 1 only shadows, and takes no call{why}. {where}"
     return router, False, f"{router.explain()} {where}"
 
 

@@ -124,7 +124,7 @@ _WORDS = {
         "confidence": "Confidence has fallen",
         "escalations": "More is passed on",
         "overrides": "More is overruled",
-        "error_bound": "The error bound is broken",
+        "error_bound": "System 1 has handed work back",
         "outdated": "The model is out of date",
     },
     "timed": {"system1": "System 1", "system2": "LLM", "tool": "Tools", "job": "Whole job, without waits"},

@@ -40,6 +40,13 @@ async def clear(connection: Connection, agent: str, version: str, kind: str) -> 
         await links.enter(connection, register.AlertCleared(agent=agent, model_version=version, alert=kind))
 
 
+async def clear_others(connection: Connection, agent: str, versions: Sequence[str]) -> None:
+    """Those of models that have left the rollout."""
+    query = "SELECT model_version, kind FROM alerts WHERE agent = $1 AND model_version <> ALL($2)"
+    for version, kind in await connection.fetch(query, agent, versions):
+        await clear(connection, agent, version, kind)
+
+
 async def claim_check(
     connection: Connection, agent: str, *, after_seconds: float, after_jobs: int
 ) -> tuple[str | None, int] | None:

@@ -121,8 +121,6 @@ async def opening(connection: Connection, uid: str) -> list[Link]:
 class Ended:
     uid: str
     completed: bool
-    asked: bool
-    """Whether System 1 was asked to choose a tool."""
     planned: bool
     """Whether the planner decided anything, so that there may be a lesson."""
 
@@ -130,17 +128,18 @@ class Ended:
 async def take_ended(connection: Connection, agent: str, limit: int) -> list[Ended]:
     """Marks ended jobs as learned from."""
     rows = await connection.fetch(
-        """WITH taken AS (
-               UPDATE jobs SET unlearned = false
-               WHERE uid IN (SELECT uid FROM jobs WHERE agent = $1 AND unlearned AND ended_at IS NOT NULL
-                             ORDER BY number LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED)
-               RETURNING uid, status, number)
-           SELECT uid::text, status = 'completed', asked IS TRUE, planned IS TRUE FROM taken, LATERAL (
-               SELECT bool_or(data->>'source' = 'system1' AND data->>'output' IN ('calls', 'escalate')
-                              AND data->>'screening' IS NULL) AS asked,
-                   bool_or(data->>'source' = 'system2') AS planned
-               FROM audit WHERE chain = uid AND seq < $3 AND kind = 'decision') decided
-           ORDER BY number""",
+        """WITH due AS (
+               SELECT uid AS job FROM jobs WHERE agent = $1 AND unlearned AND ended_at IS NOT NULL
+               ORDER BY number LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED
+           ), taken AS (
+               UPDATE jobs SET unlearned = false, unmatched = CASE WHEN asked AND status = 'completed' THEN false END
+               FROM due, LATERAL (
+                   SELECT bool_or(data->>'source' = 'system1' AND data->>'output' IN ('calls', 'escalate')
+                                  AND data->>'screening' IS NULL) AS asked,
+                       bool_or(data->>'source' = 'system2') AS planned
+                   FROM audit WHERE chain = job AND seq < $3 AND kind = 'decision') decided
+               WHERE uid = job RETURNING uid, status, number, planned)
+           SELECT uid::text, status = 'completed', planned IS TRUE FROM taken ORDER BY number""",
         *(agent, limit, RECORDS_OF_A_JOB),
     )
     return [Ended(*row) for row in rows]

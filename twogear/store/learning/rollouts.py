@@ -64,7 +64,14 @@ class Standing:
         )
 
     def assurance(self, version: str | None) -> Assurance:
-        return self.stored.assurances.get(version or "") or Assurance(self.calibrated.get(version))
+        if known := self.stored.assurances.get(version or ""):
+            return known
+        # Evidence that is void for one model is void for one that is new, or comes back from long ago.
+        # The agent file's calibration may be newer, though.
+        since = max((each.since for each in self.stored.assurances.values()), default=0)
+        certificate = self.calibrated.get(version)
+        is_good = not since or (certificate and version == self.file.version)
+        return Assurance(certificate) if is_good else Assurance(start=since)
 
 
 async def announce(connection: Connection, agent: str, model: FileModel) -> None:
@@ -121,21 +128,6 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
            WHERE agent = $1""",
         *(agent, *asdict(rollout).values()),
     )
-
-
-async def topics(connection: Connection, agent: str) -> dict[str, Any]:
-    """It locks the tenant's rollout. Whoever writes labels does that first, or two would deadlock."""
-    counts: dict[str, Any] = await connection.fetchval(
-        f"""INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1)
-            ON CONFLICT (agent, tenant) DO UPDATE SET agent = $1 RETURNING topics""",
-        agent,
-    )
-    return counts
-
-
-async def save_topics(connection: Connection, agent: str, counts: dict[str, Any], *, stale: bool) -> None:
-    update = "UPDATE rollouts SET topics = $2, stale = stale OR $3 WHERE agent = $1"
-    await connection.execute(update, agent, counts, stale)
 
 
 async def in_force(database: Database, agent: str, basis: str) -> dict[str, Rollout]:
