@@ -235,6 +235,20 @@ def test_after_new_topics_only_later_rows_certify_a_model_or_its_successor(on_fi
         assert assess(scored, model, 0.05, on_file).certificate["calls"] == 300
 
 
+@pytest.mark.parametrize(("checks", "lost"), [("-", []), ("--", ["b"]), ("--+++++", [])])
+def test_a_new_model_does_not_forget_a_tool_that_its_predecessor_was_losing(checks, lost):
+    sample = evidence_of(("a", "+" * 500))
+    champion = assess(sample + evidence_of(("b", checks), start=500, draw="check"), Assurance(), 0.05)
+    assert champion.certificate and not champion.withdrawn
+
+    # It was trained on those checks, so they are no evidence about it.
+    successor = champion.for_successor(None, 510)
+    assert assess(sample, successor, 0.05).suspect == lost
+    assert (
+        assess(sample + evidence_of(("b", "-"), start=510, draw="check"), successor, 0.05).withdrawn == lost
+    )
+
+
 def test_no_tool_goes_long_without_a_draw():
     sampler, calls = Sampler(), {"a": [], "b": []}
     for index in range(6000):  # Traffic with a period must not hide a tool.

@@ -48,9 +48,11 @@ class Assurance:
     tests: list[list[int]] = field(default_factory=list)
     """For each test so far, where its rows begin (exclusive) and end, and how many calls they held."""
     probation: dict[str, int] = field(default_factory=dict)
-    """Tools that its predecessor lost. Each is suspect from this position on, until checks clear it."""
+    """Tools that its predecessor lost, or was losing. Each is suspect from this position on, until checks clear it."""
     shifted_at: int = 0
     """Where new topics were last seen to appear. That voids a certificate, whatever the sample says."""
+    failing: list[str] = field(default_factory=list)
+    """Those of the suspect tools that it has been wrong about more than once."""
 
     @property
     def since(self) -> int:
@@ -61,8 +63,8 @@ class Assurance:
         return bool(self.changed_at and not self.certificate)
 
     def for_successor(self, certificate: dict[str, Any] | None, trained_through: int) -> Self:
-        """A challenger is trained on the checks that withdrew a tool, so they cannot speak against it."""
-        lost = sorted({*self.withdrawn, *self.probation.keys() & self.suspect})
+        """A challenger is trained on the checks that spoke against a tool, so they cannot speak against it."""
+        lost = sorted({*self.withdrawn, *self.failing, *self.probation.keys() & self.suspect})
         return type(self)(
             None if self.since else certificate,
             suspect=lost,

@@ -144,8 +144,9 @@ def _under_tests(
             break
     withdrawn = sorted(tool for tool, watch in watches.items() if watch.withdrawn)
     suspect = sorted(tool for tool, watch in watches.items() if watch.suspect)
-    facts = asdict(held) if held else None
-    return replace(before, certificate=facts, withdrawn=withdrawn, suspect=suspect, changed_at=changed_at)
+    failing = [tool for tool in suspect if watches[tool].failing]
+    now = replace(before, withdrawn=withdrawn, suspect=suspect, failing=failing, changed_at=changed_at)
+    return replace(now, certificate=asdict(held) if held else None)
 
 
 def _evidence_for(odds: float, allowed: float, *, right: bool) -> float:
@@ -190,6 +191,10 @@ class _Watch:
     @property
     def suspect(self) -> bool:
         return self._rise.sums[-1] > _SUSPICION
+
+    @property
+    def failing(self) -> bool:
+        return self._rise.sums[-1] > 2 * _SUSPICION
 
     def calls_to_clear(self, max_error: float) -> int:
         return math.ceil((_CLEARED - self._fall) / _evidence_for(_FALL, max_error, right=True))
