@@ -29,9 +29,9 @@ class _Model:
     scored_through: int = 0
 
 
-def in_blocks(unmatched: Sequence[bool]) -> list[tuple[int, int]]:
+def in_blocks(unmatched: Sequence[bool]) -> list[tuple[int, int, int]]:
     ends = range(len(unmatched), topics.BLOCK - 1, -topics.BLOCK)[: topics.BLOCKS]
-    return [(sum(unmatched[end - topics.BLOCK : end]), 0) for end in reversed(ends)]
+    return [(sum(unmatched[end - topics.BLOCK : end]), 0, 0) for end in reversed(ends)]
 
 
 class Tenant:

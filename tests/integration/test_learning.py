@@ -10,7 +10,7 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
 from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions, planner
-from tests.support.scripted_llm import answer, calls
+from tests.support.scripted_llm import answer, calls, failure
 from tests.support.shortcuts import set_constants
 from tests.support.world import until
 from twogear.engine.errors import Conflict
@@ -152,7 +152,33 @@ def test_a_backlog_at_the_planner_is_no_new_topic(world, desk, calibrated):
 
     assert {calibrated.wait(job.id).status for job in started} == {"completed"}
     assert desk.caught_up().champion.certificate
-    assert len(world.sql(f"{ended} AND unmatched", world.name)) == 2 * 14
+    assert len(world.sql(f"{ended} AND fit = 'no_tool'", world.name)) == 2 * 14
+
+
+def test_jobs_that_fail_at_the_planner_do_not_lower_the_usual_share(world, desk, calibrated):
+    mix = [*REQUESTS[:4], *KITCHEN[:4]]
+    desk.run(mix)
+    world.llm.script = lambda _: failure(400)
+    assert {job.status for job in desk.run(mix * 10)} == {"completed", "failed"}
+    world.llm.script = planner
+    desk.run(mix * 4)
+
+    assert desk.caught_up().champion.certificate
+
+
+def test_after_new_topics_only_another_calibration_file_certifies_a_deploy(world, desk, calibrated, tmp_path):
+    def deploy(taught, sample):
+        (path := tmp_path / "sample.jsonl").write_text("\n".join(map(json.dumps, examples(sample))))
+        world.stop()
+        desk.start(examples=examples(taught), calibration=str(path), max_error=0.25, sample=0)
+        at_once = {desk.first_decision(job).get("assurance") for job in desk.run(REQUESTS[90:98])}
+        return "certified" in at_once, desk.caught_up().champion.certificate is not None
+
+    desk.run(REQUESTS[90:98] * 3 + KITCHEN[:12] * 2)
+    assert desk.caught_up().champion.certificate is None
+
+    assert deploy(REQUESTS[:44], REQUESTS[89:44:-1]) == (False, False)
+    assert deploy(REQUESTS[:45], REQUESTS[48:90])[1]
 
 
 def test_no_rollback_brings_back_a_certificate_that_new_topics_have_voided(desk, calibrated):

@@ -215,10 +215,17 @@ def test_a_burst_a_fall_or_a_small_rise_is_no_new_topic(change):
 
 
 def test_jobs_that_are_still_to_be_answered_sound_no_alarm():
-    steady, backlog, answered = [(20, 0)] * 2, [(0, 50)] * 20, [(20, 0)] * 10
+    steady, backlog, answered = [(20, 0, 0)] * 2, [(0, 50, 0)] * 20, [(20, 0, 0)] * 10
     assert not have_appeared(steady + backlog + answered, 0.05)
     assert not have_appeared(answered + backlog, 0.05)
-    assert have_appeared(steady + [(0, 0)] * 20 + answered, 0.05)
+    assert have_appeared(steady + [(0, 0, 0)] * 20 + answered, 0.05)
+
+
+def test_jobs_that_wait_neither_sound_an_alarm_nor_silence_one():
+    waiting, answered = [(0, 0, 100)] * 20, [(20, 0, 0)] * 10
+    assert not have_appeared(waiting + answered, 0.05)
+    assert not have_appeared(answered[:2] + waiting + answered, 0.05)
+    assert have_appeared([(0, 0, 60)] * 20 + [(10, 0, 54)] * 5, 0.05)
 
 
 @pytest.mark.parametrize("on_file", [None, Certificate(0.9, 100, 0, "calibration")])

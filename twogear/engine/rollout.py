@@ -116,6 +116,8 @@ class Rollout:
     """Former champions, oldest first."""
     vetoed: str | None = None
     """The model that was last rolled back. Only a person promotes it again."""
+    voids: Mapping[str, int] = field(default_factory=dict)
+    """Where a champion last lost its certificate, by the digest of the calibration file of that time."""
 
     def is_canary(self, job_uid: str) -> bool:
         """The same at every step of a job, and on every worker."""
@@ -126,6 +128,10 @@ class Rollout:
         return replace(
             self, champion=champion, challenger=challenger, canary=self.canary if challenger else 0.0
         )
+
+    @property
+    def has_void_evidence(self) -> bool:
+        return any(each.since for each in self.assurances.values())
 
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})

@@ -86,6 +86,9 @@ async def reassess(
                 connection, register.AssuranceChanged(agent=agent, model_version=model.version, **facts)
             )
         await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
+    if champion.assurance.changed_at != standing.assurance(champion.version).changed_at:
+        voids = {**rollout.voids, file.calibration: champion.assurance.since}
+        rollout = replace(rollout, voids={calibration: at for calibration, at in voids.items() if at})
     await alerts.clear_others(connection, agent, [model.version for model in models])
 
     acts = champion.version in standing.shares

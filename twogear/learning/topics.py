@@ -14,16 +14,16 @@ _MOST_OF_A_BLOCK, _ALARM = 5, 15
 """In requests above the allowance. So it takes three blocks, and no single burst is enough."""
 
 
-def have_appeared(blocks: Sequence[tuple[int, int]], max_error: float) -> bool:
+def have_appeared(blocks: Sequence[tuple[int, int, int]], max_error: float) -> bool:
     """Page's CUSUM from each block on, against the share before that block.
 
-    Takes, oldest first, each block's jobs that no tool fitted, and those that are still to be answered.
-    These count in whichever way speaks against an alarm.
+    Takes, oldest first, each block's jobs that no tool fitted, those that the planner has not answered, and
+    those that wait for something else. Neither of the last two may lower the usual share, or raise a later one.
     """
     if len(blocks) < 2:
         return False
-    unmatched, unanswered = np.array(blocks).T
-    before, jobs = np.cumsum(unmatched + unanswered)[:-1], BLOCK * np.arange(1, len(blocks))
+    unmatched, unanswered, waiting = np.array(blocks).T
+    before, jobs = np.cumsum(unmatched + unanswered)[:-1], np.cumsum(BLOCK - waiting)[:-1].clip(min=1)
     usual = before / jobs
     # A smaller rise cannot use up a certificate's margin. Where such requests are common, they vary more.
     raised = np.minimum(usual + np.maximum(max_error, usual * (1 - usual)) / 2, 1)

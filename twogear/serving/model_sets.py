@@ -92,11 +92,12 @@ class ModelSets:
         router = await self.router(ref.tenant, version) or await self.router(ref.tenant, rollout.champion)
         router = router or self.file_router
         from_file = router is self.file_router
+        # After a void, it is for the learner to say whether a newly deployed model's calibration counts.
+        own = None if rollout.has_void_evidence else router.certificate
         return ModelSet(
             router,
             self._file_shadows if from_file else self._all_shadow,
-            rollout.assurances.get(router.version)
-            or Assurance(asdict(router.certificate) if router.certificate else None),
+            rollout.assurances.get(router.version) or Assurance(asdict(own) if own else None),
             self._file_shadows if rollout.warming_up is None else rollout.warming_up,
             self.remote,
             from_file,

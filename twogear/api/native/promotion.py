@@ -206,8 +206,7 @@ async def roll_back(given: Rollback, who: Caller, service: Shared) -> Response:
     who.require(ADMIN, "roll a model back")
     agent = await service.agent(given.agent)
     async with service.transaction(who) as connection:
-        standing = await rollouts.standing(connection, agent, to_change=True)
-        before = standing.stored
+        before = (await rollouts.standing(connection, agent, to_change=True)).stored
         withdrawn = before.challenger if before.canary else before.champion
         if given.model not in (None, withdrawn):
             raise Conflict(
@@ -215,8 +214,6 @@ async def roll_back(given: Rollback, who: Caller, service: Shared) -> Response:
                 "Look at the models again: someone may have promoted or rolled back since."
             )
         after = before.rolled_back()
-        if after.champion:
-            after = after.assuring(after.champion, standing.assurance(after.champion))
         await rollouts.change(connection, agent, after)
         await rollouts.mark_stale(connection, agent)
         entry = register.RolledBack(agent=agent, model_version=withdrawn, to=after.champion, by=who.name)

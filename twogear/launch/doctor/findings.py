@@ -102,5 +102,5 @@ def of_alert(agent: str, kind: str, count: float) -> Finding:
         )
         cause = f"Writes of {agent}'s that {what}, in the last week's jobs: {count:g}."
         return Finding("writes", "warning", f"{cause} The workers' log names each job. Correct them by hand.")
-    alert = f"An alert about {agent}'s System 1 stands ({kind}). `twogear learning` shows it."
+    alert = f"An alert about {agent}'s System 1 stands ({kind}). `twogear learning` shows it to its tenant."
     return Finding("system1", "warning", alert)

@@ -132,12 +132,14 @@ async def take_ended(connection: Connection, agent: str, limit: int) -> list[End
                SELECT uid AS job FROM jobs WHERE agent = $1 AND unlearned AND ended_at IS NOT NULL
                ORDER BY number LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED
            ), taken AS (
-               UPDATE jobs SET unlearned = false, unmatched = CASE WHEN asked AND status = 'completed' THEN false END
+               UPDATE jobs SET unlearned = false,
+                   fit = CASE WHEN asked AND (judged OR status = 'completed') THEN 'tool' WHEN asked THEN 'unknown' END
                FROM due, LATERAL (
                    SELECT bool_or(data->>'source' = 'system1' AND data->>'output' IN ('calls', 'escalate')
                                   AND data->>'screening' IS NULL) AS asked,
                        bool_or(data->>'source' = 'system2') AS planned
-                   FROM audit WHERE chain = job AND seq < $3 AND kind = 'decision') decided
+                   FROM audit WHERE chain = job AND seq < $3 AND kind = 'decision') decided, LATERAL (
+                   SELECT EXISTS (SELECT FROM audit WHERE chain = job AND seq < $3 AND kind = 'verdict') AS judged) gate
                WHERE uid = job RETURNING uid, status, number, planned)
            SELECT uid::text, status = 'completed', planned IS TRUE FROM taken ORDER BY number""",
         *(agent, limit, RECORDS_OF_A_JOB),

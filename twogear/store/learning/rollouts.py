@@ -27,6 +27,8 @@ class FileModel:
     """The calibration file's."""
     exemplified: list[str]
     """The tools that it has examples of, and so the only ones for which a request can be familiar."""
+    calibration: str = ""
+    """The digest of the rows that its certificate rests on."""
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,16 @@ class Standing:
         if known := self.stored.assurances.get(version or ""):
             return known
         # Evidence that is void for one model is void for one that is new, or comes back from long ago.
-        # The agent file's calibration may be newer, though.
-        since = max((each.since for each in self.stored.assurances.values()), default=0)
-        certificate = self.calibrated.get(version)
-        is_good = not since or (certificate and version == self.file.version)
-        return Assurance(certificate) if is_good else Assurance(start=since)
+        certificate, voids = self.calibrated.get(version), self.stored.voids
+        is_newer = certificate and version == self.file.version and self.file.calibration not in voids
+        return Assurance(certificate) if is_newer or not voids else Assurance(start=max(voids.values()))
 
 
 async def announce(connection: Connection, agent: str, model: FileModel) -> None:
     await connection.execute(
-        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+        """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
            ON CONFLICT (agent) DO UPDATE SET version = $2, basis = $3, max_error = $4, mode = $5, acts = $6,
-               sample = $7, promote = $8, certificate = $9, exemplified = $10""",
+               sample = $7, promote = $8, certificate = $9, exemplified = $10, calibration = $11""",
         *(agent, *astuple(model)),
     )
     await connection.execute("SELECT mark_rollouts_stale($1)", agent)
@@ -92,7 +92,7 @@ def _rollout(row: Sequence[Any]) -> Rollout:
 
 async def standing(connection: Connection, agent: str, *, to_change: bool = False) -> Standing:
     found = await connection.fetchrow(
-        """SELECT version, basis, max_error, mode, acts, sample, promote, certificate, exemplified
+        """SELECT version, basis, max_error, mode, acts, sample, promote, certificate, exemplified, calibration
            FROM file_models WHERE agent = $1""",
         agent,
     )
@@ -104,7 +104,7 @@ async def standing(connection: Connection, agent: str, *, to_change: bool = Fals
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
         )
     row = await connection.fetchrow(
-        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed,
+        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed, voids,
                 trained_through, trained_from, training_by, training_since, training_step
             FROM rollouts WHERE agent = $1 {"FOR UPDATE" if to_change else ""}""",
         agent,
@@ -114,8 +114,8 @@ async def standing(connection: Connection, agent: str, *, to_change: bool = Fals
         return Standing(file, Rollout(), Rollout(), calibrated)
     query = "SELECT version, certificate FROM trainings WHERE (agent, basis) = ($1, $2)"
     usable = {row[0]: row[1] for row in await connection.fetch(query, agent, file.basis)}
-    stored = _rollout(tuple(row)[:7])
-    through, origin, by, since, step = tuple(row)[7:]
+    stored = _rollout(tuple(row)[:8])
+    through, origin, by, since, step = tuple(row)[8:]
     training = Training(by=by, started_at=since, step=step) if by else None
     return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training)
 
@@ -124,7 +124,7 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     """After `standing(to_change=True)`."""
     await connection.execute(
         """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, assurances = $5, warming_up = $6,
-               earlier = $7, vetoed = $8
+               earlier = $7, vetoed = $8, voids = $9
            WHERE agent = $1""",
         *(agent, *asdict(rollout).values()),
     )

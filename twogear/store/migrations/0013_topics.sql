@@ -1,6 +1,7 @@
--- Whether the planner found no tool for a job. NULL unless it has completed, and System 1 was asked to choose one.
-ALTER TABLE jobs ADD unmatched boolean;
-CREATE INDEX jobs_to_count_topics_in ON jobs (agent, tenant, number) WHERE unlearned OR unmatched IS NOT NULL;
+-- Whether a tool fitted a job's request, once it has ended. NULL if System 1 was not asked to choose one.
+ALTER TABLE jobs ADD fit text;  -- tool, no_tool or unknown.
+CREATE INDEX jobs_to_count_topics_in ON jobs (agent, tenant, number) WHERE unlearned OR fit IS NOT NULL;
 
--- The newest job when new topics last appeared. Only later ones are counted.
-ALTER TABLE rollouts ADD topics_after bigint NOT NULL DEFAULT 0;
+-- The newest job when new topics last appeared, and `Rollout.voids`.
+ALTER TABLE rollouts ADD topics_after bigint NOT NULL DEFAULT 0, ADD voids jsonb NOT NULL DEFAULT '{}';
+ALTER TABLE file_models ADD calibration text NOT NULL DEFAULT '';

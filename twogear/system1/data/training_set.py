@@ -64,6 +64,10 @@ class TrainingSet:
         settings = [*(recipe or RECIPE), encoder.identity, self.max_error, self.out_of_scope]
         return hashlib.sha256(_text([settings, parts]).encode()).hexdigest()[:16]
 
+    def calibration_digest(self) -> str:
+        """Of its requests alone: new labels or a new order do not make it a new sample."""
+        return hashlib.sha256(_text(sorted(map(_request, self.calibration))).encode()).hexdigest()[:16]
+
     def for_tools(self, tools: Sequence[Tool], more: Sequence[Example]) -> Self:
         """For another catalog, with further examples. No tool fits a request for one that has gone."""
         names = {tool.name for tool in tools}
