@@ -246,12 +246,15 @@ class Learner:
             return TrainedModel.fit(remembering, training_set, progress).router(encoder, training_set)
 
         fitting = asyncio.ensure_future(asyncio.to_thread(fit))
-        while not fitting.done():
-            with suppress(Unavailable):
-                async with self._database.transaction(tenant) as connection:
-                    await rollouts.report_training(connection, self._agent, step)
-            await asyncio.wait([fitting], timeout=_REPORT_SECONDS)
-        return fitting.result()
+        try:
+            while not fitting.done():
+                with suppress(Unavailable):
+                    async with self._database.transaction(tenant) as connection:
+                        await rollouts.report_training(connection, self._agent, step)
+                await asyncio.wait([fitting], timeout=_REPORT_SECONDS)
+            return fitting.result()
+        finally:
+            fitting.cancel()  # Or a worker that stops would log it as a task that was destroyed.
 
     async def _enter(
         self,
