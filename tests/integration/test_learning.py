@@ -194,6 +194,38 @@ def test_no_rollback_brings_back_a_certificate_that_new_topics_have_voided(desk,
         assert desk.caught_up().champion.certificate is None
 
 
+def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_is(world, desk, monkeypatch):
+    set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=6)
+    may_fit, may_score, scoring = threading.Event(), threading.Semaphore(0), []
+    fit, score = TrainedModel.fit, retraining.Learner._score
+
+    async def score_in_turn(self, tenant, router):
+        scoring.append(router.version)
+        await asyncio.to_thread(may_score.acquire, timeout=60)
+        await score(self, tenant, router)
+
+    client = desk.start(sample=0)
+    monkeypatch.setattr(TrainedModel, "fit", lambda *given: may_fit.wait(60) and fit(*given))
+    desk.run(REQUESTS[:6])
+    until(lambda: (training := client.learning().training) and "labels" in training.step)
+    desk.run(REQUESTS[6:18])
+    until(lambda: client.learning().planner_labels >= 36)
+
+    # The training ends while the worker is still busy with the models that were there before.
+    monkeypatch.setattr(retraining.Learner, "_score", score_in_turn)
+    desk.run([CARD])
+    until(lambda: scoring)
+    may_fit.set()
+    first = until(lambda: not (found := client.learning()).training and found.challenger)
+    may_score.release()
+    until(lambda: len(scoring) == 2)
+    meanwhile = client.learning()
+    may_score.release(1000)
+
+    assert (meanwhile.training, meanwhile.challenger.version) == (None, first.version)
+    assert desk.caught_up().challenger.version != first.version
+
+
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):
     saved, may_go_on, save = threading.Event(), threading.Event(), labels.save_planners
 

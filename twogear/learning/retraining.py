@@ -87,7 +87,8 @@ class Learner:
                 standing.champion,
                 standing.in_force.challenger,
             )
-            if await self._is_training_due(connection, now):
+            # Where scoring is slower than training, each challenger would otherwise be replaced untested.
+            if same and await self._is_training_due(connection, now):
                 await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
             await assessment.reassess(connection, self._agent, scored_all=same)
 
