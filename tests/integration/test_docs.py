@@ -33,11 +33,13 @@ def transcript(page):
 
 @pytest.fixture
 def shell(world):
+    world.own_namespace()
     settings = world.settings
     return Shell(
         world.folder,
         TWOGEAR_DATABASE_URL=settings.database_url,
         TWOGEAR_TEMPORAL_ADDRESS=settings.temporal_address,
+        TWOGEAR_TEMPORAL_NAMESPACE=settings.temporal_namespace,
     )
 
 

@@ -177,7 +177,7 @@ class World:
         return sql(self.settings.database_url, query, *values)
 
     def own_namespace(self):
-        """For a stored database, to which another test's workflows of its agent would show a restore."""
+        """For an agent with a fixed name: another test's workflows of that name would look like a restore."""
 
         async def register():
             temporal = await Temporal.connect(self.settings.temporal_address)
