@@ -52,6 +52,7 @@ class Decider:
             timed = replace(reply.draft, latency_ms=round((time.perf_counter() - began) * 1000, 2))
             return unless_stale(ticket, partial(self._record, reply.answer, timed))
 
+        # A commit waits for one decision at most, so a row of questions holds no lock for long.
         # A remote model is paid for, so it is not asked from a transaction that may yet fail.
         has_decided = any(
             isinstance(record, Decided) and record.model_version for record in edit.job.new_records

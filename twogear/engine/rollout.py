@@ -62,6 +62,10 @@ class Assurance:
     def revoked(self) -> bool:
         return bool(self.changed_at and not self.certificate)
 
+    @property
+    def revoked_for_new_topics(self) -> bool:
+        return self.revoked and self.changed_at == self.shifted_at
+
     def for_successor(self, certificate: dict[str, Any] | None, trained_through: int) -> Self:
         """A challenger is trained on the checks that spoke against a tool, so they cannot speak against it."""
         lost = sorted({*self.withdrawn, *self.failing, *self.probation.keys() & self.suspect})

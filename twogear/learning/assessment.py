@@ -144,7 +144,7 @@ def _facts(assurance: Assurance) -> dict[str, Any]:
 
 
 def why_void(assurance: Assurance, max_error: float) -> str:
-    if assurance.changed_at == assurance.shifted_at:
+    if assurance.revoked_for_new_topics:
         return "Requests that no tool fits have become more common, and earlier evidence is void"
     return f"The live sample showed more than {max_error * 100:g}% wrong calls, and the certificate is void"
 
@@ -160,8 +160,8 @@ async def _keep_alert(
         )
     if assurance.revoked:
         lines.append(f"{why_void(assurance, max_error)}, so System 1 takes only familiar requests, if any.")
-        if assurance.changed_at == assurance.shifted_at:
-            lines.append("If users now ask for something new, give the agent a tool for it.")
+    if assurance.revoked_for_new_topics:
+        lines.append("If users now ask for something new, give the agent a tool for it.")
     if lines and acts:
         message = " ".join(
             [*lines, "It takes the work back once new checks agree with it, or with a new model."]

@@ -25,8 +25,9 @@ from twogear.engine.policy.rules import Policy
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition, Descriptor
 from twogear.engine.spec.fields import DEFAULT_TENANT
-from twogear.serving.loading import close_system1, file_training_set, load_system1
+from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
+from twogear.serving.remote_tier import AgentRouter
 from twogear.settings import Settings
 from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database
@@ -80,12 +81,9 @@ async def _register_model(
     models = (
         await ModelSets.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
     )
-    acts, certificate, calibration = bool(router) and not shadow, None, ""
-    if router and router.certificate:
-        certificate = asdict(router.certificate)
-        calibration = await asyncio.to_thread(
-            lambda: file_training_set(agent, definition).calibration_digest()
-        )
+    acts, held = bool(router) and not shadow, router.certificate if router else None
+    certificate = asdict(held) if held else None
+    calibration = router.calibration_digest if isinstance(router, AgentRouter) else ""
     known = router.heads.familiarity if router else None
     facts = spec.mode, acts, spec.sample, spec.promote, certificate, known.tools if known else [], calibration
     async with database.transaction(NO_TENANT) as connection:
