@@ -10,7 +10,7 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
 from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions, planner
-from tests.support.scripted_llm import answer, calls, failure
+from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.shortcuts import set_constants
 from tests.support.world import until
 from twogear.engine.errors import Conflict
@@ -139,6 +139,19 @@ def test_new_topics_void_a_certificate_that_the_sample_has_not_refuted(world, de
 
     client.promote()
     assert desk.caught_up().alerts == world.sql("SELECT kind FROM alerts WHERE agent = $1", world.name) == []
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_new_topics_count_where_nobody_answers_the_planners_question(world, desk, calibrated, cancelled):
+    world.llm.script = lambda seen: planner(seen) if seen.goal in TRUTH else ask("What do you mean?")
+    desk.run(REQUESTS[90:98] * 3)
+    for job in desk.run(KITCHEN[:16] * 2):
+        if cancelled and job.pending:
+            calibrated.cancel(job.id)
+    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("card_arrival", {}))
+    desk.run(KITCHEN[:1])
+
+    assert desk.caught_up().champion.certificate is None
 
 
 def test_a_backlog_at_the_planner_is_no_new_topic(world, desk, calibrated):

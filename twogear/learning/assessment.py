@@ -60,7 +60,7 @@ async def reassess(
     """
     standing = await rollouts.standing(connection, agent, to_change=True)
     rollout, file = standing.stored, standing.file
-    shifted_at = await labels.newest(connection, agent) if shifted else 0
+    shifted_at = max(await labels.newest(connection, agent), 1) if shifted else 0  # There may be no label.
     if shifted_at:  # A rollback must not bring back a certificate for the old traffic.
         for version in filter(None, {*rollout.assurances, file.version}):
             rollout = rollout.assuring(version, standing.assurance(version).shifted(shifted_at))

@@ -125,12 +125,11 @@ class Learner:
             await labels.save_planners(connection, self._agent, job.uid, found)
             if any(each.first and each.row["tool"] is None for each in found):
                 with_no_tool.append(job.uid)
-        if with_no_tool:
-            await unmatched.mark(connection, with_no_tool)
-            blocks = await unmatched.in_blocks(connection, self._agent, topics.BLOCK, topics.BLOCKS)
-            if topics.have_appeared(blocks, self._models.file_router.max_error):
-                await unmatched.count_anew(connection, self._agent)
-                await assessment.reassess(connection, self._agent, shifted=True)
+        await unmatched.mark(connection, with_no_tool)
+        blocks = await unmatched.in_blocks(connection, self._agent, topics.BLOCK, topics.BLOCKS)
+        if topics.have_appeared(blocks, self._models.file_router.max_error):
+            await unmatched.count_anew(connection, self._agent)
+            await assessment.reassess(connection, self._agent, shifted=True)
 
     def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
         try:

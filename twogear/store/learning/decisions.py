@@ -22,6 +22,7 @@ from twogear.engine.rollout import Draw
 from twogear.schemas.system1 import AgentState
 from twogear.store import links
 from twogear.store.database import Connection
+from twogear.store.learning.unmatched import DECLINED
 
 RECENT_JOBS = 2000
 _LEASE_MINUTES = 10
@@ -128,12 +129,13 @@ class Ended:
 async def take_ended(connection: Connection, agent: str, limit: int) -> list[Ended]:
     """Marks ended jobs as learned from."""
     rows = await connection.fetch(
-        """WITH due AS (
+        f"""WITH due AS (
                SELECT uid AS job FROM jobs WHERE agent = $1 AND unlearned AND ended_at IS NOT NULL
                ORDER BY number LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED
            ), taken AS (
                UPDATE jobs SET unlearned = false,
-                   fit = CASE WHEN asked AND (judged OR status = 'completed') THEN 'tool' WHEN asked THEN 'unknown' END
+                   fit = CASE WHEN asked IS NOT TRUE THEN NULL WHEN judged OR status = 'completed' THEN 'tool'
+                       WHEN {DECLINED} THEN 'no_tool' ELSE 'unknown' END
                FROM due, LATERAL (
                    SELECT bool_or(data->>'source' = 'system1' AND data->>'output' IN ('calls', 'escalate')
                                   AND data->>'screening' IS NULL) AS asked,

@@ -4,6 +4,12 @@ from collections.abc import Sequence
 
 from twogear.store.database import Connection
 
+# For a job that gives no label, since it has not completed: the planner has only asked the user something.
+DECLINED = """(
+    SELECT bool_or(kind = 'decision' AND data->>'source' = 'system2' AND data->>'output' <> 'malformed')
+        AND NOT bool_or(kind = 'verdict')
+    FROM audit WHERE chain = uid AND seq < 20)"""
+
 
 async def mark(connection: Connection, jobs: Sequence[str]) -> None:
     update = "UPDATE jobs SET fit = 'no_tool' WHERE uid = ANY ($1::uuid[]) AND fit = 'tool'"
@@ -13,10 +19,12 @@ async def mark(connection: Connection, jobs: Sequence[str]) -> None:
 async def in_blocks(connection: Connection, agent: str, size: int, most: int) -> list[tuple[int, int, int]]:
     """The newest jobs in order of their start: in each block, those with no tool, with no answer, and that wait."""
     rows = await connection.fetch(
-        """SELECT count(*) FILTER (WHERE fit = 'no_tool'),
-               count(*) FILTER (WHERE fit = 'unknown' OR (fit IS NULL AND NOT waits)), count(*) FILTER (WHERE waits)
-           FROM (SELECT fit, (row_number() OVER (ORDER BY number DESC) - 1) / $2 AS age,
-                     fit IS NULL AND status = 'waiting' AND held IS DISTINCT FROM 'planner_unavailable' AS waits
+        f"""SELECT count(*) FILTER (WHERE fit = 'no_tool'), count(*) FILTER (WHERE fit = 'unknown'),
+               count(*) FILTER (WHERE fit = 'waits')
+           FROM (SELECT (row_number() OVER (ORDER BY number DESC) - 1) / $2 AS age, CASE
+                     WHEN fit IS NOT NULL THEN fit
+                     WHEN status <> 'waiting' OR held = 'planner_unavailable' THEN 'unknown'
+                     WHEN held IS NULL AND {DECLINED} THEN 'no_tool' ELSE 'waits' END AS fit
                  FROM jobs WHERE agent = $1 AND (unlearned OR fit IS NOT NULL)
                      AND number > (SELECT topics_after FROM rollouts WHERE agent = $1)
                  ORDER BY number DESC LIMIT $3) newest
