@@ -49,7 +49,7 @@ def test_an_accepted_draft_runs_the_next_job_with_no_llm(world):
     printed, _, rows = out.partition("# Rows for `system1.examples`:")
     others = [row for row in with_system1()["system1"]["examples"] if row["tool"] != "refund"]
     examples = [*others, *map(json.loads, rows.strip().splitlines())]
-    client = world.start(system1={"examples": examples}, **YAML(typ="safe").load(printed))
+    client = world.start(system1={"examples": examples, "sample": 0}, **YAML(typ="safe").load(printed))
     world.llm.requests.clear()
 
     job = world.approve(client.run("Please refund order A-77"))

@@ -13,9 +13,9 @@ from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, fu
 from tests.support.scripted_llm import answer, ask, calls, failure
 from tests.support.shortcuts import set_constants
 from tests.support.world import until
-from twogear.engine.errors import Conflict
+from twogear.engine.errors import Conflict, Unavailable
 from twogear.learning import evidence, retraining, topics
-from twogear.store.learning import labels
+from twogear.store.learning import labels, rollouts
 from twogear.system1.trained import TrainedModel
 from twogear.worker import learning as learning_worker
 
@@ -237,6 +237,23 @@ def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_
 
     assert (meanwhile.training, meanwhile.challenger.version) == (None, first.version)
     assert desk.caught_up().challenger.version != first.version
+
+
+def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_drop_it(desk, monkeypatch):
+    set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=1)
+    client = desk.start(sample=0)
+    outages, score = [Unavailable("Postgres is restarting.")], retraining.Learner._score
+
+    async def score_after_an_outage(*given):
+        if outages:
+            raise outages.pop()
+        await score(*given)
+
+    set_constants(monkeypatch, rollouts, LEASE_SECONDS=2)
+    monkeypatch.setattr(retraining.Learner, "_score", score_after_an_outage)
+    client.run(CARD)
+
+    assert desk.caught_up().challenger and not outages
 
 
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):

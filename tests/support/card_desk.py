@@ -131,14 +131,11 @@ class Desk:
 
     def caught_up(self):
         """The learning status, once the worker has nothing left to do."""
-        busy = f"SELECT tenants_to_learn_for('{self.world.name}')"
+        busy = f"""SELECT tenants_to_learn_for('{self.world.name}') UNION SELECT tenant FROM rollouts
+            WHERE agent = '{self.world.name}' AND (assess_at IS NOT NULL OR training_by IS NOT NULL)"""
 
-        def settled():
-            found = None if self.world.sql(busy) else self.client.learning()
-            idle = found and not found.training and not (found.judgement and found.judgement.pending)
-            return idle and not self.world.sql(busy) and found
-
-        return until(settled, pause=0.2)
+        until(lambda: not self.world.sql(busy), pause=0.1)
+        return self.client.learning()
 
     def post(self, path, **body):
         sent = httpx2.post(

@@ -76,7 +76,7 @@ class Learner:
             # During a deploy, this is left to the workers that have the newest agent file.
             if standing.file.version != self._models.file_router.version:
                 return
-            if not await rollouts.take_stale(connection, self._agent) and if_stale:
+            if not (claim := await rollouts.claim_assessment(connection, self._agent)) and if_stale:
                 return
         for version in (standing.champion, standing.in_force.challenger):
             if router := await self._models.router(tenant, version):
@@ -91,6 +91,10 @@ class Learner:
             if same and await self._is_training_due(connection, now):
                 await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
             await assessment.reassess(connection, self._agent, scored_all=same)
+            if not same:
+                await rollouts.mark_stale(connection, self._agent)
+            elif claim:
+                await rollouts.end_assessment(connection, self._agent, claim)
 
     async def train(self, tenant: str, by: str) -> Training:
         """Now, or as soon as a training that is under way has ended."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 from twogear.engine.errors import NotFound
@@ -10,7 +11,7 @@ from twogear.schemas.learning import Training
 from twogear.store.database import Connection, Database
 
 _TENANT = "current_setting('twogear.tenant')"
-TRAINING_LEASE_SECONDS = 60
+LEASE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,26 @@ async def mark_stale(connection: Connection, agent: str) -> None:
     """Have a worker score the models on any new labels, and look whether a training is due."""
     await connection.execute(
         f"""INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1)
-            ON CONFLICT (agent, tenant) DO UPDATE SET stale = true""",
+            ON CONFLICT (agent, tenant) DO UPDATE SET assess_at = now()""",
         agent,
     )
 
 
-async def take_stale(connection: Connection, agent: str) -> bool:
-    update = "UPDATE rollouts SET stale = false WHERE agent = $1 AND stale RETURNING true"
-    return bool(await connection.fetchval(update, agent))
+async def claim_assessment(connection: Connection, agent: str) -> datetime | None:
+    """If one is due, the end of this worker's claim. It is due again then, unless the worker has ended it."""
+    until: datetime | None = await connection.fetchval(
+        """UPDATE rollouts SET assess_at = now() + make_interval(secs => $2)
+           WHERE agent = $1 AND assess_at <= clock_timestamp() RETURNING assess_at""",
+        *(agent, LEASE_SECONDS),
+    )
+    return until
+
+
+async def end_assessment(connection: Connection, agent: str, claim: datetime) -> None:
+    """What has been marked stale since the claim stays so."""
+    await connection.execute(
+        "UPDATE rollouts SET assess_at = NULL WHERE (agent, assess_at) = ($1, $2)", agent, claim
+    )
 
 
 async def ask_for_training(connection: Connection, agent: str, by: str) -> None:
@@ -169,7 +182,7 @@ async def claim_training(connection: Connection, agent: str) -> str | None:
     by: str | None = await connection.fetchval(
         """UPDATE rollouts SET training_until = now() + make_interval(secs => $2), training_step = 'Reading the labels'
            WHERE agent = $1 AND training_until <= now() RETURNING training_by""",
-        *(agent, TRAINING_LEASE_SECONDS),
+        *(agent, LEASE_SECONDS),
     )
     return by
 
@@ -179,14 +192,14 @@ async def report_training(connection: Connection, agent: str, step: str) -> None
     await connection.execute(
         """UPDATE rollouts SET training_until = now() + make_interval(secs => $2), training_step = $3
            WHERE agent = $1 AND training_by IS NOT NULL""",
-        *(agent, TRAINING_LEASE_SECONDS, step),
+        *(agent, LEASE_SECONDS, step),
     )
 
 
 async def end_training(connection: Connection, agent: str, through: int, file_version: str) -> None:
     await connection.execute(
         """UPDATE rollouts SET training_by = NULL, training_since = NULL, training_step = NULL,
-               training_until = NULL, trained_through = $2, trained_from = $3, stale = true
+               training_until = NULL, trained_through = $2, trained_from = $3, assess_at = now()
            WHERE agent = $1""",
         *(agent, through, file_version),
     )
