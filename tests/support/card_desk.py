@@ -132,7 +132,7 @@ class Desk:
     def caught_up(self):
         """The learning status, once the worker has nothing left to do."""
         busy = f"""SELECT tenants_to_learn_for('{self.world.name}') UNION SELECT tenant FROM rollouts
-            WHERE agent = '{self.world.name}' AND (assess_at IS NOT NULL OR training_by IS NOT NULL)"""
+            WHERE agent = '{self.world.name}' AND (assessing_until IS NOT NULL OR training_by IS NOT NULL)"""
 
         until(lambda: not self.world.sql(busy), pause=0.1)
         return self.client.learning()

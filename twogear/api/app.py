@@ -111,6 +111,7 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[st
         finally:
             telemetry.listeners.discard(service.watcher.committed)
             asyncio.get_running_loop().call_later(_WAITERS_GRACE_SECONDS, service.watcher.close)
+    service.watcher.close()  # The loop may end before that timer does.
 
 
 class _Server(uvicorn.Server):

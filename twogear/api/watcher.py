@@ -72,6 +72,8 @@ class Watcher:
         self.closed = True
         for waiter in itertools.chain(*self._waiters.values()):
             waiter.woken.set()
+        if self._polling:
+            self._polling.cancel()
 
     async def wait(self, job: JobRef, wanted: Wanted, seconds: float) -> bool:
         """False if the time ran out, or the server is stopping."""

@@ -93,7 +93,7 @@ class Learner:
             await assessment.reassess(connection, self._agent, scored_all=same)
             if not same:
                 await rollouts.mark_stale(connection, self._agent)
-            elif claim:
+            if claim:
                 await rollouts.end_assessment(connection, self._agent, claim)
 
     async def train(self, tenant: str, by: str) -> Training:

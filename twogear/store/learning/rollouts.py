@@ -145,7 +145,7 @@ async def mark_stale(connection: Connection, agent: str) -> None:
     """Have a worker score the models on any new labels, and look whether a training is due."""
     await connection.execute(
         f"""INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1)
-            ON CONFLICT (agent, tenant) DO UPDATE SET assess_at = now()""",
+            ON CONFLICT (agent, tenant) DO UPDATE SET stale = true""",
         agent,
     )
 
@@ -153,17 +153,17 @@ async def mark_stale(connection: Connection, agent: str) -> None:
 async def claim_assessment(connection: Connection, agent: str) -> datetime | None:
     """If one is due, the end of this worker's claim. It is due again then, unless the worker has ended it."""
     until: datetime | None = await connection.fetchval(
-        """UPDATE rollouts SET assess_at = now() + make_interval(secs => $2)
-           WHERE agent = $1 AND assess_at <= clock_timestamp() RETURNING assess_at""",
+        """UPDATE rollouts SET stale = false, assessing_until = now() + make_interval(secs => $2)
+           WHERE agent = $1 AND (stale OR assessing_until <= now()) RETURNING assessing_until""",
         *(agent, LEASE_SECONDS),
     )
     return until
 
 
 async def end_assessment(connection: Connection, agent: str, claim: datetime) -> None:
-    """What has been marked stale since the claim stays so."""
+    """A later claim stands, since its worker has later labels to see to."""
     await connection.execute(
-        "UPDATE rollouts SET assess_at = NULL WHERE (agent, assess_at) = ($1, $2)", agent, claim
+        "UPDATE rollouts SET assessing_until = NULL WHERE (agent, assessing_until) = ($1, $2)", agent, claim
     )
 
 
@@ -199,7 +199,7 @@ async def report_training(connection: Connection, agent: str, step: str) -> None
 async def end_training(connection: Connection, agent: str, through: int, file_version: str) -> None:
     await connection.execute(
         """UPDATE rollouts SET training_by = NULL, training_since = NULL, training_step = NULL,
-               training_until = NULL, trained_through = $2, trained_from = $3, assess_at = now()
+               training_until = NULL, trained_through = $2, trained_from = $3, stale = true
            WHERE agent = $1""",
         *(agent, through, file_version),
     )
