@@ -3,7 +3,9 @@
 import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import pytest
 from temporalio.client import Client as Temporal
@@ -11,9 +13,11 @@ from temporalio.service import RPCError
 
 from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions, planner
 from tests.support.scripted_llm import answer, ask, calls, failure
-from tests.support.shortcuts import set_constants
-from tests.support.world import until
+from tests.support.shortcuts import quick_chores, set_constants
+from tests.support.world import KEY, until
 from twogear.engine.errors import Conflict, Unavailable
+from twogear.engine.rollout import IN_FORCE_SECONDS
+from twogear.launch.stack import LocalStack
 from twogear.learning import evidence, retraining, topics
 from twogear.store.learning import labels, rollouts
 from twogear.system1.trained import TrainedModel
@@ -63,6 +67,7 @@ def test_an_agent_with_no_examples_and_no_person_hands_over_by_itself_and_hands_
         world.sql("SELECT number FROM labels, trainings WHERE draw = 'random' AND number = ANY(labels)") == []
     )
 
+    time.sleep(IN_FORCE_SECONDS)  # Nobody waits for an automatic promotion to reach the worker.
     world.llm.requests.clear()
     jobs = desk.run([CARD] * 16)
     desk.caught_up()
@@ -148,8 +153,8 @@ def test_new_topics_count_where_nobody_answers_the_planners_question(world, desk
     for job in desk.run(KITCHEN[:16] * 2):
         if cancelled and job.pending:
             calibrated.cancel(job.id)
-    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("card_arrival", {}))
-    desk.run(KITCHEN[:1])
+    if not cancelled:
+        calibrated.learning(check=True)
 
     assert desk.caught_up().champion.certificate is None
 
@@ -191,7 +196,9 @@ def test_after_new_topics_only_another_calibration_file_certifies_a_deploy(world
     assert desk.caught_up().champion.certificate is None
 
     assert deploy(REQUESTS[:44], REQUESTS[89:44:-1]) == (False, False)
-    assert deploy(REQUESTS[:45], REQUESTS[48:90])[1]
+    assert "traffic has changed" in desk.client.learning().champion.assurance
+    assert deploy(REQUESTS[:45], REQUESTS[46:91]) == (False, False)
+    assert deploy(REQUESTS[45:90], REQUESTS[:45])[1]
 
 
 def test_no_rollback_brings_back_a_certificate_that_new_topics_have_voided(desk, calibrated):
@@ -254,6 +261,30 @@ def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_d
     client.run(CARD)
 
     assert desk.caught_up().challenger and not outages
+
+
+@pytest.mark.parametrize("abandoned", [True, False])
+def test_a_worker_with_an_older_agent_file_gives_up_a_tool_that_fails(world, desk, monkeypatch, abandoned):
+    quick_chores(monkeypatch)
+    client = desk.start(examples=examples(REQUESTS[:30]), sample=0.5)
+    older = client.learning().champion.version
+    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
+    agent = world.agent(**desk.options | {"system1": {"examples": examples(REQUESTS[:33]), "sample": 0.5}})
+
+    def decisions_of_the_older():
+        found = map(desk.first_decision, desk.run([CARD] * 6))
+        return [each for each in found if each["model_version"] == older]
+
+    with ExitStack() as deploy:
+        deploy.enter_context(closing(LocalStack(world.settings, KEY))).serve(agent=agent)
+        assert client.learning().champion.version != older
+        if abandoned:
+            deploy.close()
+            until(lambda: client.learning().champion.version == older)
+
+        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
+        until(lambda: any(each.get("shadow") for each in decisions_of_the_older()))
+        assert (client.learning().champion.version == older) == abandoned
 
 
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):

@@ -11,7 +11,7 @@ from benchmarks.stream_tenant import in_blocks
 from tests.support.card_desk import KITCHEN, REQUESTS
 from twogear.engine.audit.feedback import Observation
 from twogear.engine.job.records import Decided
-from twogear.engine.rollout import Assurance, Rollout, Sampler, sample_rate
+from twogear.engine.rollout import Assurance, Rollout, Sampler, repeats_sample, sample_rate, sketch_of
 from twogear.learning import evidence
 from twogear.learning.drift import drift
 from twogear.learning.evidence import Scored, assess
@@ -298,3 +298,22 @@ def test_rollback_ends_a_canary_first_and_then_goes_back_one_champion_at_a_time(
         rollout = rollout.rolled_back()
         champions.append((rollout.champion, rollout.canary))
     assert champions == [("second", 0), ("first", 0), (None, 0)]
+
+
+@pytest.mark.parametrize(
+    ("old", "kept", "added", "repeats"),
+    [
+        (255, 254, 0, True),
+        (255, 255, 1, True),
+        (255, 255, 300, True),
+        (5000, 200, 0, True),
+        (5000, 5000, 5000, True),
+        (255, 20, 235, False),
+        (255, 255, 5000, False),
+        (5000, 300, 4700, False),
+        (0, 0, 100, False),
+    ],
+)
+def test_a_calibration_file_is_new_only_if_few_of_its_requests_are_old(old, kept, added, repeats):
+    requests = [f"request {number}" for number in range(old + added)]
+    assert repeats_sample(sketch_of(requests[old - kept :]), sketch_of(requests[:old])) == repeats

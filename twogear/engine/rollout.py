@@ -15,6 +15,8 @@ WARM_UP_RATE = 0.35
 Draw = Literal["random", "check"]
 """Why a decision is checked: it is in the random sample, or its tool is in doubt."""
 
+_SKETCHED, _MOST_REPEATED = 256, 0.25
+
 _LEARNED_FROM = {"descriptor": True, "rules": {"risk", "effect", "args", "trusted"}}
 
 
@@ -26,6 +28,20 @@ def basis_of(tools: Iterable[Tool], max_error: float) -> str:
 
 def sample_rate(sample: float, *, warming_up: bool) -> float:
     return max(sample, WARM_UP_RATE) if warming_up and sample else sample
+
+
+def sketch_of(requests: Iterable[str]) -> str:
+    """Their smallest hashes (a bottom-k sketch), which tell how far two samples overlap."""
+    return " ".join(sorted({digest(request)[:6] for request in requests})[:_SKETCHED])
+
+
+def repeats_sample(new: str, old: str) -> bool:
+    """Takes sketches. Whether so many of the new sample's requests are the old one's that it was not drawn anew."""
+    hashes, known = new.split(), set(old.split())
+    if len(known) == _SKETCHED:  # Of larger hashes it knows nothing.
+        last = max(known)
+        hashes = [each for each in hashes if each <= last]
+    return len(known.intersection(hashes)) > _MOST_REPEATED * len(hashes)
 
 
 def _falls_in(seed: str, share: float) -> bool:
@@ -121,7 +137,7 @@ class Rollout:
     vetoed: str | None = None
     """The model that was last rolled back. Only a person promotes it again."""
     voids: Mapping[str, int] = field(default_factory=dict)
-    """Where a champion last lost its certificate, by the digest of the calibration file of that time."""
+    """Where a champion last lost its certificate, by the sketch of the calibration file of that time."""
 
     def is_canary(self, job_uid: str) -> bool:
         """The same at every step of a job, and on every worker."""
@@ -136,6 +152,16 @@ class Rollout:
     @property
     def has_void_evidence(self) -> bool:
         return any(each.since for each in self.assurances.values())
+
+    def warily(self, own: Assurance) -> Assurance:
+        """For a model that nobody tests any more: whatever has been found against another holds against it too."""
+        every = [own, *self.assurances.values()]
+        return replace(
+            own,
+            certificate=own.certificate if all(each.since <= own.since for each in every) else None,
+            withdrawn=sorted({tool for each in every for tool in each.withdrawn}),
+            suspect=sorted({tool for each in every for tool in each.suspect}),
+        )
 
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})

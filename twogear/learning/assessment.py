@@ -6,12 +6,12 @@ from typing import Any
 
 from twogear.engine.audit import register
 from twogear.engine.rollout import Assurance, Rollout
-from twogear.learning import evidence
+from twogear.learning import evidence, topics
 from twogear.learning.evidence import Scored
 from twogear.schemas.learning import Judgement
 from twogear.store import links
 from twogear.store.database import Connection
-from twogear.store.learning import alerts, labels, predictions, rollouts
+from twogear.store.learning import alerts, labels, predictions, rollouts, unmatched
 from twogear.store.learning.predictions import StoredPrediction
 from twogear.store.learning.rollouts import Standing
 from twogear.system1.heads.threshold import Certificate, Trial
@@ -109,6 +109,14 @@ async def reassess(
         await promote(connection, agent, rollout, champion.version, challenger, by=AUTOMATIC)
         return True
     return changed
+
+
+async def look_for_new_topics(connection: Connection, agent: str) -> None:
+    standing = await rollouts.standing(connection, agent, to_change=True)
+    blocks = await unmatched.in_blocks(connection, agent, topics.BLOCK, topics.BLOCKS)
+    if topics.have_appeared(blocks, standing.file.max_error):
+        await unmatched.count_anew(connection, agent)
+        await reassess(connection, agent, shifted=True)
 
 
 async def promote(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twogear.engine.audit.feedback import Observation
+from twogear.learning import assessment
 from twogear.schemas.learning import AlertKind
 from twogear.store import keys
 from twogear.store.database import NO_TENANT, Connection, Database
@@ -99,6 +100,9 @@ class DriftWatch:
             usual, latest = await self._windows(
                 connection, version, watched[1] if watched[0] == version else None
             )
+        # The learner looks when a job of the planner's ends, and one that waits for an answer may never.
+        async with self._database.transaction(tenant) as connection:
+            await assessment.look_for_new_topics(connection, self._agent)
         if min(len(usual), len(latest)) < FEWEST_JOBS:
             return
         vectors = [await asyncio.to_thread(self._vectors, side) for side in (usual, latest)]

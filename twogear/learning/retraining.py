@@ -14,7 +14,7 @@ from twogear.engine.job.records import Decided
 from twogear.engine.rollout import Rollout
 from twogear.engine.spec.agent import Floors
 from twogear.faults import log_fault
-from twogear.learning import assessment, evidence, rows, topics
+from twogear.learning import assessment, evidence, rows
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import opinion_in
 from twogear.store import keys, links
@@ -73,7 +73,7 @@ class Learner:
         await self._take_labels(tenant)
         async with self._database.transaction(tenant) as connection:
             standing = await rollouts.standing(connection, self._agent)
-            # During a deploy, this is left to the workers that have the newest agent file.
+            # During a deploy, this is left to the workers that have the newest one's agent file.
             if standing.file.version != self._models.file_router.version:
                 return
             if not (claim := await rollouts.claim_assessment(connection, self._agent)) and if_stale:
@@ -130,10 +130,7 @@ class Learner:
             if any(each.first and each.row["tool"] is None for each in found):
                 with_no_tool.append(job.uid)
         await unmatched.mark(connection, with_no_tool)
-        blocks = await unmatched.in_blocks(connection, self._agent, topics.BLOCK, topics.BLOCKS)
-        if topics.have_appeared(blocks, self._models.file_router.max_error):
-            await unmatched.count_anew(connection, self._agent)
-            await assessment.reassess(connection, self._agent, shifted=True)
+        await assessment.look_for_new_topics(connection, self._agent)
 
     def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
         try:

@@ -27,6 +27,8 @@ def _assurance(model: Assessed, standing: Standing) -> str:
     why = "This model has no certificate"
     if model.assurance.revoked:
         why = assessment.why_void(model.assurance, max_error)
+    elif model.assurance.start:
+        why += " (the traffic has changed, and no sample or calibration file from before that counts)"
     return f"{why}, so it may take familiar requests only, and no error rate is claimed."
 
 

@@ -33,7 +33,7 @@ def load_system1(agent: Agent, definition: Definition, settings: Settings) -> tu
         RemoteTier(spec.remote, router, data, agent.spec.policy.confidence_floor) if spec.remote else None,
         {name: QuestionFolder.load(Path(folder)) for name, folder in spec.questions.items()},
         EntailmentFiles.find(spec.entailment, settings.cache) if spec.entailment else None,
-        data.calibration_digest() if router.certificate else "",
+        data.calibration_sketch(),
     )
     if spec.remote:
         where += f" {_REMOTE[spec.remote.tier]}"

@@ -200,8 +200,8 @@ class AgentRouter(Router):
         remote: RemoteTier | None,
         questions: Mapping[str, QuestionFolder],
         entailment: EntailmentFiles | None,
-        calibration_digest: str,
+        calibration_sketch: str,
     ) -> None:
         vars(self).update(vars(router))
-        self.calibration_digest = calibration_digest
+        self.calibration_sketch = calibration_sketch
         self.remote, self.questions, self.entailment = remote, questions, entailment

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
@@ -22,27 +21,23 @@ from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import JobRef, task_queue
 from twogear.engine.policy.roles import Principal
 from twogear.engine.policy.rules import Policy
-from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition, Descriptor
 from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.serving.loading import close_system1, load_system1
 from twogear.serving.model_sets import ModelSets
-from twogear.serving.remote_tier import AgentRouter
 from twogear.settings import Settings
 from twogear.store import agents
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.journal import Journal
-from twogear.store.learning import rollouts
-from twogear.store.learning.rollouts import FileModel
 from twogear.store.operations import endings
 from twogear.store.workspace import Workspaces
-from twogear.system1.router import Router
 from twogear.system2.planner import Planner
 from twogear.temporal import Running, deployment, running, wake
 from twogear.tools import workspace
 from twogear.tools.outcome import PROGRESS_FACTOR
 from twogear.tools.toolbox import Toolbox
 from twogear.worker import chores
+from twogear.worker.announcing import Announcer, file_model
 from twogear.worker.fairness import TEMPORAL_SLOTS, FairTurns
 from twogear.worker.learning import LearningActivities
 from twogear.worker.offloading import offloading
@@ -72,25 +67,6 @@ async def _register(database: Database, agent: Agent, definition: Definition) ->
     return definition
 
 
-async def _register_model(
-    database: Database, agent: Agent, definition: Definition, router: Router | None, *, shadow: bool
-) -> ModelSets | None:
-    spec = agent.spec.system1
-    max_error, version = (router.max_error, router.version) if router else (spec.max_error, None)
-    basis = basis_of(definition.tools.values(), max_error)
-    models = (
-        await ModelSets.open(database, definition, router, shadow=shadow, mode=spec.mode) if router else None
-    )
-    acts, held = bool(router) and not shadow, router.certificate if router else None
-    certificate = asdict(held) if held else None
-    calibration = router.calibration_digest if isinstance(router, AgentRouter) else ""
-    known = router.heads.familiarity if router else None
-    facts = spec.mode, acts, spec.sample, spec.promote, certificate, known.tools if known else [], calibration
-    async with database.transaction(NO_TENANT) as connection:
-        await rollouts.announce(connection, agent.name, FileModel(version, basis, max_error, *facts))
-    return models
-
-
 async def _signal(client: Client, agent: str, ref: JobRef, about: str, ended: bool) -> None:
     with suppress(Unavailable):  # The change is stored with a note, so the reconciler resends a lost signal.
         await wake(client, agent, ref, about, ended=ended)
@@ -111,9 +87,11 @@ async def job_worker(
         router, shadow, explanation = await asyncio.to_thread(load_system1, agent, definition, settings)
         stack.push_async_callback(close_system1, router)
         await stack.enter_async_context(offloading(agent, router, database))
-        models = await _register_model(database, agent, definition, router, shadow=shadow)
+        system1, models = agent.spec.system1, None
+        if router:
+            models = await ModelSets.open(database, definition, router, shadow=shadow, mode=system1.mode)
         learning = LearningActivities(agent, database, models) if models else None
-        if shadow and agent.spec.system1.mode is None:
+        if shadow and system1.mode is None:
             explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
         if planner:
@@ -131,7 +109,8 @@ async def job_worker(
         )
         activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
-        upkeep = Upkeep(database, temporal, agent.name)
+        own = file_model(system1, definition, router, shadow=shadow)
+        upkeep = Upkeep(database, temporal, agent.name, Announcer(database, agent.name, own, models))
         stack.push_async_callback(upkeep.check_out)
         with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
             await upkeep.check_in()

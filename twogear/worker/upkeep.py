@@ -12,6 +12,7 @@ from twogear.engine.job.commands import WORKFLOW, JobRef, task_queue
 from twogear.store import restores, workspace
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.operations import job_workers
+from twogear.worker.announcing import Announcer
 
 PURGE_SECONDS = 600
 # What Temporal has and a backup lacks is the newest, so a few workflows are enough to show it.
@@ -19,16 +20,17 @@ _WORKFLOWS_COMPARED = 10
 
 
 class Upkeep:
-    def __init__(self, database: Database, client: Client, agent: str) -> None:
-        self._database, self._client, self._agent = database, client, agent
+    def __init__(self, database: Database, client: Client, agent: str, announcer: Announcer) -> None:
+        self._database, self._client, self._agent, self._announcer = database, client, agent, announcer
         self._id = str(uuid.uuid4())
         self._server_started: datetime | None = None
 
     async def check_in(self) -> None:
         """A server that has started since the last time may have been restored, or be a standby that lagged."""
         async with self._database.transaction(NO_TENANT) as connection:
-            await job_workers.report(connection, self._id, self._agent)
+            is_newest = await job_workers.report(connection, self._id, self._agent)
             started = await connection.fetchval("SELECT pg_postmaster_start_time()")
+        await self._announcer.check_in(is_newest=is_newest)
         if started != self._server_started:
             await restores.check_identity(self._database)
             await self._compare_with_temporal()

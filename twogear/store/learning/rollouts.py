@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from twogear.engine.errors import NotFound
-from twogear.engine.rollout import Assurance, Rollout, sample_rate
+from twogear.engine.rollout import Assurance, Rollout, repeats_sample, sample_rate
 from twogear.schemas.learning import Training
 from twogear.store.database import Connection, Database
 
@@ -29,7 +29,7 @@ class FileModel:
     exemplified: list[str]
     """The tools that it has examples of, and so the only ones for which a request can be familiar."""
     calibration: str = ""
-    """The digest of the rows that its certificate rests on."""
+    """The sketch of the calibration file's requests."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +71,26 @@ class Standing:
             return known
         # Evidence that is void for one model is void for one that is new, or comes back from long ago.
         certificate, voids = self.calibrated.get(version), self.stored.voids
-        is_newer = certificate and version == self.file.version and self.file.calibration not in voids
+        is_old = any(repeats_sample(self.file.calibration, void) for void in voids)
+        is_newer = certificate and version == self.file.version and not is_old
         return Assurance(certificate) if is_newer or not voids else Assurance(start=max(voids.values()))
 
 
-async def announce(connection: Connection, agent: str, model: FileModel) -> None:
-    await connection.execute(
+async def announce(connection: Connection, agent: str, model: FileModel, *, if_changed: bool) -> None:
+    has_changed = await connection.fetchval(
         """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
            ON CONFLICT (agent) DO UPDATE SET version = $2, basis = $3, max_error = $4, mode = $5, acts = $6,
-               sample = $7, promote = $8, certificate = $9, exemplified = $10, calibration = $11""",
+               sample = $7, promote = $8, certificate = $9, exemplified = $10, calibration = $11
+           WHERE file_models IS DISTINCT FROM excluded RETURNING true""",
         *(agent, *astuple(model)),
     )
-    await connection.execute("SELECT mark_rollouts_stale($1)", agent)
+    if has_changed or not if_changed:
+        await connection.execute("SELECT mark_rollouts_stale($1)", agent)
+
+
+async def file_version(connection: Connection, agent: str) -> str | None:
+    version: str | None = await connection.fetchval("SELECT version FROM file_models WHERE agent = $1", agent)
+    return version
 
 
 def _rollout(row: Sequence[Any]) -> Rollout:

@@ -6,12 +6,17 @@ SIGN_OF_LIFE_SECONDS = 5
 _ALIVE = "seen_at > now() - interval '20 seconds'"
 
 
-async def report(connection: Connection, worker: str, agent: str) -> None:
-    await connection.execute(
-        """WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1)
-           INSERT INTO job_workers VALUES ($1, $2, now()) ON CONFLICT (id) DO UPDATE SET seen_at = now()""",
+async def report(connection: Connection, worker: str, agent: str) -> bool:
+    """Whether no worker of the agent's that is alive started after this one."""
+    is_newest: bool = await connection.fetchval(
+        f"""WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1)
+            INSERT INTO job_workers AS own VALUES ($1, $2, now()) ON CONFLICT (id) DO UPDATE SET seen_at = now()
+            RETURNING NOT EXISTS (
+                SELECT FROM job_workers
+                WHERE agent = $2 AND {_ALIVE} AND (started_at, id) > (own.started_at, own.id))""",
         *(worker, agent),
     )
+    return is_newest
 
 
 async def withdraw(connection: Connection, worker: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from twogear.engine.arguments.repair import retyped
 from twogear.engine.arguments.validation import normalize
 from twogear.engine.errors import ConfigError
+from twogear.engine.rollout import sketch_of
 from twogear.engine.spec.catalog import Tool
 from twogear.system1.data.examples import Example, read_examples
 from twogear.system1.data.masking import masked_row
@@ -64,9 +65,9 @@ class TrainingSet:
         settings = [*(recipe or RECIPE), encoder.identity, self.max_error, self.out_of_scope]
         return hashlib.sha256(_text([settings, parts]).encode()).hexdigest()[:16]
 
-    def calibration_digest(self) -> str:
+    def calibration_sketch(self) -> str:
         """Of its requests alone: new labels or a new order do not make it a new sample."""
-        return hashlib.sha256(_text(sorted(map(_request, self.calibration))).encode()).hexdigest()[:16]
+        return sketch_of(map(_request, self.calibration))
 
     def for_tools(self, tools: Sequence[Tool], more: Sequence[Example]) -> Self:
         """For another catalog, with further examples. No tool fits a request for one that has gone."""

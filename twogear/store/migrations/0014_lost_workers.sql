@@ -10,3 +10,6 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     SELECT tenant FROM rollouts
     WHERE agent = of_agent AND (stale OR assessing_until <= now() OR training_until <= now())
 $$;
+
+-- `file_models` follows the newest worker that is alive.
+ALTER TABLE job_workers ADD started_at timestamptz NOT NULL DEFAULT now();

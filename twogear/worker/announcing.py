@@ -1,0 +1,49 @@
+"""Which agent file learning follows: that of the newest job worker that is alive."""
+
+from dataclasses import asdict
+
+from twogear.engine.rollout import basis_of
+from twogear.engine.spec.catalog import Definition
+from twogear.engine.spec.system1 import System1Spec
+from twogear.serving.model_sets import ModelSets
+from twogear.serving.remote_tier import AgentRouter
+from twogear.store.database import NO_TENANT, Database
+from twogear.store.learning import rollouts
+from twogear.store.learning.rollouts import FileModel
+from twogear.system1.router import Router
+
+
+def file_model(
+    spec: System1Spec, definition: Definition, router: Router | None, *, shadow: bool
+) -> FileModel:
+    max_error = router.max_error if router else spec.max_error
+    known = router.heads.familiarity if router else None
+    return FileModel(
+        version=router.version if router else None,
+        basis=basis_of(definition.tools.values(), max_error),
+        max_error=max_error,
+        mode=spec.mode,
+        acts=bool(router) and not shadow,
+        sample=spec.sample,
+        promote=spec.promote,
+        certificate=asdict(router.certificate) if router and router.certificate else None,
+        exemplified=known.tools if known else [],
+        calibration=router.calibration_sketch if isinstance(router, AgentRouter) else "",
+    )
+
+
+class Announcer:
+    def __init__(self, database: Database, agent: str, own: FileModel, models: ModelSets | None) -> None:
+        self._database, self._agent, self._own, self._models = database, agent, own, models
+        self._was_newest: bool | None = None
+
+    async def check_in(self, *, is_newest: bool) -> None:
+        """After an outage, the first worker to report seems the only one. So it takes two reports in a row."""
+        is_starting = self._was_newest is None
+        async with self._database.transaction(NO_TENANT) as connection:
+            if is_starting or (is_newest and self._was_newest):
+                await rollouts.announce(connection, self._agent, self._own, if_changed=not is_starting)
+            followed = await rollouts.file_version(connection, self._agent)
+        self._was_newest = is_newest
+        if self._models:
+            self._models.is_superseded = followed != self._own.version
