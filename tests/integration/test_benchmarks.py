@@ -25,4 +25,4 @@ def test_it_runs_and_passes_its_own_checks(name, monkeypatch):
         return
     with patch.dict(os.environ):
         figures = json.loads(json.dumps(module.measure(parser.parse_args(module.TINY.split()))))
-    assert figures and figures.get("passed", True), figures
+    assert figures and figures.get("passed", True), str(figures)

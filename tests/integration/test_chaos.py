@@ -1,4 +1,3 @@
-import json
 from argparse import ArgumentParser
 from types import SimpleNamespace
 
@@ -19,7 +18,7 @@ def test_no_strike_repeats_a_payment_or_loses_a_job(monkeypatch):
     chaos.configure(parser := ArgumentParser())
     figures = chaos.measure(parser.parse_args(SHORT.split()))
 
-    assert figures["passed"], json.dumps(figures)
+    assert figures["passed"], str(figures)  # pytest would cut a dict short.
     assert set(figures["strikes"]) == {*STRIKES, "deploy"}
     assert {"504_then_late_commit", "504_after_commit"} <= set(figures["transfers"])
     assert {"event", "retry", "approved"} <= set(figures["office"])

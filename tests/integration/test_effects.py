@@ -11,6 +11,7 @@ from tests.support.shortcuts import quick_recovery
 from tests.support.world import CHECK, refund, until
 from twogear.activities.driver import Driver
 from twogear.engine.errors import Forbidden
+from twogear.tools.outcome import Outcome
 from twogear.tools.toolbox import Toolbox
 
 UNGATED = {"approval": "none"}
@@ -155,6 +156,31 @@ def test_an_idempotent_write_that_never_answers_is_unknown_not_failed(world):
     job = world.start(refund(), refund=UNGATED | {"effect": "idempotent", "retries": 1}).run("Refund")
 
     assert (job.pending[0].kind, len(world.bank.keys)) == ("unknown_outcome", 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"check": CHECK}])
+def test_a_write_that_turns_out_never_to_have_been_sent_is_tried_again(world, monkeypatch, options):
+    may_answer, call, stalled = threading.Event(), Toolbox.call, []
+
+    async def unsent():
+        await asyncio.to_thread(may_answer.wait, 60)
+        return Outcome("unsent", error="The server was not ready")
+
+    async def stall_once(self, tool, *rest):
+        if tool.name != "refund" or stalled:
+            return await call(self, tool, *rest)
+        stalled.append(asyncio.ensure_future(unsent()))
+        return Outcome("timeout", error="No answer", late=stalled[0])
+
+    monkeypatch.setattr(Toolbox, "call", stall_once)
+    client = world.start(refund(), refund=options)
+    job = world.approve(client.run("Refund"))
+    assert [item.kind for item in job.pending] == ["unknown_outcome"]
+    may_answer.set()
+
+    assert client.wait(job.id, until="ended").status == "completed"
+    assert (world.bank.payments, ledger(world), client.inbox()) == ([("A-1", 1900)], [("done", 2)], [])
+    assert client.replay(job=job.id).changed == [] and client.audit_verify().ok
 
 
 def test_a_tool_that_says_nothing_happened_is_heard_once(world):

@@ -343,12 +343,16 @@ class Model:
                 continue
             attempt.answered, records = True, self.state.records
             status, tool = (
-                "refused" if attempt.commits_at is None else "ok",
+                self.draw.choice(["refused", "unsent"]) if attempt.commits_at is None else "ok",
                 self.definition.tools[attempt.tool],
             )
             effects.record_answer(self.job, tool, attempt.step, attempt.number, status, "text", 0)
             assert self.state.records > records, "a late answer was dropped"
             self.seen["late"] += 1
+            record = self.job.new_records[-1]
+            if status == "unsent" and tool.rules.retries and not self.state.ending:
+                assert record.outcome != "failed", "a call that was never sent fails with retries left"
+                self.seen["unsent after all"] += record.outcome == "retry"
             return True
         return False
 

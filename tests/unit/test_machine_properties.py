@@ -15,7 +15,7 @@ from twogear.engine.job.transitions import TRANSITIONS, IllegalRecord, apply
 REACHED = (
     *("pay", "wire", "send", "note", "again", "late", "check beside an item", "paid after a wait", "undone"),
     *("budget_steps", "budget_cost", "budget_tokens", "cancelled", "playbook_unexpected_result"),
-    *("LateResult", "Retried", "ChildrenEnded", "WaitEnded", "Steered"),
+    *("LateResult", "Retried", "ChildrenEnded", "WaitEnded", "Steered", "unsent after all"),
 )
 
 

@@ -8,6 +8,7 @@ from twogear.engine.canonical import dumps
 from twogear.engine.job import inbox, machine
 from twogear.engine.job.gate import Terms, over_budget
 from twogear.engine.job.records import CallResult, Cause, Claimed, LateResult, Rejudged
+from twogear.engine.job.state import JobState
 from twogear.engine.job.transitions import JobChange
 from twogear.engine.limits import MAX_RESULT_BYTES
 from twogear.engine.paths import MissingValue, select
@@ -202,6 +203,16 @@ def record_failed_attempt(
         job.add(replace(record, outcome="failed"))
 
 
+def _after_late_failure(state: JobState, tool: Tool, cause: Cause) -> Literal["retry", "failed"] | None:
+    """For a write whose attempt was given up, and has now answered. None: the job goes on as it would have."""
+    call = state.calls[0]
+    if call.attempts > 1 or cause not in ("refused", "unsent"):
+        return None
+    if cause == "refused" or state.ending or not tool.rules.retries:
+        return "failed"
+    return "retry" if call.phase in ("unknown", "undecidable") else None
+
+
 def record_answer(
     job: JobChange,
     tool: Tool,
@@ -223,8 +234,8 @@ def record_answer(
         )
     elif is_awaited and status != "ok":
         record_failed_attempt(job, tool, status, answer, latency_ms)
-    elif call and write and call.attempts == 1 and status in ("refused", "unsent"):
-        job.add(replace(_draft(job, tool, answer, latency_ms), outcome="failed", cause=status, late=True))
+    elif call and write and status != "ok" and (outcome := _after_late_failure(job.state, tool, status)):
+        job.add(replace(_draft(job, tool, answer, latency_ms), outcome=outcome, cause=status, late=True))
     elif status != "ok" and write:
         job.add(LateResult(step=step, tool=tool.name, attempt=attempt, outcome=status, error=answer))
     elif tool.rules.effect != "read":

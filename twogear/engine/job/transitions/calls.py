@@ -221,6 +221,10 @@ def result(state: JobState, record: r.CallResult) -> None:
         _hear(state, call, record)
         return
     call.error = record.error
+    if record.late:  # It was never sent after all. The gate judges it again, since the job has waited.
+        call.phase, call.doubt, call.is_checking = "proposed", None, False
+        look_again(state)
+        return
     call.interruptions += record.cause == "interrupted"
     if record.doubt:
         call.doubt, call.doubted_at = record.doubt, state.last_at
