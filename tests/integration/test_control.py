@@ -223,7 +223,8 @@ def test_a_repeated_idempotency_key_starts_nothing_twice(world):
     client = world.start(refund(), refund=UNGATED)
     headers = {"Authorization": f"Bearer {KEY}", "Idempotency-Key": "nonce-1"}
     replies = [
-        httpx2.post(f"{world.stack.url}/api/jobs", json={"goal": "Refund"}, headers=headers) for _ in range(2)
+        httpx2.post(f"{world.stack.url}/api/jobs", json={"goal": "Refund"}, headers=headers, timeout=60)
+        for _ in range(2)
     ]
 
     assert [reply.status_code for reply in replies] == [201, 200]

@@ -25,7 +25,9 @@ def world(services, tmp_path_factory):
 
 @pytest.fixture
 def http(world):
-    with httpx2.Client(base_url=world.stack.url, headers={"Authorization": f"Bearer {KEY}"}) as client:
+    with httpx2.Client(
+        base_url=world.stack.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
+    ) as client:
         yield client
 
 

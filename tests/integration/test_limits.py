@@ -105,7 +105,7 @@ def test_a_result_past_the_limits_is_dropped_and_its_write_is_not_repeated(world
 def test_a_bad_request_gets_a_clear_refusal_and_stores_nothing(world, body, status, cause):
     client = world.start()
     headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    response = httpx2.post(f"{world.stack.url}/api/jobs", content=body, headers=headers)
+    response = httpx2.post(f"{world.stack.url}/api/jobs", content=body, headers=headers, timeout=60)
 
     assert (response.status_code, client.jobs()) == (status, [])
     assert cause in response.json()["error"]["message"]

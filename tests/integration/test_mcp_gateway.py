@@ -79,7 +79,7 @@ async def with_mcp_client(url, headers, llm):
 
     said = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Refund A-1"}]
     async with (
-        httpx2.AsyncClient(headers=headers) as http,
+        httpx2.AsyncClient(headers=headers, timeout=60) as http,
         Client(streamable_http_client(url, http_client=http)) as client,
     ):
         while (move := await asyncio.to_thread(llm.script, Seen({"messages": said}, {}, "chat"))).calls:
@@ -95,7 +95,8 @@ async def with_pydantic_ai(url, headers, llm):
     from pydantic_ai.providers.openai import OpenAIProvider
 
     model = OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=llm.url, api_key="none"))
-    return (await Agent(model, toolsets=[MCPToolset(url, headers=headers)]).run("Refund A-1")).output
+    tools = MCPToolset(url, headers=headers, init_timeout=60)
+    return (await Agent(model, toolsets=[tools]).run("Refund A-1")).output
 
 
 async def with_openai_agents(url, headers, llm):
@@ -105,7 +106,9 @@ async def with_openai_agents(url, headers, llm):
 
     set_tracing_disabled(True)  # Or it would upload each run.
     model = OpenAIChatCompletionsModel("scripted", AsyncOpenAI(base_url=llm.url, api_key="none"))
-    async with MCPServerStreamableHttp({"url": url, "headers": headers}) as server:
+    # Its own 5 seconds would make this a timed test, which a busy machine fails.
+    place = {"url": url, "headers": headers, "timeout": 60}
+    async with MCPServerStreamableHttp(place, client_session_timeout_seconds=60) as server:
         agent = Agent(name="clerk", model=model, mcp_servers=[server])
         return (await Runner.run(agent, "Refund A-1", max_turns=50)).final_output
 

@@ -84,7 +84,9 @@ def test_an_image_is_stored_and_named_and_the_planner_reads_no_base64(desk):
     key = {"Authorization": f"Bearer {desk.client.keys_create('reader', only='read')}"}
 
     def stored(file):
-        return httpx2.get(f"{desk.stack.url}/api/jobs/{job.id}/files/{file['path']}", headers=key).content
+        return httpx2.get(
+            f"{desk.stack.url}/api/jobs/{job.id}/files/{file['path']}", headers=key, timeout=60
+        ).content
 
     assert isinstance(before, str) and isinstance(after, str)
     assert stored(image).startswith(b"\x89PNG")

@@ -88,7 +88,7 @@ def test_with_no_planner_the_sample_goes_to_review_and_an_alert_follows_its_labe
     assert (client.run(rate).completed_by, stranger.run(card).completed_by) == ("code", "code")
 
     listed = httpx2.get(
-        f"{world.stack.url}/api/labels/list?limit=2", headers={"authorization": f"Bearer {KEY}"}
+        f"{world.stack.url}/api/labels/list?limit=2", headers={"authorization": f"Bearer {KEY}"}, timeout=60
     ).json()
     assert [(label["goal"], label["tool"]) for label in listed["labels"]] == [(card, None)] * 2 and listed[
         "next"

@@ -200,7 +200,7 @@ def test_a_confined_key_reaches_only_the_routes_that_are_open_to_it(world):
     keys = {only: client.keys_create(only, roles=["*"], only=only) for only in ("read", "calls")}
     revoked = client.keys_create("revoked")
     client.keys_revoke("revoked")
-    with httpx2.Client(base_url=world.stack.url) as http:
+    with httpx2.Client(base_url=world.stack.url, timeout=60) as http:
         paths = http.get("/api/openapi.json").json()["paths"]
         routes = [
             (method.upper(), path)

@@ -479,7 +479,7 @@ def test_every_route_keeps_a_second_tenant_out(world, uhp):
         "GET /containers/{container_id}/files/{file_id}/content": [({}, 404)],
         "GET /containers/{container_id}/files/{file_id}/pdf": [({}, 404)],
     }
-    paths = httpx2.get(f"{world.stack.url}/api/openapi.json").json()["paths"]
+    paths = httpx2.get(f"{world.stack.url}/api/openapi.json", timeout=60).json()["paths"]
     assert set(attempts) == {
         f"{method.upper()} {path.removeprefix('/v1')}"
         for path, methods in paths.items()
@@ -499,6 +499,6 @@ def test_every_route_keeps_a_second_tenant_out(world, uhp):
             response = uhp.http(method, path, key, **options)
             assert (response.status_code, "PRIVATE" in response.text) == (status, False), route
 
-    assert code_of(httpx2.get(f"{world.stack.url}/v1/sessions")) == (401, "missing_credential")
+    assert code_of(httpx2.get(f"{world.stack.url}/v1/sessions", timeout=60)) == (401, "missing_credential")
     assert text_of(uhp.reply(mine, "Still mine").json()) == "Still mine"
     assert uhp.http("DELETE", f"/files/{upload['id']}").json()["deleted"]

@@ -69,7 +69,9 @@ def test_a_jobs_end_is_announced_though_no_worker_ran_and_the_receiver_failed(wo
 
 def test_expired_uploads_are_purged_and_a_stopped_worker_counts_no_longer(world, monkeypatch):
     def workers():
-        text = httpx2.get(f"{world.stack.url}/metrics", headers={"authorization": f"Bearer {KEY}"}).text
+        text = httpx2.get(
+            f"{world.stack.url}/metrics", headers={"authorization": f"Bearer {KEY}"}, timeout=60
+        ).text
         return next(
             (line.split()[-1] for line in text.splitlines() if line.startswith("twogear_workers{")), None
         )

@@ -139,7 +139,10 @@ class Desk:
 
     def post(self, path, **body):
         sent = httpx2.post(
-            f"{self.world.stack.url}/api{path}", json=body, headers={"authorization": f"Bearer {KEY}"}
+            f"{self.world.stack.url}/api{path}",
+            json=body,
+            headers={"authorization": f"Bearer {KEY}"},
+            timeout=60,
         )
         return sent.raise_for_status().json()
 

@@ -198,7 +198,9 @@ class World:
         """What the alerting rules read: the metric's values that are not zero, by one of its labels."""
 
         def scrape():  # On a busy machine a scrape may leave the gauges out.
-            text = httpx2.get(f"{self.stack.url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
+            text = httpx2.get(
+                f"{self.stack.url}/metrics", headers={"Authorization": f"Bearer {KEY}"}, timeout=60
+            ).text
             families = {family.name: family.samples for family in text_string_to_metric_families(text)}
             return "twogear_workers" in families and families
 
