@@ -185,19 +185,22 @@ def test_jobs_that_fail_at_the_planner_do_not_lower_the_usual_share(world, desk,
 
 
 def test_after_new_topics_only_another_calibration_file_certifies_a_deploy(world, desk, calibrated, tmp_path):
-    def deploy(taught, sample):
-        (path := tmp_path / "sample.jsonl").write_text("\n".join(map(json.dumps, examples(sample))))
+    def deploy(taught, sample, edit=str):
+        rows = [row | {"text": edit(row["text"])} for row in examples(sample)]
+        (path := tmp_path / "sample.jsonl").write_text("\n".join(map(json.dumps, rows)))
         world.stop()
         desk.start(examples=examples(taught), calibration=str(path), max_error=0.25, sample=0)
         at_once = {desk.first_decision(job).get("assurance") for job in desk.run(REQUESTS[90:98])}
         return "certified" in at_once, desk.caught_up().champion.certificate is not None
 
-    desk.run(REQUESTS[90:98] * 3 + KITCHEN[:12] * 2)
+    assert deploy(REQUESTS[:45], REQUESTS[45:90], lambda text: f"Tell me: {text}")[1]
+    desk.run(REQUESTS[90:98] * 2 + KITCHEN[:12] * 2)
     assert desk.caught_up().champion.certificate is None
 
+    # This was the file before the one in force.
     assert deploy(REQUESTS[:44], REQUESTS[89:44:-1]) == (False, False)
     assert "traffic has changed" in desk.client.learning().champion.assurance
-    assert deploy(REQUESTS[:45], REQUESTS[46:91]) == (False, False)
+    assert deploy(REQUESTS[:45], REQUESTS[46:91], lambda text: f"{text.lower()}.") == (False, False)
     assert deploy(REQUESTS[45:90], REQUESTS[:45])[1]
 
 
@@ -285,6 +288,17 @@ def test_a_worker_with_an_older_agent_file_gives_up_a_tool_that_fails(world, des
         until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
         until(lambda: any(each.get("shadow") for each in decisions_of_the_older()))
         assert (client.learning().champion.version == older) == abandoned
+
+
+def test_a_newer_worker_without_system1_leaves_the_others_models_under_test(world, desk, monkeypatch):
+    quick_chores(monkeypatch)
+    client = desk.start(examples=examples(REQUESTS[:30]), sample=0.5)
+    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
+
+    with closing(LocalStack(world.settings, KEY)) as deployed:
+        deployed.serve(agent=world.agent(**desk.options | {"system1": {"mode": "off"}}))
+        assert client.learning().champion
+        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
 
 
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):

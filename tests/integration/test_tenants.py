@@ -26,6 +26,7 @@ SHARED_TABLES = {
     "job_workers",
     "decision_endpoints",
     "file_models",
+    "calibration_files",
     "question_offers",
     "remote_votes",
     "remote_calibrations",

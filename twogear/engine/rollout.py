@@ -137,7 +137,7 @@ class Rollout:
     vetoed: str | None = None
     """The model that was last rolled back. Only a person promotes it again."""
     voids: Mapping[str, int] = field(default_factory=dict)
-    """Where a champion last lost its certificate, by the sketch of the calibration file of that time."""
+    """Where a champion last lost its certificate, by the number of the newest calibration file at that time."""
 
     def is_canary(self, job_uid: str) -> bool:
         """The same at every step of a job, and on every worker."""

@@ -11,7 +11,7 @@ from twogear.learning.evidence import Scored
 from twogear.schemas.learning import Judgement
 from twogear.store import links
 from twogear.store.database import Connection
-from twogear.store.learning import alerts, labels, predictions, rollouts, unmatched
+from twogear.store.learning import alerts, calibrations, labels, predictions, rollouts, unmatched
 from twogear.store.learning.predictions import StoredPrediction
 from twogear.store.learning.rollouts import Standing
 from twogear.system1.heads.threshold import Certificate, Trial
@@ -87,8 +87,8 @@ async def reassess(
             )
         await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
     if champion.assurance.changed_at != standing.assurance(champion.version).changed_at:
-        voids = {**rollout.voids, file.calibration: champion.assurance.since}
-        rollout = replace(rollout, voids={calibration: at for calibration, at in voids.items() if at})
+        voids = {**rollout.voids, str(await calibrations.newest(connection, agent)): champion.assurance.since}
+        rollout = replace(rollout, voids={newest: at for newest, at in voids.items() if at})
     await alerts.clear_others(connection, agent, [model.version for model in models])
 
     acts = champion.version in standing.shares
@@ -114,7 +114,7 @@ async def reassess(
 async def look_for_new_topics(connection: Connection, agent: str) -> None:
     standing = await rollouts.standing(connection, agent, to_change=True)
     blocks = await unmatched.in_blocks(connection, agent, topics.BLOCK, topics.BLOCKS)
-    if topics.have_appeared(blocks, standing.file.max_error):
+    if standing.file.version and topics.have_appeared(blocks, standing.file.max_error):
         await unmatched.count_anew(connection, agent)
         await reassess(connection, agent, shifted=True)
 

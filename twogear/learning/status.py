@@ -43,7 +43,8 @@ def _tools(
     to_clear = evidence.calls_to_clear(model.scored, assurance, file.max_error)
     to_certify = None
     if certificate is None and file.max_error < 1:
-        to_certify = "A calibration file, or a `system1.sample` above 0."
+        which = "that is drawn anew from today's traffic" if assurance.since else "of real requests"
+        to_certify = f"A calibration file {which}, or a `system1.sample` above 0."
         if file.sample:
             needed = evidence.calls_to_certify(model.scored, assurance, file.max_error)
             to_certify = f"The model must be right on at least {needed} more sampled requests, for any tools."

@@ -1,6 +1,6 @@
-"""Which agent file learning follows: that of the newest job worker that is alive."""
+"""Which agent file learning follows: that of the newest job worker that is alive and has System 1."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition
@@ -8,7 +8,7 @@ from twogear.engine.spec.system1 import System1Spec
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import AgentRouter
 from twogear.store.database import NO_TENANT, Database
-from twogear.store.learning import rollouts
+from twogear.store.learning import calibrations, rollouts
 from twogear.store.learning.rollouts import FileModel
 from twogear.system1.router import Router
 
@@ -28,7 +28,6 @@ def file_model(
         promote=spec.promote,
         certificate=asdict(router.certificate) if router and router.certificate else None,
         exemplified=known.tools if known else [],
-        calibration=router.calibration_sketch if isinstance(router, AgentRouter) else "",
     )
 
 
@@ -36,12 +35,16 @@ class Announcer:
     def __init__(self, database: Database, agent: str, own: FileModel, models: ModelSets | None) -> None:
         self._database, self._agent, self._own, self._models = database, agent, own, models
         self._was_newest: bool | None = None
+        self.has_system1 = models is not None
 
     async def check_in(self, *, is_newest: bool) -> None:
         """After an outage, the first worker to report seems the only one. So it takes two reports in a row."""
         is_starting = self._was_newest is None
         async with self._database.transaction(NO_TENANT) as connection:
-            if is_starting or (is_newest and self._was_newest):
+            if is_starting and self._models and isinstance(router := self._models.file_router, AgentRouter):
+                number = await calibrations.register(connection, self._agent, router.calibration_sketch)
+                self._own = replace(self._own, calibration=number)
+            if is_newest and (is_starting or self._was_newest):
                 await rollouts.announce(connection, self._agent, self._own, if_changed=not is_starting)
             followed = await rollouts.file_version(connection, self._agent)
         self._was_newest = is_newest

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from twogear.engine.errors import NotFound
-from twogear.engine.rollout import Assurance, Rollout, repeats_sample, sample_rate
+from twogear.engine.rollout import Assurance, Rollout, sample_rate
 from twogear.schemas.learning import Training
 from twogear.store.database import Connection, Database
 
@@ -28,8 +28,8 @@ class FileModel:
     """The calibration file's."""
     exemplified: list[str]
     """The tools that it has examples of, and so the only ones for which a request can be familiar."""
-    calibration: str = ""
-    """The sketch of the calibration file's requests."""
+    calibration: int = 0
+    """The number of the first calibration file that its own repeats."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Standing:
             return known
         # Evidence that is void for one model is void for one that is new, or comes back from long ago.
         certificate, voids = self.calibrated.get(version), self.stored.voids
-        is_old = any(repeats_sample(self.file.calibration, void) for void in voids)
+        is_old = any(self.file.calibration <= int(newest) for newest in voids)
         is_newer = certificate and version == self.file.version and not is_old
         return Assurance(certificate) if is_newer or not voids else Assurance(start=max(voids.values()))
 

@@ -11,5 +11,5 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
     WHERE agent = of_agent AND (stale OR assessing_until <= now() OR training_until <= now())
 $$;
 
--- `file_models` follows the newest worker that is alive.
-ALTER TABLE job_workers ADD started_at timestamptz NOT NULL DEFAULT now();
+-- `file_models` follows the newest worker that is alive, and one with System 1 before any without.
+ALTER TABLE job_workers ADD started_at timestamptz NOT NULL DEFAULT now(), ADD has_system1 boolean NOT NULL DEFAULT true;

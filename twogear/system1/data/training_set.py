@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,8 +67,8 @@ class TrainingSet:
         return hashlib.sha256(_text([settings, parts]).encode()).hexdigest()[:16]
 
     def calibration_sketch(self) -> str:
-        """Of its requests alone: new labels or a new order do not make it a new sample."""
-        return sketch_of(map(_request, self.calibration))
+        """Of its requests alone: new labels, order, letter case or punctuation do not make it a new sample."""
+        return sketch_of(re.sub(r"\W+", "", masked_row(row).text.casefold()) for row in self.calibration)
 
     def for_tools(self, tools: Sequence[Tool], more: Sequence[Example]) -> Self:
         """For another catalog, with further examples. No tool fits a request for one that has gone."""
