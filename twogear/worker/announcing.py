@@ -1,6 +1,6 @@
 """Which agent file learning follows: that of the newest job worker that is alive and has System 1."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition
@@ -13,9 +13,13 @@ from twogear.store.learning.rollouts import FileModel
 from twogear.system1.router import Router
 
 
-def file_model(
-    spec: System1Spec, definition: Definition, router: Router | None, *, shadow: bool
+async def file_model(
+    database: Database, spec: System1Spec, definition: Definition, router: Router | None, *, shadow: bool
 ) -> FileModel:
+    """It also puts the calibration file on record."""
+    sketch = router.calibration_sketch if isinstance(router, AgentRouter) else ""
+    async with database.transaction(NO_TENANT) as connection:
+        calibration = await calibrations.register(connection, definition.name, sketch)
     max_error = router.max_error if router else spec.max_error
     known = router.heads.familiarity if router else None
     return FileModel(
@@ -28,6 +32,7 @@ def file_model(
         promote=spec.promote,
         certificate=asdict(router.certificate) if router and router.certificate else None,
         exemplified=known.tools if known else [],
+        calibration=calibration,
     )
 
 
@@ -41,9 +46,6 @@ class Announcer:
         """After an outage, the first worker to report seems the only one. So it takes two reports in a row."""
         is_starting = self._was_newest is None
         async with self._database.transaction(NO_TENANT) as connection:
-            if is_starting and self._models and isinstance(router := self._models.file_router, AgentRouter):
-                number = await calibrations.register(connection, self._agent, router.calibration_sketch)
-                self._own = replace(self._own, calibration=number)
             if is_newest and (is_starting or self._was_newest):
                 await rollouts.announce(connection, self._agent, self._own, if_changed=not is_starting)
             followed = await rollouts.file_version(connection, self._agent)

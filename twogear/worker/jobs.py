@@ -109,7 +109,7 @@ async def job_worker(
         )
         activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
-        own = file_model(system1, definition, router, shadow=shadow)
+        own = await file_model(database, system1, definition, router, shadow=shadow)
         upkeep = Upkeep(database, temporal, agent.name, Announcer(database, agent.name, own, models))
         stack.push_async_callback(upkeep.check_out)
         with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.

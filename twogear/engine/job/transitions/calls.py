@@ -30,6 +30,11 @@ def send_back(state: JobState) -> None:
         state.call.phase, state.ticket = "proposed", state.records
 
 
+def propose_again(call: Call) -> None:
+    """A write in doubt is known not to have happened."""
+    call.phase, call.doubt, call.is_checking = "proposed", None, False
+
+
 def look_again(state: JobState) -> None:
     """After a wait, what a playbook has read may no longer be so."""
     if state.frame and not (state.call and state.call.purpose):
@@ -222,7 +227,7 @@ def result(state: JobState, record: r.CallResult) -> None:
         return
     call.error = record.error
     if record.late:  # It was never sent after all. The gate judges it again, since the job has waited.
-        call.phase, call.doubt, call.is_checking = "proposed", None, False
+        propose_again(call)
         look_again(state)
         return
     call.interruptions += record.cause == "interrupted"

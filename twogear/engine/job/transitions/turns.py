@@ -4,7 +4,7 @@ from twogear.engine.job import records as r
 from twogear.engine.job.state import Approval, Call, Ending, Escalation, Item, JobState, NextCheck
 from twogear.engine.job.transcript import ASK_USER, Exchange, Turn
 from twogear.engine.job.transitions import playbooks
-from twogear.engine.job.transitions.calls import look_again, refuse, settle, take_up
+from twogear.engine.job.transitions.calls import look_again, propose_again, refuse, settle, take_up
 from twogear.engine.policy.gate import Approver
 from twogear.engine.policy.roles import EVERY_ROLE
 from twogear.engine.templates import as_text
@@ -135,7 +135,7 @@ def answered(state: JobState, record: r.Answered) -> None:
 
 
 def _send_again(call: Call) -> None:
-    call.phase, call.doubt, call.is_checking = "proposed", None, False
+    propose_again(call)
     if call.terms and sum(quorum.count for quorum in call.terms.quorums) > 1:
         # What took several people to send once takes them to send twice.
         call.approvals, call.sent_for_approval = [], False
