@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from benchmarks.cpu import cpu_ms
 from twogear.engine.policy.roles import EVERY_ROLE, Principal
 from twogear.engine.spec.fields import DEFAULT_TENANT
 from twogear.launch.embedded import Services
+from twogear.launch.embedded.process import pick_ports
 from twogear.settings import Settings
 from twogear.store import keys
 from twogear.store.database import Database, connect
@@ -33,8 +33,7 @@ class Cluster:
     def __enter__(self) -> Self:
         self.services.start()
         try:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                self._port = free.getsockname()[1]
+            (self._port,) = pick_ports(1)
             self.url = f"http://127.0.0.1:{self._port}"
             self.key = self.key_for("benchmark")
             self.api = self.ready(self.start_api())

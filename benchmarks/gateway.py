@@ -27,6 +27,7 @@ import twogear
 from benchmarks.cluster import Cluster
 from benchmarks.cpu import cpu_ms
 from twogear.cli.init import write_starter
+from twogear.launch.embedded.process import pick_ports
 
 _SERVER = """
 import sys
@@ -149,8 +150,7 @@ async def _long_session(cluster: Cluster, pids: list[int], options: Namespace) -
 
 
 def measure(arguments: Namespace) -> dict[str, Any]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = pick_ports(1)
     tool_url = f"http://127.0.0.1:{port}/mcp"
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -18,6 +18,7 @@ from twogear.engine.errors import Unavailable
 from twogear.engine.spec.agent import ToolRules
 from twogear.engine.spec.catalog import Descriptor, Tool
 from twogear.engine.spec.servers import McpSpec
+from twogear.launch.embedded.process import pick_ports
 from twogear.tools import outcome as outcomes
 from twogear.tools.mcp import connection
 from twogear.tools.mcp import server as mcp_server
@@ -49,11 +50,6 @@ async def until(condition):
 def noted(folder):
     log = folder / "calls.log"
     return log.read_text().splitlines() if log.exists() else []
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def accepts(port):
@@ -103,7 +99,7 @@ async def desk(request, folder):
         async with Toolbox([], {"desk": DESK}, folder) as box:
             yield box
     else:
-        async with http_desk(folder, free_port()) as spec, Toolbox([], {"desk": spec}, folder) as box:
+        async with http_desk(folder, *pick_ports(1)) as spec, Toolbox([], {"desk": spec}, folder) as box:
             yield box
 
 
@@ -289,7 +285,7 @@ async def test_a_hung_server_is_replaced_and_not_left_behind(tmp_path, monkeypat
 
 
 async def test_http_faults_say_whether_the_call_was_sent(tmp_path):
-    port = free_port()
+    (port,) = pick_ports(1)
     async with http_desk(tmp_path, port) as spec, Toolbox([], {"desk": spec}, tmp_path) as box:
         assert (await call(box, "pay_and_die", harmless_errors=[".*"])).status == "error"
         await until(lambda: not accepts(port))
@@ -306,7 +302,7 @@ async def test_http_faults_say_whether_the_call_was_sent(tmp_path):
 
 async def test_a_restarted_http_server_that_forgot_its_session_is_greeted_again(tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "Client", partial(connection.Client, mode="legacy"))
-    port = free_port()
+    (port,) = pick_ports(1)
     async with AsyncExitStack() as stack:
         async with http_desk(tmp_path, port) as spec:
             box = await stack.enter_async_context(Toolbox([], {"desk": spec}, tmp_path))
@@ -358,7 +354,7 @@ async def test_a_server_that_cannot_start_is_explained_and_none_is_left_running(
 
 async def test_an_unreachable_url_is_explained_without_its_credentials(tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    port = free_port()
+    (port,) = pick_ports(1)
 
     async def explanation(url):
         with pytest.raises(Unavailable) as raised:

@@ -16,6 +16,7 @@ from tests.support.gateway import LOOK, NOT_LOOKED_UP, REFUND, Mcp, approver, ba
 from tests.support.scripted_llm import ScriptedLLM, Seen, answer, calls, raw
 from tests.support.world import until
 from twogear.engine.limits import MAX_REQUEST_BYTES
+from twogear.launch.embedded.process import pick_ports
 
 APPROVAL_DELAY = float(os.environ.get("APPROVAL_DELAY", 0))
 PAID_ONCE = [("A-1", 1900)]
@@ -48,7 +49,7 @@ class Api:
     """`twogear serve`, in a process of its own."""
 
     def __init__(self, up, held):
-        settings, self._held, self._port = up.settings, held, 0
+        settings, self._held, (self._port,) = up.settings, held, pick_ports(1)
         self._shell = Shell(
             up.folder,
             TWOGEAR_DATABASE_URL=settings.database_url,
@@ -58,7 +59,6 @@ class Api:
 
     def _start(self):
         self._process, ready = self._held.enter_context(self._shell.background("serve", "--port", self._port))
-        self._port = ready["url"].rpartition(":")[2]
         return ready["url"]
 
     def kill_and_restart(self):

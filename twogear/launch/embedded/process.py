@@ -18,7 +18,8 @@ from twogear.engine.errors import Unavailable
 
 LOOPBACK = "127.0.0.1"
 
-# Below the ephemeral range, so that no outgoing connection takes the port of a server that is down.
+# Below the ephemeral range, where outgoing connections and servers that ask for any port would take
+# the port of a server that is down, or not up yet.
 _CANDIDATES = range(15000, 32000)
 
 
