@@ -153,16 +153,6 @@ class Rollout:
     def has_void_evidence(self) -> bool:
         return any(each.since for each in self.assurances.values())
 
-    def warily(self, own: Assurance) -> Assurance:
-        """For a model that nobody tests any more: whatever has been found against another holds against it too."""
-        every = [own, *self.assurances.values()]
-        return replace(
-            own,
-            certificate=own.certificate if all(each.since <= own.since for each in every) else None,
-            withdrawn=sorted({tool for each in every for tool in each.withdrawn}),
-            suspect=sorted({tool for each in every for tool in each.suspect}),
-        )
-
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})
 

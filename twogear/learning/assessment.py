@@ -13,7 +13,7 @@ from twogear.store import links
 from twogear.store.database import Connection
 from twogear.store.learning import alerts, calibrations, labels, predictions, rollouts, unmatched
 from twogear.store.learning.predictions import StoredPrediction
-from twogear.store.learning.rollouts import Standing
+from twogear.store.learning.rollouts import FileModel, Standing
 from twogear.system1.heads.threshold import Certificate, Trial
 
 AUTOMATIC = "automatic"
@@ -50,6 +50,38 @@ async def load(
     return await one(standing.champion), await one(standing.in_force.challenger)
 
 
+async def _assess(
+    connection: Connection, agent: str, standing: Standing, *, may_test: bool = False, shifted_at: int = 0
+) -> tuple[Rollout, list[Assessed], bool]:
+    """The rollout to store; the champion and any challenger, assessed anew; and whether that changed either."""
+    rollout, file, models, changed = standing.stored, standing.file, [], False
+    if shifted_at:  # A rollback must not bring back a certificate for the old traffic.
+        for version in filter(None, {*rollout.assurances, file.version}):
+            rollout = rollout.assuring(version, standing.assurance(version).shifted(shifted_at))
+    for model in filter(None, await load(connection, agent, standing)):
+        facts = standing.calibrated.get(model.version)
+        calibrated = Certificate.from_facts(facts) if facts else None
+        before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
+        now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=may_test)
+        models.append(replace(model, assurance=now))
+        rollout = rollout.assuring(model.version, now)
+        if _facts(now) != _facts(model.assurance):
+            changed = True
+            entry = register.AssuranceChanged(agent=agent, model_version=model.version, **_facts(now))
+            await links.enter(connection, entry)
+        if model.version == standing.champion and now.changed_at != model.assurance.changed_at:
+            voids = {**rollout.voids, str(await calibrations.newest(connection, agent)): now.since}
+            rollout = replace(rollout, voids={newest: at for newest, at in voids.items() if at})
+    return rollout, models, changed
+
+
+async def reassess_older(connection: Connection, agent: str, file: FileModel) -> None:
+    """The models of a file that is being replaced stay under watch, but get no new test and no promotion."""
+    standing = await rollouts.standing(connection, agent, to_change=True, older=file)
+    rollout, _, _ = await _assess(connection, agent, standing)
+    await rollouts.change(connection, agent, rollout)
+
+
 async def reassess(
     connection: Connection, agent: str, *, scored_all: bool = False, shifted: bool = False
 ) -> bool:
@@ -59,36 +91,15 @@ async def reassess(
     topics have just been seen to appear.
     """
     standing = await rollouts.standing(connection, agent, to_change=True)
-    rollout, file = standing.stored, standing.file
     shifted_at = max(await labels.newest(connection, agent), 1) if shifted else 0  # There may be no label.
-    if shifted_at:  # A rollback must not bring back a certificate for the old traffic.
-        for version in filter(None, {*rollout.assurances, file.version}):
-            rollout = rollout.assuring(version, standing.assurance(version).shifted(shifted_at))
-
-    def anew(model: Assessed | None) -> Assessed | None:
-        if model is None:
-            return None
-        facts = standing.calibrated.get(model.version)
-        calibrated = Certificate.from_facts(facts) if facts else None
-        before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
-        now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=scored_all)
-        return replace(model, assurance=now)
-
-    champion, challenger = map(anew, await load(connection, agent, standing))
-    if champion is None:
+    rollout, models, changed = await _assess(
+        connection, agent, standing, may_test=scored_all, shifted_at=shifted_at
+    )
+    if not models:
         return False
-    models, changed = [each for each in (champion, challenger) if each], False
+    champion, challenger, file = models[0], models[1] if len(models) > 1 else None, standing.file
     for model in models:
-        rollout = rollout.assuring(model.version, model.assurance)
-        if (facts := _facts(model.assurance)) != _facts(standing.assurance(model.version)):
-            changed = True
-            await links.enter(
-                connection, register.AssuranceChanged(agent=agent, model_version=model.version, **facts)
-            )
         await _keep_alert(connection, agent, model, file.max_error, acts=model.version in standing.shares)
-    if champion.assurance.changed_at != standing.assurance(champion.version).changed_at:
-        voids = {**rollout.voids, str(await calibrations.newest(connection, agent)): champion.assurance.since}
-        rollout = replace(rollout, voids={newest: at for newest, at in voids.items() if at})
     await alerts.clear_others(connection, agent, [model.version for model in models])
 
     acts = champion.version in standing.shares

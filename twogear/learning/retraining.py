@@ -1,8 +1,8 @@
 """A job worker's learning: it takes labels from ended jobs, scores the models on them, and trains challengers."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from twogear.store import keys, links
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.learning import decisions, labels, predictions, rollouts, unmatched
 from twogear.store.learning.labels import Labelling, StoredLabel
-from twogear.store.learning.rollouts import Standing
+from twogear.store.learning.rollouts import FileModel, Standing
+from twogear.store.operations import job_workers
 from twogear.system1.data.training_set import TrainingSet
 from twogear.system1.encoder.model import RememberingEncoder
 from twogear.system1.heads.classifier import Opinion
@@ -31,6 +32,17 @@ from twogear.system1.trained import TrainedModel
 LOOK_SECONDS = 2.0
 _JOBS_AT_ONCE, _BATCHES_OF_A_TURN, _SCORED_AT_ONCE = 50, 20, 200
 _REPORT_SECONDS = 1.0
+
+
+@contextmanager
+def _apart(tenant: str) -> Iterator[None]:
+    """One tenant's fault must not cost the others their turn."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except Exception as error:
+        log_fault(f"Learning for the tenant {tenant}", error)
 
 
 class Learner:
@@ -43,16 +55,36 @@ class Learner:
         self._floors = floors
         # Jobs run in this process too, so there is one fit at a time.
         self._fitting = asyncio.Lock()
+        self._watched: dict[str, int] = {}
+        """By tenant, the assessment that `watch_if_superseded` has kept up with."""
 
     async def keep_up(self) -> None:
         """Called every LOOK_SECONDS. Any number of workers may."""
         for tenant in await rollouts.tenants_with_work(self._database, self._agent):
-            try:
+            with _apart(tenant):
                 await self.catch_up(tenant, if_stale=True)
-            except Unavailable:
-                raise
-            except Exception as error:  # One tenant's fault must not cost the others their turn.
-                log_fault(f"Learning for the tenant {tenant}", error)
+
+    async def watch_if_superseded(self, own: FileModel) -> None:
+        """During a deploy learning follows a newer file, but this worker's models still act, and may fail."""
+        async with self._database.transaction(NO_TENANT) as connection:
+            if await rollouts.file_version(connection, self._agent) == own.version:
+                return
+        for tenant, begun in (await rollouts.assessments_begun(self._database, self._agent)).items():
+            if self._watched.get(tenant) != begun:
+                with _apart(tenant):
+                    await self._watch(tenant, own)
+                self._watched[tenant] = begun
+
+    async def _watch(self, tenant: str, own: FileModel) -> None:
+        async with self._database.transaction(tenant) as connection:
+            followed = await rollouts.standing(connection, self._agent)
+            acting = (await rollouts.standing(connection, self._agent, older=own)).shares
+        if untested := acting.keys() - {followed.champion, followed.in_force.challenger}:
+            for version in untested:
+                if router := await self._models.router(tenant, version):
+                    await self._score(tenant, router)
+            async with self._database.transaction(tenant) as connection:
+                await assessment.reassess_older(connection, self._agent, own)
 
     async def train_where_due(self) -> None:
         """Apart from `keep_up`, so that a long fit does not delay a withdrawal."""
@@ -274,11 +306,8 @@ class Learner:
         if rollout.champion == router.version:
             await rollouts.keep_for_replay(connection, self._agent, router.version)
         await rollouts.drop_old_challengers(connection, self._agent, but=rollout.challenger or "")
-        kept = {
-            each
-            for each in (before.file.version, rollout.champion, rollout.challenger, *rollout.earlier[-1:])
-            if each
-        }
+        files = before.file.version, *await job_workers.model_versions(connection, self._agent)
+        kept = set(filter(None, (*files, rollout.champion, rollout.challenger, *rollout.earlier[-1:])))
         born = {router.version: before.assurance(before.champion).for_successor(certificate, max(numbers))}
         assurances = born | {version: each for version, each in rollout.assurances.items() if version in kept}
         await rollouts.change(connection, self._agent, replace(rollout, assurances=assurances))

@@ -58,8 +58,6 @@ class ModelSets:
         self._calibrator = Calibrator(database, self.remote) if self.remote else None
         self.basis = basis_of(definition.tools.values(), router.max_error)
         self._database, self._file_shadows, self._all_shadow = database, shadow, mode == "shadow"
-        self.is_superseded = False
-        """Whether a newer worker has another agent file, whose models are the ones that get tested."""
         self._rollouts: dict[str, Rollout] = {}
         self._read_at = -math.inf
         self._routers: OrderedDict[tuple[str, str], Router | None] = OrderedDict()
@@ -100,7 +98,7 @@ class ModelSets:
         return ModelSet(
             router,
             self._file_shadows if from_file else self._all_shadow,
-            rollout.warily(assurance) if self.is_superseded else assurance,
+            assurance,
             self._file_shadows if rollout.warming_up is None else rollout.warming_up,
             self.remote,
             from_file,

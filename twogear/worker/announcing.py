@@ -5,11 +5,11 @@ from dataclasses import asdict
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition
 from twogear.engine.spec.system1 import System1Spec
-from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import AgentRouter
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.learning import calibrations, rollouts
 from twogear.store.learning.rollouts import FileModel
+from twogear.store.operations.job_workers import Rank
 from twogear.system1.router import Router
 
 
@@ -37,18 +37,16 @@ async def file_model(
 
 
 class Announcer:
-    def __init__(self, database: Database, agent: str, own: FileModel, models: ModelSets | None) -> None:
-        self._database, self._agent, self._own, self._models = database, agent, own, models
+    def __init__(self, database: Database, agent: str, own: FileModel) -> None:
+        self._database, self._agent, self.own = database, agent, own
         self._was_newest: bool | None = None
-        self.has_system1 = models is not None
+        self.leads_its_file = False
+        """Of the workers that share an agent file, one speaks for it."""
 
-    async def check_in(self, *, is_newest: bool) -> None:
+    async def check_in(self, rank: Rank) -> None:
         """After an outage, the first worker to report seems the only one. So it takes two reports in a row."""
         is_starting = self._was_newest is None
-        async with self._database.transaction(NO_TENANT) as connection:
-            if is_newest and (is_starting or self._was_newest):
-                await rollouts.announce(connection, self._agent, self._own, if_changed=not is_starting)
-            followed = await rollouts.file_version(connection, self._agent)
-        self._was_newest = is_newest
-        if self._models:
-            self._models.is_superseded = followed != self._own.version
+        if rank.is_newest and (is_starting or self._was_newest):
+            async with self._database.transaction(NO_TENANT) as connection:
+                await rollouts.announce(connection, self._agent, self.own, if_changed=not is_starting)
+        self._was_newest, self.leads_its_file = rank

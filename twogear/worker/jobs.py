@@ -90,7 +90,9 @@ async def job_worker(
         system1, models = agent.spec.system1, None
         if router:
             models = await ModelSets.open(database, definition, router, shadow=shadow, mode=system1.mode)
-        learning = LearningActivities(agent, database, models) if models else None
+        own = await file_model(database, system1, definition, router, shadow=shadow)
+        announcer = Announcer(database, agent.name, own)
+        learning = LearningActivities(agent, database, models, announcer) if models else None
         if shadow and system1.mode is None:
             explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
@@ -109,8 +111,7 @@ async def job_worker(
         )
         activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
-        own = await file_model(database, system1, definition, router, shadow=shadow)
-        upkeep = Upkeep(database, temporal, agent.name, Announcer(database, agent.name, own, models))
+        upkeep = Upkeep(database, temporal, agent.name, announcer)
         stack.push_async_callback(upkeep.check_out)
         with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
             await upkeep.check_in()

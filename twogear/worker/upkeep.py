@@ -28,11 +28,9 @@ class Upkeep:
     async def check_in(self) -> None:
         """A server that has started since the last time may have been restored, or be a standby that lagged."""
         async with self._database.transaction(NO_TENANT) as connection:
-            is_newest = await job_workers.report(
-                connection, self._id, self._agent, has_system1=self._announcer.has_system1
-            )
+            rank = await job_workers.report(connection, self._id, self._agent, self._announcer.own.version)
             started = await connection.fetchval("SELECT pg_postmaster_start_time()")
-        await self._announcer.check_in(is_newest=is_newest)
+        await self._announcer.check_in(rank)
         if started != self._server_started:
             await restores.check_identity(self._database)
             await self._compare_with_temporal()

@@ -99,7 +99,7 @@ def _rollout(row: Sequence[Any]) -> Rollout:
     return Rollout(champion, challenger, canary, by_version, *rest)
 
 
-async def standing(connection: Connection, agent: str, *, to_change: bool = False) -> Standing:
+async def _announced(connection: Connection, agent: str) -> FileModel:
     found = await connection.fetchrow(
         """SELECT version, basis, max_error, mode, acts, sample, promote, certificate, exemplified, calibration
            FROM file_models WHERE agent = $1""",
@@ -107,7 +107,14 @@ async def standing(connection: Connection, agent: str, *, to_change: bool = Fals
     )
     if found is None:
         raise NotFound(f"No worker of this release has served {agent!r} yet. Run a job, or start a worker.")
-    file = FileModel(*found)
+    return FileModel(*found)
+
+
+async def standing(
+    connection: Connection, agent: str, *, to_change: bool = False, older: FileModel | None = None
+) -> Standing:
+    """For the agent file that learning follows, or for an `older` one that workers still have."""
+    file = older or await _announced(connection, agent)
     if to_change:
         await connection.execute(
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
@@ -149,6 +156,11 @@ async def tenants_with_work(database: Database, agent: str) -> list[str]:
     return [row[0] for row in await database.read("SELECT tenants_to_learn_for($1)", agent)]
 
 
+async def assessments_begun(database: Database, agent: str) -> dict[str, int]:
+    """By tenant."""
+    return {row[0]: row[1] for row in await database.read("SELECT * FROM assessments_begun($1)", agent)}
+
+
 async def mark_stale(connection: Connection, agent: str) -> None:
     """Have a worker score the models on any new labels, and look whether a training is due."""
     await connection.execute(
@@ -161,7 +173,8 @@ async def mark_stale(connection: Connection, agent: str) -> None:
 async def claim_assessment(connection: Connection, agent: str) -> datetime | None:
     """If one is due, the end of this worker's claim. It is due again then, unless the worker has ended it."""
     until: datetime | None = await connection.fetchval(
-        """UPDATE rollouts SET stale = false, assessing_until = now() + make_interval(secs => $2)
+        """UPDATE rollouts
+           SET stale = false, assessing_until = now() + make_interval(secs => $2), assessments = assessments + 1
            WHERE agent = $1 AND (stale OR assessing_until <= now()) RETURNING assessing_until""",
         *(agent, LEASE_SECONDS),
     )

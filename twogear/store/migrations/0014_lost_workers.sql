@@ -12,4 +12,15 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
 $$;
 
 -- `file_models` follows the newest worker that is alive, and one with System 1 before any without.
-ALTER TABLE job_workers ADD started_at timestamptz NOT NULL DEFAULT now(), ADD has_system1 boolean NOT NULL DEFAULT true;
+-- `model_version` is that of the worker's agent file, or NULL without System 1.
+ALTER TABLE job_workers ADD started_at timestamptz NOT NULL DEFAULT now(), ADD model_version text;
+
+-- It rises whenever there is new evidence, which tells the workers of an older file to look at their own models.
+ALTER TABLE rollouts ADD assessments bigint NOT NULL DEFAULT 0;
+
+CREATE FUNCTION assessments_begun(of_agent text) RETURNS TABLE (tenant text, assessments bigint)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    SELECT tenant, assessments FROM rollouts WHERE agent = of_agent
+$$;
+REVOKE ALL ON FUNCTION assessments_begun FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION assessments_begun TO twogear_app;

@@ -1,23 +1,38 @@
 """Which job workers are alive."""
 
+from typing import NamedTuple
+
 from twogear.store.database import Connection
 
 SIGN_OF_LIFE_SECONDS = 5
 _ALIVE = "seen_at > now() - interval '20 seconds'"
 
 
-async def report(connection: Connection, worker: str, agent: str, *, has_system1: bool) -> bool:
-    """Whether it is the agent's newest living worker. Any with System 1 counts as newer than all without."""
-    is_newest: bool = await connection.fetchval(
+class Rank(NamedTuple):
+    """Among the agent's living workers. Any with System 1 counts as newer than all without."""
+
+    is_newest: bool
+    is_newest_with_its_model: bool
+
+
+async def report(connection: Connection, worker: str, agent: str, model_version: str | None) -> Rank:
+    newer = await connection.fetchval(
         f"""WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1)
             INSERT INTO job_workers AS own VALUES ($1, $2, now(), now(), $3)
             ON CONFLICT (id) DO UPDATE SET seen_at = now()
-            RETURNING NOT EXISTS (
-                SELECT FROM job_workers WHERE agent = $2 AND {_ALIVE}
-                    AND (has_system1, started_at, id) > (own.has_system1, own.started_at, own.id))""",
-        *(worker, agent, has_system1),
+            RETURNING ARRAY(
+                SELECT model_version FROM job_workers WHERE agent = $2 AND {_ALIVE}
+                    AND (model_version IS NOT NULL, started_at, id)
+                        > (own.model_version IS NOT NULL, own.started_at, own.id))""",
+        *(worker, agent, model_version),
     )
-    return is_newest
+    return Rank(not newer, model_version not in newer)
+
+
+async def model_versions(connection: Connection, agent: str) -> list[str]:
+    """Those of the living workers' agent files."""
+    query = f"SELECT DISTINCT model_version FROM job_workers WHERE agent = $1 AND {_ALIVE}"
+    return [row[0] for row in await connection.fetch(query, agent) if row[0]]
 
 
 async def withdraw(connection: Connection, worker: str) -> None:
