@@ -19,6 +19,8 @@ from temporalio.service import RPCError
 
 from tests.support.world import refund, until
 from twogear.engine.spec import schedules
+from twogear.store.database import Database
+from twogear.store.operations.schedules import standing
 from twogear.worker import calendars
 
 NEW_YEAR = datetime(datetime.now(UTC).year + 2, 1, 1, tzinfo=UTC)
@@ -114,3 +116,33 @@ def test_each_tick_starts_one_job_never_two_at_once_and_the_file_is_followed(wor
 
     world.start()
     until(lambda: zone_of(world) is None and not world.sql("SELECT FROM schedules"))
+
+
+def test_no_tick_starts_a_job_beside_an_open_one_whose_child_has_ended_or_whose_tick_was_later(world, caplog):
+    child = {"description": "Look.", "steps": [{"tool": "get_order", "args": {"order_id": "A-1"}}]}
+    steps = [{"playbook": "look"}, {"wait": {"event": "go", "timeout": "1h"}}]
+    client = world.start(
+        schedules={"yearly": {"cron": "@yearly", "playbook": "run"}},
+        playbooks={"look": child, "run": {"description": "Look, and wait.", "steps": steps}},
+    )
+
+    def runs():
+        return [job for job in client.jobs() if not job.parent]
+
+    until(lambda: zone_of(world))
+    tick(world, 2005)
+    until(lambda: any(job.parent and job.ended_at for job in client.jobs()))
+    (first,) = runs()
+    until(lambda: datetime.now(UTC).replace(microsecond=0) > client.show(f"{first.id}.1").ended_at)
+    on_schedule(world, lambda handle: handle.trigger())
+    until(lambda: "its last job was still open" in caplog.text or len(runs()) > 1)
+    assert len(runs()) == 1
+
+    async def standing_of(year):
+        async with Database(world.settings.database_url) as database, database.transaction("default") as db:
+            return await standing(db, world.name, "yearly", datetime(year, 1, 1, tzinfo=UTC))
+
+    assert [asyncio.run(standing_of(year)) for year in (2004, 2005, 2006)] == ["behind", "started", "behind"]
+    client.send(first.id, "go", {})
+    until(lambda: client.show(first.id).ended_at)
+    assert [asyncio.run(standing_of(year)) for year in (2004, 2006)] == ["due", "due"]

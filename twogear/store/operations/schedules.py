@@ -28,15 +28,16 @@ def job_id(agent: str, name: str, tick: datetime) -> str:
 async def standing(
     connection: Connection, agent: str, name: str, tick: datetime
 ) -> Literal["no_tenant", "started", "overlaps", "behind", "due"]:
-    """A tick `overlaps` if a job was open at its time, and is `behind` a late job that has been started since."""
-    earlier = """SELECT coalesce(ended_at, 'infinity') FROM jobs
-                 WHERE id > $1 AND id < $2 AND starts_with(id, $1) {} ORDER BY id DESC LIMIT 1"""
+    """A tick `overlaps` if a job was open at its time, and is `behind` any other that is open now."""
+    # A child's id begins with its parent's, and it may end long before that does.
+    own = "FROM jobs WHERE id > $1 AND starts_with(id, $1) AND parent IS NULL"
     found: Literal["no_tenant", "started", "overlaps", "behind", "due"] = await connection.fetchval(
         f"""SELECT CASE
                 WHEN NOT EXISTS (SELECT FROM tenants) THEN 'no_tenant'
                 WHEN EXISTS (SELECT FROM jobs WHERE id = $2) THEN 'started'
-                WHEN ({earlier.format("AND created_at <= $3")}) > $3 THEN 'overlaps'
-                WHEN ({earlier.format("")}) = 'infinity' THEN 'behind'
+                WHEN (SELECT coalesce(ended_at, 'infinity') {own} AND id < $2 AND created_at <= $3
+                      ORDER BY id DESC LIMIT 1) > $3 THEN 'overlaps'
+                WHEN EXISTS (SELECT {own} AND status IN ('running', 'waiting')) THEN 'behind'
                 ELSE 'due' END""",
         *(f"{agent}:{name}:", job_id(agent, name, tick), tick),
     )
