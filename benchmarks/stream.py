@@ -58,6 +58,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tracer", nargs="*", choices=_TRACER_MODELS, help="run TRACER instead, with these models"
     )
+    parser.add_argument("--encoder", help="in place of the default, as `system1.encoder` names it")
     parser.add_argument("--vectors", type=Path, help="a folder that keeps vectors between runs")
     parser.add_argument("--plot", type=Path, help="an SVG file for System 1's share over the stream")
 
@@ -166,7 +167,7 @@ def _tracer(
 
 
 def _measure_set(name: str, arguments: Namespace) -> dict[str, Any]:
-    plain = load_encoder(None, read_settings().cache)
+    plain = load_encoder(arguments.encoder, read_settings().cache)
     kept = arguments.vectors and arguments.vectors / f"{name}-{plain.identity[:16]}.safetensors"
     encoder = RememberingEncoder(plain, unpack(kept.read_bytes())[0] if kept and kept.exists() else None)
     runs = []
