@@ -5,21 +5,17 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from unittest.mock import AsyncMock
 
 import pytest
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
-import twogear
 from tests.support.card_desk import KITCHEN, REQUESTS, TRUTH, Desk, examples, functions, planner
 from tests.support.scripted_llm import answer, ask, calls, failure
-from tests.support.shortcuts import quick_chores, set_constants
-from tests.support.world import KEY, until
+from tests.support.shortcuts import set_constants
+from tests.support.world import until
 from twogear.engine.errors import Conflict, Unavailable
 from twogear.engine.rollout import IN_FORCE_SECONDS
-from twogear.launch.stack import LocalStack
 from twogear.learning import evidence, retraining, topics
 from twogear.store.learning import labels, rollouts
 from twogear.system1.trained import TrainedModel
@@ -266,81 +262,6 @@ def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_d
     client.run(CARD)
 
     assert desk.caught_up().challenger and not outages
-
-
-@pytest.mark.parametrize("abandoned", [True, False])
-def test_a_worker_with_an_older_agent_file_gives_up_a_tool_that_fails(world, desk, monkeypatch, abandoned):
-    quick_chores(monkeypatch)
-    client = desk.start(examples=examples(REQUESTS[:30]), sample=0.5)
-    older = client.learning().champion.version
-    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
-    agent = world.agent(**desk.options | {"system1": {"examples": examples(REQUESTS[:33]), "sample": 0.5}})
-
-    def decisions_of_the_older():
-        found = map(desk.first_decision, desk.run([CARD] * 6))
-        return [each for each in found if each["model_version"] == older]
-
-    with ExitStack() as deploy:
-        deploy.enter_context(closing(LocalStack(world.settings, KEY))).serve(agent=agent)
-        assert client.learning().champion.version != older
-        if abandoned:
-            deploy.close()
-            until(lambda: client.learning().champion.version == older)
-
-        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
-        until(lambda: any(each.get("shadow") for each in decisions_of_the_older()))
-        assert (client.learning().champion.version == older) == abandoned
-
-
-@pytest.mark.parametrize("mistaken", ["older", "newer"])
-def test_during_a_deploy_each_files_model_loses_a_tool_by_its_own_mistakes_only(
-    world, desk, monkeypatch, mistaken
-):
-    quick_chores(monkeypatch)
-    swapped = {"card_arrival": "exchange_rate", "exchange_rate": "card_arrival"}
-    right = examples(REQUESTS[:30])
-    wrong = [row | {"tool": swapped.get(row["tool"], row["tool"])} for row in right]
-    first, second = (wrong, right) if mistaken == "older" else (right, wrong)
-    client = desk.start(examples=first, sample=0.5)
-    versions = {"older": client.learning().champion.version}
-    agent = world.agent(**desk.options | {"system1": {"examples": second, "sample": 0.5}})
-
-    def withdrawn():
-        stored = "SELECT key, value->>'withdrawn' FROM rollouts, jsonb_each(assurances) WHERE agent = $1"
-        found = dict(map(tuple, world.sql(stored, world.name)))
-        return {file: json.loads(found.get(version, "null")) for file, version in versions.items()}
-
-    def is_in_shadow():  # A stack's own worker gets most of the jobs that are started through it.
-        found = [desk.first_decision(through.run(CARD)) for through in (client, other) * 3]
-        return any(each.get("shadow") for each in found if each["model_version"] == versions[mistaken])
-
-    with ExitStack() as deploy:
-        (deployed := deploy.enter_context(closing(LocalStack(world.settings, KEY)))).serve(agent=agent)
-        other = deploy.enter_context(twogear.Client(deployed.url, KEY))
-        versions["newer"] = client.learning().champion.version
-        until(is_in_shadow)
-        expected = {"older": [], "newer": []} | {mistaken: ["exchange_rate"]}
-        until(lambda: withdrawn() == expected)
-        assert [
-            (each["model_version"], each["withdrawn"]) for each in desk.register("assurance_changed")
-        ] == [(versions[mistaken], ["exchange_rate"])]
-
-        # A training clears away what is known of the models that no worker has.
-        monkeypatch.setattr(retraining.Learner, "_watch", AsyncMock())
-        client.label(desk.run([CARD])[0].id, "card_arrival")
-        until(lambda: client.retrain().challenger)
-        assert withdrawn() == expected
-
-
-def test_a_newer_worker_without_system1_leaves_the_others_models_under_test(world, desk, monkeypatch):
-    quick_chores(monkeypatch)
-    client = desk.start(examples=examples(REQUESTS[:30]), sample=0.5)
-    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
-
-    with closing(LocalStack(world.settings, KEY)) as deployed:
-        deployed.serve(agent=world.agent(**desk.options | {"system1": {"mode": "off"}}))
-        assert client.learning().champion
-        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
 
 
 def test_a_person_may_label_a_job_while_the_worker_learns_from_it(world, desk, monkeypatch):

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import threading
 import uuid
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -17,11 +19,14 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from tests.support.world import refund, until
+import twogear
+from tests.support.shortcuts import quick_chores
+from tests.support.world import KEY, refund, until
+from twogear.engine.errors import Conflict
 from twogear.engine.spec import schedules
-from twogear.store.database import Database
-from twogear.store.operations.schedules import standing
+from twogear.launch.stack import LocalStack
 from twogear.worker import calendars
+from twogear.worker.schedules import Scheduler
 
 NEW_YEAR = datetime(datetime.now(UTC).year + 2, 1, 1, tzinfo=UTC)
 
@@ -138,11 +143,91 @@ def test_no_tick_starts_a_job_beside_an_open_one_whose_child_has_ended_or_whose_
     until(lambda: "its last job was still open" in caplog.text or len(runs()) > 1)
     assert len(runs()) == 1
 
-    async def standing_of(year):
-        async with Database(world.settings.database_url) as database, database.transaction("default") as db:
-            return await standing(db, world.name, "yearly", datetime(year, 1, 1, tzinfo=UTC))
-
-    assert [asyncio.run(standing_of(year)) for year in (2004, 2005, 2006)] == ["behind", "started", "behind"]
+    tick(world, 2004)
     client.send(first.id, "go", {})
-    until(lambda: client.show(first.id).ended_at)
-    assert [asyncio.run(standing_of(year)) for year in (2004, 2006)] == ["due", "due"]
+    second = until(lambda: next((job for job in runs() if job.id != first.id), None))
+    assert second.id.endswith("20040101T000000Z") and second.created_at >= client.show(first.id).ended_at
+
+
+WAITS = {"description": "Wait.", "steps": [{"wait": {"event": "go", "timeout": "1h"}}]}
+
+
+def open_jobs(world):
+    return [row[0] for row in world.sql("SELECT id FROM jobs WHERE ended_at IS NULL ORDER BY id")]
+
+
+def test_ticks_that_come_at_once_or_for_another_tenant_start_one_job(world, monkeypatch):
+    yearly, outcomes, handle = {"cron": "@yearly", "playbook": "waits"}, {}, Scheduler._handle
+
+    async def noted(self, name, at):
+        outcomes[at.year] = await handle(self, name, at)
+        return outcomes[at.year]
+
+    monkeypatch.setattr(Scheduler, "_handle", noted)
+    client = world.start(schedules={"yearly": yearly}, playbooks={"waits": WAITS})
+    client.run(playbook="waits", id=f"{world.name}:yearly:by-hand", detach=True)
+    client.keys_create("sam", tenant="other")
+    until(lambda: zone_of(world))
+    years = (datetime(year, 6, 1, tzinfo=UTC) for year in (2000, 2008))
+    period = ScheduleBackfill(*years, ScheduleOverlapPolicy.ALLOW_ALL)
+    on_schedule(world, lambda handle: handle.backfill(period))
+    until(lambda: len(outcomes) == 8)
+    assert len(before := open_jobs(world)) == 2
+
+    outcomes.clear()
+    world.start(schedules={"yearly": yearly | {"tenant": "other"}}, playbooks={"waits": WAITS})
+    until(lambda: outcomes)
+    assert (set(outcomes.values()), open_jobs(world)) == ({"later"}, before)
+
+
+@pytest.mark.parametrize("suffix", ["", ".1"], ids=["parent", "child"])
+def test_a_retry_and_a_tick_wait_for_each_other(world, caplog, suffix):
+    look = {"tool": "get_order", "args": {"order_id": "A-404"}}
+    playbooks = {
+        "look": {"description": "Look, and wait.", "steps": [look, *WAITS["steps"]]},
+        "run": {"description": "Have it looked up.", "steps": [{"playbook": "look"}]},
+    }
+    is_there = threading.Event()
+
+    def get_order(order_id: str) -> str:
+        """Look up where an order is."""
+        if not is_there.is_set():
+            raise twogear.ToolError("not found")
+        return "delivered"
+
+    client = world.start(
+        functions=[get_order, {"get_order": {"risk": "low", "effect": "read"}}],
+        planner=False,
+        schedules={"yearly": {"cron": "@yearly", "playbook": "run"}},
+        playbooks={name: each | {"on_failure": "undo"} for name, each in playbooks.items()},
+    )
+    first, second = (f"{world.name}:yearly:{year}0101T000000Z" for year in (2001, 2002))
+    until(lambda: zone_of(world))
+    tick(world, 2001)
+    until(lambda: client.jobs() and not open_jobs(world))
+    is_there.set()
+    tick(world, 2002)
+    until(lambda: open_jobs(world))
+    with pytest.raises(Conflict, match="Another job of its schedule is open"):
+        client.retry(first + suffix)
+
+    client.cancel(second)
+    until(lambda: not open_jobs(world))
+    client.retry(first + suffix)
+    until(lambda: datetime.now(UTC).replace(microsecond=0) > client.show(second).ended_at)
+    on_schedule(world, lambda handle: handle.trigger())
+    until(lambda: "its last job was still open" in caplog.text)
+    assert all(job.startswith(first) for job in open_jobs(world))
+
+
+@pytest.mark.parametrize(
+    "newer", [{}, {"yearly": {"cron": "@yearly", "timezone": "Asia/Tokyo", "goal": "Pay"}}]
+)
+def test_the_schedules_of_an_abandoned_deploy_give_way_to_the_remaining_workers(world, monkeypatch, newer):
+    quick_chores(monkeypatch)
+    world.start(schedules={"yearly": {"cron": "@yearly", "goal": "Pay"}})
+    until(lambda: zone_of(world) == "UTC")
+    with closing(LocalStack(world.settings, KEY)) as deployed:
+        deployed.serve(agent=world.agent(schedules=newer))
+        until(lambda: zone_of(world) == ("Asia/Tokyo" if newer else None))
+    until(lambda: zone_of(world) == "UTC")

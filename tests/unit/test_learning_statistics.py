@@ -317,3 +317,14 @@ def test_rollback_ends_a_canary_first_and_then_goes_back_one_champion_at_a_time(
 def test_a_calibration_file_is_new_only_if_few_of_its_requests_are_old(old, kept, added, repeats):
     requests = [f"request {number}" for number in range(old + added)]
     assert repeats_sample(sketch_of(requests[old - kept :]), sketch_of(requests[:old])) == repeats
+
+
+@pytest.mark.parametrize(("since", "is_covered"), [("", False), ("+" * 9, False), ("+" * 10, True)])
+def test_a_certificate_covers_a_tool_that_is_newer_than_its_sample_only_on_that_tools_own_calls(
+    since, is_covered
+):
+    unjudged = [Scored(number, "random", None, unjudged="new") for number in range(1, 41)]
+    found = assess(unjudged + evidence_of(("old", "+" * 200), ("new", since), start=40), Assurance(), 0.05)
+    certificate = evidence.certificate_of(found)
+    assert (certificate.covers("old", 0.99), certificate.covers("new", 0.99)) == (True, is_covered)
+    assert found.withdrawn == []

@@ -69,6 +69,8 @@ class Assurance:
     """Where new topics were last seen to appear. That voids a certificate, whatever the sample says."""
     failing: list[str] = field(default_factory=list)
     """Those of the suspect tools that it has been wrong about more than once."""
+    as_of: int = 0
+    """The number of the last assessment for which it was scored on every label."""
 
     @property
     def since(self) -> int:
@@ -132,6 +134,8 @@ class Rollout:
     """By version. A model without one has no live evidence yet."""
     warming_up: bool | None = None
     """Whether the sample is still small, and so drawn faster. None: nothing is known of it yet."""
+    lost: Mapping[str, int] = field(default_factory=dict)
+    """By tool, the number of the last assessment in which any model lost it."""
     earlier: list[str] = field(default_factory=list)
     """Former champions, oldest first."""
     vetoed: str | None = None
@@ -152,6 +156,11 @@ class Rollout:
     @property
     def has_void_evidence(self) -> bool:
         return any(each.since for each in self.assurances.values())
+
+    def until_scored(self, own: Assurance) -> Assurance:
+        """A model that is new, or comes back, calls no lost tool before it has met the labels that cost it."""
+        unmet = {tool for tool, at in self.lost.items() if at > own.as_of}
+        return replace(own, withdrawn=sorted({*own.withdrawn, *unmet})) if unmet else own
 
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})

@@ -32,7 +32,8 @@ def _scored(stored: StoredPrediction) -> Scored:
     call = None
     if stored.tool is not None and stored.right is not None:
         call = Trial(stored.tool, stored.confidence, stored.right, stored.inferred, stored.follow_up)
-    return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first)
+    unjudged = stored.tool if stored.right is None and not stored.inferred else None
+    return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first, unjudged)
 
 
 async def load(
@@ -51,7 +52,13 @@ async def load(
 
 
 async def _assess(
-    connection: Connection, agent: str, standing: Standing, *, may_test: bool = False, shifted_at: int = 0
+    connection: Connection,
+    agent: str,
+    standing: Standing,
+    *,
+    scored_all: bool,
+    may_test: bool,
+    shifted_at: int = 0,
 ) -> tuple[Rollout, list[Assessed], bool]:
     """The rollout to store; the champion and any challenger, assessed anew; and whether that changed either."""
     rollout, file, models, changed = standing.stored, standing.file, [], False
@@ -63,6 +70,11 @@ async def _assess(
         calibrated = Certificate.from_facts(facts) if facts else None
         before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
         now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=may_test)
+        now = replace(now, as_of=standing.assessments if scored_all else before.as_of)
+        if lost := {*now.withdrawn} - {*before.withdrawn}:
+            # Without `scored_all`, a label has just come, and the next assessment is the first to see it.
+            at = standing.assessments + (not scored_all)
+            rollout = replace(rollout, lost={**rollout.lost, **dict.fromkeys(lost, at)})
         models.append(replace(model, assurance=now))
         rollout = rollout.assuring(model.version, now)
         if _facts(now) != _facts(model.assurance):
@@ -78,7 +90,7 @@ async def _assess(
 async def reassess_older(connection: Connection, agent: str, file: FileModel) -> None:
     """The models of a file that is being replaced stay under watch, but get no new test and no promotion."""
     standing = await rollouts.standing(connection, agent, to_change=True, older=file)
-    rollout, _, _ = await _assess(connection, agent, standing)
+    rollout, _, _ = await _assess(connection, agent, standing, scored_all=True, may_test=False)
     await rollouts.change(connection, agent, rollout)
 
 
@@ -93,7 +105,7 @@ async def reassess(
     standing = await rollouts.standing(connection, agent, to_change=True)
     shifted_at = max(await labels.newest(connection, agent), 1) if shifted else 0  # There may be no label.
     rollout, models, changed = await _assess(
-        connection, agent, standing, may_test=scored_all, shifted_at=shifted_at
+        connection, agent, standing, scored_all=scored_all, may_test=scored_all, shifted_at=shifted_at
     )
     if not models:
         return False

@@ -43,6 +43,8 @@ class Scored:
     by_planner: bool = True
     first: bool = True
     """Whether this is its job's first decision."""
+    unjudged: str | None = None
+    """The tool that it would call, if whoever gave the label did not have that to choose."""
 
     def taken(self, certificate: Certificate | None) -> Trial | None:
         return self.call if self.familiar else self.covered(certificate)
@@ -129,7 +131,8 @@ def _under_tests(
     since, held = max(tests[-1][0] if tests else start, before.shifted_at), None if tests else calibrated
     for index, (low, high, _) in enumerate(tests):
         sample = sample_of(scored, low, high) if low == since else []
-        found = certify(_trials(sample), max_error, _against(sample), _level(index))
+        new_tools = {each.unjudged for each in sample if each.unjudged}
+        found = certify(_trials(sample), max_error, _against(sample), _level(index), new_tools=new_tools)
         if found and (held is None or found.threshold <= held.threshold):
             held = found
 

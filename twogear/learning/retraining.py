@@ -10,14 +10,15 @@ from twogear.engine.audit import register
 from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import Training
-from twogear.engine.job.records import Decided
+from twogear.engine.job.records import Decided, Pinned
 from twogear.engine.rollout import Rollout
 from twogear.engine.spec.agent import Floors
+from twogear.engine.spec.catalog import Definition
 from twogear.faults import log_fault
 from twogear.learning import assessment, evidence, rows
 from twogear.serving.model_sets import ModelSets
 from twogear.serving.remote_tier import opinion_in
-from twogear.store import keys, links
+from twogear.store import agents, keys, links
 from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.learning import decisions, labels, predictions, rollouts, unmatched
 from twogear.store.learning.labels import Labelling, StoredLabel
@@ -55,6 +56,7 @@ class Learner:
         self._floors = floors
         # Jobs run in this process too, so there is one fit at a time.
         self._fitting = asyncio.Lock()
+        self._versions = agents.Versions()
         self._watched: dict[str, int] = {}
         """By tenant, the assessment that `watch_if_superseded` has kept up with."""
 
@@ -62,7 +64,7 @@ class Learner:
         """Called every LOOK_SECONDS. Any number of workers may."""
         for tenant in await rollouts.tenants_with_work(self._database, self._agent):
             with _apart(tenant):
-                await self.catch_up(tenant, if_stale=True)
+                await self._catch_up(tenant, if_stale=True)
 
     async def watch_if_superseded(self, own: FileModel) -> None:
         """During a deploy learning follows a newer file, but this worker's models still act, and may fail."""
@@ -78,8 +80,8 @@ class Learner:
     async def _watch(self, tenant: str, own: FileModel) -> None:
         async with self._database.transaction(tenant) as connection:
             followed = await rollouts.standing(connection, self._agent)
-            acting = (await rollouts.standing(connection, self._agent, older=own)).shares
-        if untested := acting.keys() - {followed.champion, followed.in_force.challenger}:
+            older = await rollouts.standing(connection, self._agent, older=own)
+        if untested := older.models - followed.models:
             for version in untested:
                 if router := await self._models.router(tenant, version):
                     await self._score(tenant, router)
@@ -101,15 +103,16 @@ class Learner:
                     found.append(tenant)
         return found
 
-    async def catch_up(self, tenant: str, *, if_stale: bool = False) -> None:
+    async def _catch_up(self, tenant: str, *, if_stale: bool) -> bool:
+        """False if there was nothing for this worker to do."""
         await self._take_labels(tenant)
         async with self._database.transaction(tenant) as connection:
             standing = await rollouts.standing(connection, self._agent)
             # During a deploy, this is left to the workers that have the newest one's agent file.
-            if standing.file.version != self._models.file_router.version:
-                return
+            if not self._is_followed(standing):
+                return False
             if not (claim := await rollouts.claim_assessment(connection, self._agent)) and if_stale:
-                return
+                return False
         for version in (standing.champion, standing.in_force.challenger):
             if router := await self._models.router(tenant, version):
                 await self._score(tenant, router)
@@ -127,19 +130,44 @@ class Learner:
                 await rollouts.mark_stale(connection, self._agent)
             if claim:
                 await rollouts.end_assessment(connection, self._agent, claim)
+        return True
 
     async def train(self, tenant: str, by: str) -> Training:
-        """Now, or as soon as a training that is under way has ended."""
+        """Now, or as soon as a training that is under way has ended. An older file's worker waits for a newer's."""
         await self._take_labels(tenant)
+        has_asked = False
         while True:
             async with self._fitting:
                 async with self._database.transaction(tenant) as connection:
-                    await rollouts.standing(connection, self._agent, to_change=True)
+                    now = await rollouts.standing(connection, self._agent, to_change=True)
+                    if has_asked and not now.training and not self._is_followed(now):
+                        is_trained = now.in_force.champion or now.in_force.challenger
+                        return (
+                            "in_canary" if now.in_force.canary else "trained" if is_trained else "no_labels"
+                        )
+                    has_asked = has_asked or not now.training
                     await rollouts.ask_for_training(connection, self._agent, by)
-                    claimed = await rollouts.claim_training(connection, self._agent)
+                    claimed = self._is_followed(now) and await rollouts.claim_training(
+                        connection, self._agent
+                    )
                 if claimed:
                     return await self._train(tenant, by)
             await asyncio.sleep(_REPORT_SECONDS)
+
+    async def judge(self, tenant: str) -> None:
+        """Returns once the models have met every label, here or on a worker with a newer file."""
+        async with self._database.transaction(tenant) as connection:
+            begun = (await rollouts.standing(connection, self._agent, to_change=True)).assessments
+            await rollouts.mark_stale(connection, self._agent)
+        while not await self._catch_up(tenant, if_stale=False):
+            async with self._database.transaction(tenant) as connection:
+                now = await rollouts.standing(connection, self._agent)
+            if all(now.assurance(version).as_of > begun for version in now.models):
+                return
+            await asyncio.sleep(_REPORT_SECONDS)
+
+    def _is_followed(self, standing: Standing) -> bool:
+        return standing.file.version == self._models.file_router.version
 
     async def _take_labels(self, tenant: str) -> None:
         for _ in range(_BATCHES_OF_A_TURN):
@@ -157,16 +185,25 @@ class Learner:
         with_no_tool = []
         for job in planned:
             records = await decisions.opening(connection, job.uid)
-            found = await asyncio.to_thread(self._labels_in, records, completed=job.completed)
+            found = await self._labels_in(connection, records, completed=job.completed)
             await labels.save_planners(connection, self._agent, job.uid, found)
             if any(each.first and each.row["tool"] is None for each in found):
                 with_no_tool.append(job.uid)
         await unmatched.mark(connection, with_no_tool)
         await assessment.look_for_new_topics(connection, self._agent)
 
-    def _labels_in(self, records: Sequence[Link], *, completed: bool) -> list[Labelling]:
+    async def _definitions(
+        self, connection: Connection, versions: Iterable[str | None]
+    ) -> dict[str, Definition]:
+        return {each: await self._versions.definition(connection, each) for each in set(versions) if each}
+
+    async def _labels_in(
+        self, connection: Connection, records: Sequence[Link], *, completed: bool
+    ) -> list[Labelling]:
         try:
-            return rows.planners_labels(records, self._models.definition, completed=completed)
+            pins = (link.data["agent_version"] for link in records if link.kind == Pinned.KIND)
+            pinned = await self._definitions(connection, pins)
+            return await asyncio.to_thread(rows.planners_labels, records, pinned, completed=completed)
         except Exception as error:  # One unreadable job must not hold up all that follow it.
             log_fault("Learning from a job", error)
             return []
@@ -175,12 +212,17 @@ class Learner:
         while True:
             async with self._database.transaction(tenant) as connection:
                 batch = await predictions.unscored(connection, self._agent, router.version, _SCORED_AT_ONCE)
+                offered = await self._definitions(connection, (label.offered for label in batch))
             if not batch:
                 return
             examples = [rows.example_of(label.row) for label in batch]
             opinions = [self._opinion(router, label.decision) for label in batch]
             results = await asyncio.to_thread(rows.score, router, examples, self._floors, opinions)
-            scored = [(label, *result) for label, result in zip(batch, results, strict=True)]
+            scored = []
+            for label, (call, right) in zip(batch, results, strict=True):
+                # Whoever could not choose a tool has said nothing against it.
+                was_missing = call and label.offered and call.tool not in offered[label.offered].tools
+                scored.append((label, call, None if was_missing else right))
             async with self._database.transaction(tenant) as connection:
                 await predictions.save(connection, self._agent, router.version, scored)
 
@@ -204,7 +246,7 @@ class Learner:
         async with self._fitting:
             async with self._database.transaction(tenant) as connection:
                 standing = await rollouts.standing(connection, self._agent)
-                if not standing.training or standing.file.version != self._models.file_router.version:
+                if not standing.training or not self._is_followed(standing):
                     return
                 by = await rollouts.claim_training(connection, self._agent)
             if by:
@@ -235,6 +277,8 @@ class Learner:
         async with self._database.transaction(tenant, "snapshot") as connection:
             before = await rollouts.standing(connection, self._agent)
             stored = await labels.for_training(connection, self._agent, evidence.MOST_TRAINING_ROWS)
+            offered = await self._definitions(connection, (each.offered for each in stored))
+            stored = [each for each in stored if not rows.is_outdated(each, offered, self._tools)]
             released = await rollouts.labels_to_refit(connection, self._agent, before.in_force.champion)
         # A person promoted what a released model's labels teach, so the same labels fitted anew take its place.
         if refit := [each for each in stored if each.number in released]:

@@ -67,6 +67,8 @@ class _Lesson:
     first: bool
     passed_on: bool
     chosen: bool = False
+    offered: str = ""
+    """The version of the definition that the planner chose from."""
     tool: str | None = None
     args: dict[str, Any] | None = None
     succeeded: bool | None = None
@@ -83,6 +85,7 @@ class _Lesson:
             ):
                 # If the planner has heard more than System 1 had, it answered another question.
                 self.passed_on = self.chosen = state.events == self.state.recent_events
+                self.offered = state.agent_version
                 if record.calls:
                     self.tool, self.args = record.calls[0].tool, record.calls[0].args
                     self.went_on = len(record.calls) > 1
@@ -111,11 +114,17 @@ class _Lesson:
         fits = tool and not (ends_the_job and self.succeeded and self.went_on)
         row = row_for(self.state, self.tool, self.args) if fits else row_for(self.state, None, None)
         teaches = completed and (bool(self.succeeded) if tool else self.succeeded is not False)
-        return Labelling(self.seq, row, self.draw, self.first, teaches and len(dumps(row)) <= _LARGEST_ROW)
+        teaches = teaches and len(dumps(row)) <= _LARGEST_ROW
+        return Labelling(self.seq, row, self.draw, self.first, self.offered, teaches)
 
 
-def planners_labels(links: Sequence[Link], definition: Definition, *, completed: bool) -> list[Labelling]:
-    """Takes an ended job's records. A drawn decision gives a label however the job went, or the sample would lean."""
+def planners_labels(
+    links: Sequence[Link], pinned: Mapping[str, Definition], *, completed: bool
+) -> list[Labelling]:
+    """Takes an ended job's records, and the definitions that they name.
+
+    A drawn decision gives a label however the job went, or the sample would lean.
+    """
     if not links or any(link.content is None and link.content_digest for link in links):
         return []
     state = JobState(links[0].tenant, links[0].chain)
@@ -129,7 +138,9 @@ def planners_labels(links: Sequence[Link], definition: Definition, *, completed:
             given = decisions.agent_state(state)
             lessons.append(_Lesson(link.seq, given, record.sampled, not lessons, record.to == "system2"))
         apply(state, record, link.at.timestamp())
-    labels = (lesson.label(definition, completed=completed) for lesson in lessons if lesson.chosen)
+    labels = (
+        lesson.label(pinned[lesson.offered], completed=completed) for lesson in lessons if lesson.chosen
+    )
     return [label for label in labels if label.teaches or label.draw]
 
 
@@ -152,10 +163,16 @@ def examples_of(labels: Iterable[StoredLabel], tools: Mapping[str, Tool]) -> lis
     return examples
 
 
+def is_outdated(label: StoredLabel, offered: Mapping[str, Definition], tools: Mapping[str, Tool]) -> bool:
+    """The planner found no tool for it, but the agent has been given another since."""
+    is_refusal = label.by_planner and label.row["tool"] is None
+    return bool(is_refusal and label.offered and tools.keys() - offered[label.offered].tools.keys())
+
+
 def agrees(
     label: Example, tools: Mapping[str, Tool], tool: str, args: dict[str, Any], inferred: bool
 ) -> bool | None:
-    return is_right(tool, args, inferred, label, tools[tool]) if tool in tools else False
+    return is_right(tool, args, inferred, label, tools[tool]) if tool in tools else None
 
 
 def score(

@@ -98,7 +98,7 @@ class ModelSets:
         return ModelSet(
             router,
             self._file_shadows if from_file else self._all_shadow,
-            assurance,
+            rollout.until_scored(assurance),
             self._file_shadows if rollout.warming_up is None else rollout.warming_up,
             self.remote,
             from_file,

@@ -39,14 +39,11 @@ async def file_model(
 class Announcer:
     def __init__(self, database: Database, agent: str, own: FileModel) -> None:
         self._database, self._agent, self.own = database, agent, own
-        self._was_newest: bool | None = None
         self.leads_its_file = False
         """Of the workers that share an agent file, one speaks for it."""
 
-    async def check_in(self, rank: Rank) -> None:
-        """After an outage, the first worker to report seems the only one. So it takes two reports in a row."""
-        is_starting = self._was_newest is None
-        if rank.is_newest and (is_starting or self._was_newest):
+    async def check_in(self, rank: Rank, *, is_starting: bool) -> None:
+        if rank.leads_learning:
             async with self._database.transaction(NO_TENANT) as connection:
                 await rollouts.announce(connection, self._agent, self.own, if_changed=not is_starting)
-        self._was_newest, self.leads_its_file = rank
+        self.leads_its_file = rank.is_newest_with_its_model

@@ -111,11 +111,11 @@ async def job_worker(
         )
         activities = JobActivities(runtime, driver)
         longest_call = max((tool.timeout for tool in definition.tools.values()), default=0.0)
-        upkeep = Upkeep(database, temporal, agent.name, announcer)
+        scheduler = Scheduler(agent.spec, journal, temporal, is_local=settings.temporal_address is None)
+        upkeep = Upkeep(database, temporal, agent.name, announcer, scheduler)
         stack.push_async_callback(upkeep.check_out)
         with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
             await upkeep.check_in()
-        scheduler = Scheduler(agent.spec, journal, temporal, is_local=settings.temporal_address is None)
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),

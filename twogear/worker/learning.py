@@ -69,7 +69,7 @@ class LearningActivities:
     @activity.defn
     async def judge(self, task: LearningTask) -> None:
         assert task.tenant
-        await _discreetly(self.learner.catch_up(task.tenant))
+        await _discreetly(self.learner.judge(task.tenant))
 
     @activity.defn
     async def check_drift(self, task: LearningTask) -> None:

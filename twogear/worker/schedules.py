@@ -1,5 +1,6 @@
 """An agent's schedules: keeping Temporal's in step with the file, and starting a job for each tick."""
 
+import uuid
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -17,11 +18,14 @@ from temporalio.client import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from twogear import temporal
+from twogear.engine.canonical import json_of, version_of
 from twogear.engine.errors import Unavailable
-from twogear.engine.job.commands import task_queue
+from twogear.engine.job.commands import JobRef, task_queue
 from twogear.engine.policy.roles import Principal
 from twogear.engine.spec.agent import AgentSpec
+from twogear.engine.spec.schedules import Schedule as Entry
 from twogear.faults import log, log_fault
+from twogear.store import keys
 from twogear.store.database import NO_TENANT
 from twogear.store.journal import Journal
 from twogear.store.operations import schedules
@@ -50,24 +54,37 @@ async def set_schedule(client: Client, name: str, wanted: Schedule | None) -> No
         await handle.update(lambda old: ScheduleUpdate(replace(wanted, state=old.description.schedule.state)))
 
 
+class _NotNow(Exception):
+    """Rolls back the start of a job. It holds the reason."""
+
+
+_CAUSES = {"overlaps": "its last job was still open", "no_tenant": "its tenant has no key yet"}
+
+
 class Scheduler:
     def __init__(self, spec: AgentSpec, journal: Journal, client: Client, *, is_local: bool) -> None:
         self._agent, self._wanted = spec.name, spec.schedules
         self._journal, self._database, self._client = journal, journal.database, client
         # A local stack is off most of the time, and should not begin with all that it has slept through.
         self._catch_up = timedelta(minutes=10) if is_local else timedelta(days=7)
+        self._versions = {name: version_of(json_of(each)) for name, each in self._wanted.items()}
         self._is_in_step = False
         for name in self._wanted:
             _skipped.labels(self._agent, name)  # Prometheus cannot see the rise of a series that begins at 1.
 
+    async def take_back(self) -> None:
+        """For the newest living worker. One that came after it, and has gone, may have changed the schedules."""
+        async with self._database.transaction(NO_TENANT) as connection:
+            if await schedules.versions(connection, self._agent) != self._versions:
+                self._is_in_step = False
+
     async def follow_file(self) -> None:
-        """Does nothing once it has succeeded."""
         if self._is_in_step:
             return
         async with self._database.transaction(NO_TENANT) as connection:
             # Noted before Temporal is told, so that no crash leaves a schedule that nobody knows of.
-            await schedules.add(connection, self._agent, self._wanted)
-            known = await schedules.names(connection, self._agent)
+            await schedules.save(connection, self._agent, self._versions)
+            known = await schedules.versions(connection, self._agent)
         for name in sorted(known):
             await self._set(name)
         self._is_in_step = True
@@ -108,25 +125,36 @@ class Scheduler:
         schedule = self._wanted.get(name)
         if schedule is None:
             async with self._database.transaction(NO_TENANT) as connection:
-                if name in await schedules.names(connection, self._agent):
+                if name in await schedules.versions(connection, self._agent):
                     return "later"  # During a deploy, a worker with the newer file will know it.
             await self._set(name)
             return "skipped"
         if (at := calendars.cron_time(schedule, tick)) is None:
             return "skipped"
-        async with self._database.transaction(schedule.tenant) as connection:
-            standing = await schedules.standing(connection, self._agent, name, at)
-        if standing == "behind":
-            return "later"
-        if standing in ("overlaps", "no_tenant"):
-            cause = "its last job was still open" if standing == "overlaps" else "its tenant has no key yet"
+        ref = JobRef(schedule.tenant, str(uuid.uuid4()), schedules.job_id(self._agent, name, at))
+        try:
+            is_new = await self._start(ref, name, schedule, at)
+        except _NotNow as reason:
+            if (cause := _CAUSES.get(str(reason))) is None:
+                return "later"
             log.warning("The schedule %s starts no job for %s: %s.", name, at.isoformat(), cause)
             _skipped.labels(self._agent, name).inc()
             return "skipped"
-        who, job_id = Principal(schedule.tenant, f"schedule:{name}"), schedules.job_id(self._agent, name, at)
-        task = (schedule.goal or "", schedule.context)
-        if ref := await self._journal.start(
-            who, job_id, self._agent, *task, playbook=schedule.playbook, inputs=schedule.inputs
-        ):
+        if is_new:
             await temporal.wake(self._client, self._agent, ref, "schedule", ended=False)
         return "started"
+
+    async def _start(self, ref: JobRef, name: str, schedule: Entry, at: datetime) -> bool:
+        """False if this tick has its job already."""
+        async with self._database.transaction(NO_TENANT) as connection:
+            if ref.tenant not in await keys.tenants(connection):
+                raise _NotNow("no_tenant")
+        who = Principal(ref.tenant, f"schedule:{name}")
+        async with self._journal.starting(who, ref, ref.id, self._agent, None) as start:
+            if start:
+                await schedules.assign(start.connection, ref.uid, name)
+                if clash := await schedules.clash(start.connection, ref.uid, at):
+                    raise _NotNow(clash)
+                start.goal, start.context = schedule.goal or "", schedule.context
+                start.playbook = (schedule.playbook, schedule.inputs or {}) if schedule.playbook else None
+        return start is not None

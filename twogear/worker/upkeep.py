@@ -12,7 +12,9 @@ from twogear.engine.job.commands import WORKFLOW, JobRef, task_queue
 from twogear.store import restores, workspace
 from twogear.store.database import NO_TENANT, Database
 from twogear.store.operations import job_workers
+from twogear.store.operations.job_workers import Rank
 from twogear.worker.announcing import Announcer
+from twogear.worker.schedules import Scheduler
 
 PURGE_SECONDS = 600
 # What Temporal has and a backup lacks is the newest, so a few workflows are enough to show it.
@@ -20,9 +22,12 @@ _WORKFLOWS_COMPARED = 10
 
 
 class Upkeep:
-    def __init__(self, database: Database, client: Client, agent: str, announcer: Announcer) -> None:
+    def __init__(
+        self, database: Database, client: Client, agent: str, announcer: Announcer, scheduler: Scheduler
+    ) -> None:
         self._database, self._client, self._agent, self._announcer = database, client, agent, announcer
-        self._id = str(uuid.uuid4())
+        self._scheduler, self._id = scheduler, str(uuid.uuid4())
+        self._rank: Rank | None = None
         self._server_started: datetime | None = None
 
     async def check_in(self) -> None:
@@ -30,7 +35,12 @@ class Upkeep:
         async with self._database.transaction(NO_TENANT) as connection:
             rank = await job_workers.report(connection, self._id, self._agent, self._announcer.own.version)
             started = await connection.fetchval("SELECT pg_postmaster_start_time()")
-        await self._announcer.check_in(rank)
+        # After an outage, the first worker to report seems the only one. So it takes two reports in a row.
+        steady = Rank(*map(all, zip(rank, self._rank or rank, strict=True)))
+        await self._announcer.check_in(steady, is_starting=self._rank is None)
+        if steady.is_newest:
+            await self._scheduler.take_back()
+        self._rank = rank
         if started != self._server_started:
             await restores.check_identity(self._database)
             await self._compare_with_temporal()

@@ -32,6 +32,7 @@ from twogear.store.journal.edit import (
     write,
 )
 from twogear.store.journal.recall import memories
+from twogear.store.operations import schedules
 
 __all__ = ["Edit", "JobEnded", "Journal", "Start", "WorkflowAhead", "memories"]
 
@@ -65,25 +66,6 @@ class Journal:
         """Without `wake`, a job that another job has changed waits for the reconciler's signal."""
         self.database, self.versions, self._wake = database, Versions(), wake
         self._states: OrderedDict[JobRef, JobState] = OrderedDict()
-
-    async def start(
-        self,
-        who: Principal,
-        job_id: str,
-        agent: str,
-        goal: str,
-        context: dict[str, Any],
-        playbook: str | None = None,
-        inputs: dict[str, Any] | None = None,
-    ) -> JobRef | None:
-        """Store a new job. None if this id is taken: the same id is the same job."""
-        ref = JobRef(who.tenant, str(uuid.uuid4()), job_id)
-        async with self.starting(who, ref, job_id, agent, None) as start:
-            if start is None:
-                return None
-            start.goal, start.context = goal, context
-            start.playbook = None if playbook is None else (playbook, inputs or {})
-        return ref
 
     @asynccontextmanager
     async def starting(
@@ -146,6 +128,11 @@ class Journal:
                     f"Its conversation has gone on, with {other}. Send a new message there instead."
                 )
             requests.retry(edit.job, budget, by=by)
+            if await schedules.clash(edit.connection, ref.uid):
+                raise Conflict(
+                    "Another job of its schedule is open, and two never run at once. "
+                    "Retry it once that has ended, or cancel that one."
+                )
 
     async def cancel(self, ref: JobRef, *, by: str) -> Edit:
         async with self.edit(ref, by_workflow=False, after_end=True) as edit:

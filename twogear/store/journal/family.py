@@ -55,9 +55,10 @@ async def _start_child(parent: Edit, record: r.ChildStarted, open_job: Open) -> 
         await connection.execute("UPDATE jobs SET family = uid WHERE uid = $1", state.uid)
     # A caller may have taken the plain id for a job of its own.
     await connection.execute(
-        """INSERT INTO jobs (uid, tenant, id, agent, parent, family)
+        """INSERT INTO jobs (uid, tenant, id, agent, parent, family, schedule)
            SELECT $1::uuid, $2,
-               $3 || CASE WHEN EXISTS (SELECT FROM jobs WHERE id = $3) THEN '~' || $1::uuid ELSE '' END, $4, $5, $6""",
+               $3 || CASE WHEN EXISTS (SELECT FROM jobs WHERE id = $3) THEN '~' || $1::uuid ELSE '' END, $4, $5, $6,
+               (SELECT schedule FROM jobs WHERE uid = $5)""",
         *(record.uid, state.tenant, record.job, state.agent, state.uid, parent.family),
     )
     child, call = await open_job(JobRef(state.tenant, record.uid)), state.children.calls[record.index]

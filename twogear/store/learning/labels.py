@@ -17,7 +17,7 @@ PLANNER = "the planner"
 """No key's name has a space."""
 
 _TEACHES = "teaches AND draw IS DISTINCT FROM 'random'"
-_STORED = """SELECT labels.number, jobs.id, seq, example, labelled_by, by_planner, draw, labelled_at
+_STORED = """SELECT labels.number, jobs.id, seq, example, labelled_by, by_planner, draw, labelled_at, offered
              FROM labels JOIN jobs ON uid = job WHERE labels.agent = $1"""
 
 
@@ -30,6 +30,8 @@ class Labelling:
     """As in an examples file."""
     draw: Draw | None
     first: bool
+    offered: str
+    """The version of the definition whose tools it was chosen among."""
     teaches: bool = True
     """False for the planner's choice in a job that did not end well. That is evidence, and no example."""
 
@@ -45,6 +47,7 @@ class StoredLabel:
     by_planner: bool
     draw: Draw | None
     labelled_at: datetime
+    offered: str | None
 
     @property
     def decision(self) -> str:
@@ -66,13 +69,15 @@ def _stored(rows: Sequence[asyncpg.Record]) -> list[StoredLabel]:
     return [StoredLabel(row[0], row[1], row[2], loads(row[3]), *tuple(row)[4:]) for row in rows]
 
 
-_INSERT = """INSERT INTO labels (tenant, agent, job, seq, tool, example, labelled_by, by_planner, draw, first, teaches)
-             VALUES (current_setting('twogear.tenant'), $1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"""
+_INSERT = """INSERT INTO labels (
+                 tenant, agent, job, seq, tool, example, labelled_by, by_planner, draw, first, teaches, offered)
+             VALUES (current_setting('twogear.tenant'), $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"""
 
 
 def _values(agent: str, job: str, new: Labelling, by: str) -> tuple[Any, ...]:
     example = dumps(new.row).encode()
-    return agent, job, new.seq, new.row["tool"], example, by, by == PLANNER, new.draw, new.first, new.teaches
+    facts = by, by == PLANNER, new.draw, new.first, new.teaches, new.offered
+    return agent, job, new.seq, new.row["tool"], example, *facts
 
 
 async def save(connection: Connection, agent: str, job: str, new: Labelling, by: str) -> int:
@@ -80,7 +85,7 @@ async def save(connection: Connection, agent: str, job: str, new: Labelling, by:
     try:
         number: int = await connection.fetchval(
             f"""{_INSERT} ON CONFLICT (job, seq) DO UPDATE SET tool = $4, example = $5, labelled_by = $6,
-                    by_planner = false, teaches = true, labelled_at = DEFAULT
+                    by_planner = false, teaches = true, offered = $11, labelled_at = DEFAULT
                 RETURNING number""",
             *_values(agent, job, new, by),
         )

@@ -15,7 +15,8 @@ RECENT_EVIDENCE = 4000
 """A new model is tried on this many labels, and every model is watched on as many."""
 
 _UNSCORED = f"""
-    FROM (SELECT number, example, job, seq FROM labels WHERE agent = $1 AND (draw IS NOT NULL OR NOT by_planner)
+    FROM (SELECT number, example, offered, job, seq FROM labels
+          WHERE agent = $1 AND (draw IS NOT NULL OR NOT by_planner)
           ORDER BY number DESC LIMIT {RECENT_EVIDENCE}) recent
     WHERE number NOT IN (SELECT unnest(labels) FROM trainings WHERE (agent, version) = ($1, $2))
         AND NOT EXISTS (SELECT FROM predictions WHERE (agent, model_version, label) = ($1, $2, number))"""
@@ -25,6 +26,7 @@ _UNSCORED = f"""
 class Unscored:
     number: int
     row: dict[str, Any]
+    offered: str | None
     decision: Decided
 
 
@@ -41,20 +43,20 @@ class StoredPrediction:
     inferred: bool
     follow_up: bool
     right: bool | None
-    """None: the label has no arguments to hold an inferred one against."""
+    """None: the label has no arguments to hold an inferred one against, or was chosen without this tool on offer."""
 
 
 async def unscored(connection: Connection, agent: str, version: str, limit: int) -> list[Unscored]:
     """Oldest first."""
     rows = await connection.fetch(
-        f"""SELECT number, example, data
+        f"""SELECT number, example, offered, data
             FROM (SELECT * {_UNSCORED} ORDER BY number LIMIT $3) label
             JOIN audit ON (audit.chain, audit.seq) = (label.job, label.seq) ORDER BY number""",
         *(agent, version, limit),
     )
     return [
-        Unscored(number, loads(row), cast(Decided, decode(Decided.KIND, data, None)))
-        for number, row, data in rows
+        Unscored(number, loads(row), offered, cast(Decided, decode(Decided.KIND, data, None)))
+        for number, row, offered, data in rows
     ]
 
 

@@ -44,10 +44,16 @@ class Standing:
     trained_from: str | None = None
     """The newest label, and the agent file's model, that the last training started from."""
     training: Training | None = None
+    assessments: int = 0
+    """How many have begun."""
 
     @property
     def champion(self) -> str | None:
         return self.in_force.champion or self.file.version
+
+    @property
+    def models(self) -> set[str]:
+        return set(filter(None, (self.champion, self.in_force.challenger)))
 
     @property
     def shares(self) -> dict[str, float]:
@@ -120,8 +126,8 @@ async def standing(
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
         )
     row = await connection.fetchrow(
-        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed, voids,
-                trained_through, trained_from, training_by, training_since, training_step
+        f"""SELECT champion, challenger, canary, assurances, warming_up, lost, earlier, vetoed, voids,
+                trained_through, trained_from, training_by, training_since, training_step, assessments
             FROM rollouts WHERE agent = $1 {"FOR UPDATE" if to_change else ""}""",
         agent,
     )
@@ -130,17 +136,17 @@ async def standing(
         return Standing(file, Rollout(), Rollout(), calibrated)
     query = "SELECT version, certificate FROM trainings WHERE (agent, basis) = ($1, $2)"
     usable = {row[0]: row[1] for row in await connection.fetch(query, agent, file.basis)}
-    stored = _rollout(tuple(row)[:8])
-    through, origin, by, since, step = tuple(row)[8:]
+    stored = _rollout(tuple(row)[:9])
+    through, origin, by, since, step, begun = tuple(row)[9:]
     training = Training(by=by, started_at=since, step=step) if by else None
-    return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training)
+    return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training, begun)
 
 
 async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     """After `standing(to_change=True)`."""
     await connection.execute(
         """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, assurances = $5, warming_up = $6,
-               earlier = $7, vetoed = $8, voids = $9
+               lost = $7, earlier = $8, vetoed = $9, voids = $10
            WHERE agent = $1""",
         *(agent, *asdict(rollout).values()),
     )

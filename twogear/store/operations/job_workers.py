@@ -9,24 +9,26 @@ _ALIVE = "seen_at > now() - interval '20 seconds'"
 
 
 class Rank(NamedTuple):
-    """Among the agent's living workers. Any with System 1 counts as newer than all without."""
+    """Among the agent's living workers."""
 
     is_newest: bool
+    leads_learning: bool
+    """It is the newest with System 1, or the newest of all if none has that."""
     is_newest_with_its_model: bool
 
 
 async def report(connection: Connection, worker: str, agent: str, model_version: str | None) -> Rank:
-    newer = await connection.fetchval(
-        f"""WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1)
-            INSERT INTO job_workers AS own VALUES ($1, $2, now(), now(), $3)
-            ON CONFLICT (id) DO UPDATE SET seen_at = now()
-            RETURNING ARRAY(
-                SELECT model_version FROM job_workers WHERE agent = $2 AND {_ALIVE}
-                    AND (model_version IS NOT NULL, started_at, id)
-                        > (own.model_version IS NOT NULL, own.started_at, own.id))""",
+    others = await connection.fetch(
+        f"""WITH forgotten AS (DELETE FROM job_workers WHERE seen_at < now() - interval '1 day' AND id <> $1),
+                own AS (INSERT INTO job_workers VALUES ($1, $2, now(), now(), $3)
+                        ON CONFLICT (id) DO UPDATE SET seen_at = now() RETURNING started_at AS since)
+            SELECT model_version, (started_at, id) > (since, $1) FROM job_workers, own
+            WHERE agent = $2 AND id <> $1 AND {_ALIVE}""",
         *(worker, agent, model_version),
     )
-    return Rank(not newer, model_version not in newer)
+    newer = [version for version, is_newer in others if is_newer]
+    leads = not any(newer) if model_version else not (newer or any(version for version, _ in others))
+    return Rank(not newer, leads, model_version not in newer)
 
 
 async def model_versions(connection: Connection, agent: str) -> list[str]:

@@ -1,19 +1,28 @@
 """The schedules that Temporal has been given, and the jobs that they started."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Literal
 
 from twogear.store.database import Connection
 
+Clash = Literal["overlaps", "behind"]
+"""Another of the schedule's jobs was open at the time in question, or has been opened since."""
 
-async def names(connection: Connection, agent: str) -> set[str]:
-    return {row[0] for row in await connection.fetch("SELECT name FROM schedules WHERE agent = $1", agent)}
+
+async def versions(connection: Connection, agent: str) -> dict[str, str | None]:
+    """By name."""
+    rows = await connection.fetch("SELECT name, version FROM schedules WHERE agent = $1", agent)
+    return {row[0]: row[1] for row in rows}
 
 
-async def add(connection: Connection, agent: str, new: Iterable[str]) -> None:
-    insert = "INSERT INTO schedules SELECT $1, unnest($2::text[]) ON CONFLICT DO NOTHING"
-    await connection.execute(insert, agent, list(new))
+async def save(connection: Connection, agent: str, new: Mapping[str, str]) -> None:
+    """Takes versions by name."""
+    await connection.execute(
+        """INSERT INTO schedules SELECT $1, * FROM unnest($2::text[], $3::text[])
+           ON CONFLICT (agent, name) DO UPDATE SET version = excluded.version""",
+        *(agent, list(new), list(new.values())),
+    )
 
 
 async def remove(connection: Connection, agent: str, name: str) -> None:
@@ -25,20 +34,17 @@ def job_id(agent: str, name: str, tick: datetime) -> str:
     return f"{agent}:{name}:{tick.astimezone(UTC):%Y%m%dT%H%M%SZ}"
 
 
-async def standing(
-    connection: Connection, agent: str, name: str, tick: datetime
-) -> Literal["no_tenant", "started", "overlaps", "behind", "due"]:
-    """A tick `overlaps` if a job was open at its time, and is `behind` any other that is open now."""
-    # A child's id begins with its parent's, and it may end long before that does.
-    own = "FROM jobs WHERE id > $1 AND starts_with(id, $1) AND parent IS NULL"
-    found: Literal["no_tenant", "started", "overlaps", "behind", "due"] = await connection.fetchval(
-        f"""SELECT CASE
-                WHEN NOT EXISTS (SELECT FROM tenants) THEN 'no_tenant'
-                WHEN EXISTS (SELECT FROM jobs WHERE id = $2) THEN 'started'
-                WHEN (SELECT coalesce(ended_at, 'infinity') {own} AND id < $2 AND created_at <= $3
-                      ORDER BY id DESC LIMIT 1) > $3 THEN 'overlaps'
-                WHEN EXISTS (SELECT {own} AND status IN ('running', 'waiting')) THEN 'behind'
-                ELSE 'due' END""",
-        *(f"{agent}:{name}:", job_id(agent, name, tick), tick),
+async def assign(connection: Connection, job: str, name: str) -> None:
+    await connection.execute("UPDATE jobs SET schedule = $2 WHERE uid = $1", job, name)
+
+
+async def clash(connection: Connection, job: str, at: datetime | None = None) -> Clash | None:
+    """For a job that is about to open. Until the transaction ends, no other job of its schedule does."""
+    own = "FROM jobs WHERE uid = $1 AND schedule IS NOT NULL"
+    lock = "pg_advisory_xact_lock(hashtextextended(agent || ':' || schedule, 847203))"
+    await connection.execute(f"SELECT {lock} {own}", job)
+    found: Clash | None = await connection.fetchval(
+        f"SELECT other_runs(agent, schedule, coalesce(family, uid), coalesce($2, clock_timestamp())) {own}",
+        *(job, at),
     )
     return found

@@ -8,7 +8,7 @@ Where the sequence starts depends on how many calls reach each threshold, and ne
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -73,12 +73,15 @@ class Certificate:
     """The tools whose inferred arguments were among the evidence."""
     follow_ups: bool = False
     """Whether steps after a job's first were among it."""
+    unproven: tuple[str, ...] = ()
+    """Tools that are newer than part of the sample, and that the rest does not yet speak for."""
 
     def covers(
         self, tool: str, confidence: float, *, inferred: bool = False, follow_up: bool = False
     ) -> bool:
         return (
             confidence >= self.threshold
+            and tool not in self.unproven
             and (not inferred or tool in self.inferred)
             and (not follow_up or self.follow_ups)
         )
@@ -94,7 +97,7 @@ class Certificate:
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any]) -> Self:
         """Reads `asdict` of one, back from JSON."""
-        return cls(**{**facts, "inferred": tuple(facts["inferred"])})
+        return cls(**{**facts, **{key: tuple(facts.get(key, ())) for key in ("inferred", "unproven")}})
 
 
 def certify(
@@ -104,6 +107,7 @@ def certify(
     level: float = 1 - ASSURANCE,
     *,
     traffic: Traffic | None = None,
+    new_tools: Collection[str] = (),
 ) -> Certificate | None:
     """One test of a random sample. Whoever tests again as it grows must share `level` among the tests."""
     confidence = np.array([trial.confidence for trial in trials], dtype=float)
@@ -120,8 +124,13 @@ def certify(
         if _is_shown([trial for trial in taken if trial.inferred and trial.tool == tool], max_error)
     ]
     follow_ups = _is_shown([trial for trial in taken if trial.follow_up], max_error)
+    unproven = [
+        tool
+        for tool in sorted(new_tools)
+        if not _is_shown([each for each in taken if each.tool == tool], max_error)
+    ]
     wrong = sum(not trial.right for trial in taken)
-    return Certificate(threshold, len(taken), wrong, against, tuple(tools), follow_ups)
+    return Certificate(threshold, len(taken), wrong, against, tuple(tools), follow_ups, tuple(unproven))
 
 
 def _is_shown(kind: Sequence[Trial], max_error: float) -> bool:

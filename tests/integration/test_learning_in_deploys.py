@@ -1,0 +1,162 @@
+"""Learning while workers with different agent files run side by side, or follow each other."""
+
+import json
+from contextlib import ExitStack, closing, contextmanager
+from unittest.mock import AsyncMock
+
+import pytest
+
+import twogear
+from tests.support.card_desk import REQUESTS, TRUTH, Desk, examples, functions
+from tests.support.scripted_llm import answer, calls
+from tests.support.shortcuts import quick_chores, set_constants
+from tests.support.world import KEY, until
+from twogear.launch.stack import LocalStack
+from twogear.learning import retraining
+
+CARD, RATE, TOP_UP = REQUESTS[:3]
+RIGHT = examples(REQUESTS[:30])
+SWAPPED = {"card_arrival": "exchange_rate", "exchange_rate": "card_arrival"}
+WRONG = [row | {"tool": SWAPPED.get(row["tool"], row["tool"])} for row in RIGHT]
+
+
+@pytest.fixture
+def desk(world, monkeypatch):
+    quick_chores(monkeypatch)
+    set_constants(monkeypatch, retraining, _REPORT_SECONDS=0.1)
+    return Desk(world)
+
+
+@contextmanager
+def deployed(desk, tools=None, **system1):
+    """A client of a second stack. A stack's own worker gets most of the jobs that are started through it."""
+    options = {"functions": tools or desk.options["functions"], "system1": system1}
+    with closing(LocalStack(desk.world.settings, KEY)) as stack:
+        stack.serve(agent=desk.world.agent(**options))
+        with twogear.Client(stack.url, KEY) as client:
+            yield client
+
+
+def withdrawn(world):
+    """By version."""
+    stored = "SELECT key, value->>'withdrawn' FROM rollouts, jsonb_each(assurances)"
+    return {version: json.loads(tools) for version, tools in world.sql(stored)}
+
+
+@pytest.mark.parametrize("abandoned", [True, False])
+def test_a_worker_with_an_older_agent_file_gives_up_a_tool_that_fails(world, desk, abandoned):
+    client = desk.start(examples=RIGHT, sample=0.5)
+    older = client.learning().champion.version
+    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
+
+    def decisions_of_the_older():
+        found = map(desk.first_decision, desk.run([CARD] * 6))
+        return [each for each in found if each["model_version"] == older]
+
+    with ExitStack() as deploy:
+        deploy.enter_context(deployed(desk, examples=examples(REQUESTS[:33]), sample=0.5))
+        assert client.learning().champion.version != older
+        if abandoned:
+            deploy.close()
+            until(lambda: client.learning().champion.version == older)
+
+        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
+        until(lambda: any(each.get("shadow") for each in decisions_of_the_older()))
+        assert (client.learning().champion.version == older) == abandoned
+
+
+@pytest.mark.parametrize("mistaken", ["older", "newer"])
+def test_each_files_model_loses_a_tool_by_its_own_mistakes_only(world, desk, monkeypatch, mistaken):
+    first, second = (WRONG, RIGHT) if mistaken == "older" else (RIGHT, WRONG)
+    client = desk.start(examples=first, sample=0.5)
+    versions = {"older": client.learning().champion.version}
+
+    def is_in_shadow():
+        found = [desk.first_decision(through.run(CARD)) for through in (client, other) * 3]
+        return any(each.get("shadow") for each in found if each["model_version"] == versions[mistaken])
+
+    # The newest worker of the older file takes no decisions itself.
+    with (
+        deployed(desk, examples=first, sample=0.5, mode="shadow"),
+        deployed(desk, examples=second, sample=0.5) as other,
+    ):
+        versions["newer"] = client.learning().champion.version
+        expected = {version: [] for version in versions.values()} | {versions[mistaken]: ["exchange_rate"]}
+        until(lambda: is_in_shadow() and withdrawn(world) == expected)
+        changes = [(each["model_version"], each["withdrawn"]) for each in desk.register("assurance_changed")]
+        assert changes == [(versions[mistaken], ["exchange_rate"])]
+
+        # A training clears away what is known of the models that no worker has.
+        monkeypatch.setattr(retraining.Learner, "_watch", AsyncMock())
+        client.label(client.run(CARD).id, "card_arrival")
+        assert client.retrain().challenger
+        assert withdrawn(world).items() >= expected.items()
+
+
+def test_a_model_calls_no_lost_tool_before_it_has_met_the_labels(world, desk, monkeypatch):
+    desk.start(examples=WRONG, sample=0.5)
+    until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
+
+    def takes(request):
+        return desk.run([request])[0].completed_by == "code"
+
+    with monkeypatch.context() as no_scoring:
+        no_scoring.setattr(retraining.Learner, "keep_up", AsyncMock())
+        desk.start(examples=RIGHT, sample=0)
+        assert (takes(RATE), takes(TOP_UP)) == (False, True)
+        desk.start(examples=WRONG[:-1], sample=0)
+        assert (takes(CARD), takes(TOP_UP)) == (False, True)
+    desk.start(examples=RIGHT, sample=0)
+    until(lambda: takes(RATE))
+
+
+def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, monkeypatch):
+    *tools, rules = functions([])
+    fewer = [*tools[:2], {name: rule for name, rule in rules.items() if name != "top_up_limits"}]
+    client = desk.start(fewer, examples=[row for row in RIGHT if row["tool"] != "top_up_limits"], sample=0.5)
+    world.llm.script = lambda seen: (
+        calls((TRUTH[seen.goal], {}))
+        if TRUTH[seen.goal] in seen.tools and not seen.results
+        else answer("So.")
+    )
+    old_jobs = desk.run(REQUESTS[2:30:3])
+    desk.caught_up()
+
+    with deployed(desk, functions([]), examples=RIGHT, sample=0.5) as other:
+        jobs = [through.run(request) for request in REQUESTS[32:62:3] for through in (client, other)]
+        desk.caught_up()
+        labelled = dict(
+            map(tuple, world.sql("SELECT id, tool FROM labels JOIN jobs ON uid = job WHERE first"))
+        )
+        called = [
+            job for job in jobs if any(each.data["outcome"] == "ok" for each in world.records(job, "result"))
+        ]
+        assert {labelled[job.id] for job in called} == {"top_up_limits"}
+        assert {labelled[job.id] for job in old_jobs} == {None}
+        assert client.learning().champion.shadowed_tools == []
+
+        fit, taught = retraining.Learner._fit, []
+
+        async def noted(self, tenant, stored, unless):
+            taught.append(
+                (
+                    self._models.file_router.version,
+                    {each.row["tool"] for each in stored if "state" not in each.row},
+                )
+            )
+            return await fit(self, tenant, stored, unless)
+
+        monkeypatch.setattr(retraining.Learner, "_fit", noted)
+        newer = client.learning().champion.version
+        for through in (client, other, client):
+            assert through.retrain().challenger
+        assert taught == [(newer, {"top_up_limits"})] * 3
+
+
+def test_a_newer_worker_without_system1_leaves_the_others_models_under_test(world, desk):
+    client = desk.start(examples=RIGHT, sample=0.5)
+    world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))
+
+    with deployed(desk, mode="off"):
+        assert client.learning().champion
+        until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
