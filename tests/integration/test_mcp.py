@@ -157,10 +157,10 @@ async def test_a_long_amount_reaches_a_decimal_parameter_whole(desk):
 async def test_progress_is_passed_on_and_extends_the_time_out_up_to_a_cap(desk, monkeypatch):
     heard = []
     context = Context("job-1", "acme", "key-1", on_progress=heard.append)
-    assert await desk.call(named("crawl", timeout=1), {"reports": 24}, context) == Outcome("ok", "done")
-    assert heard[:2] == ["0 of 24", "1 of 24"]
+    assert await desk.call(named("crawl", timeout=4), {"reports": 90}, context) == Outcome("ok", "done")
+    assert heard[:2] == ["0 of 90", "1 of 90"]
     monkeypatch.setattr(outcomes, "PROGRESS_FACTOR", 1)
-    endless = await desk.call(named("crawl", timeout=1, effect="read"), {"reports": 10_000}, context)
+    endless = await desk.call(named("crawl", timeout=2, effect="read"), {"reports": 10_000}, context)
     assert endless.status == "timeout" and "reported progress" in endless.error
 
 

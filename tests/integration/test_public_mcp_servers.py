@@ -50,7 +50,7 @@ def desk(module_world, commands):
         "open_nodes": READ | {"trusted": ["entities.*.name"]},
         "get-tiny-image": READ,
         "get-structured-content": READ,
-        "trigger-long-running-operation": READ | {"timeout": 2},
+        "trigger-long-running-operation": READ | {"timeout": 4},
     }
     world.start(mcp=servers, functions=tools, workspace=True)
     return world
@@ -119,7 +119,7 @@ def test_a_call_that_reports_progress_outlasts_its_time_out(desk):
     _, (weather, long) = run(
         desk,
         ("get-structured-content", {"location": "Chicago"}),
-        ("trigger-long-running-operation", {"duration": 3, "steps": 15}),
+        ("trigger-long-running-operation", {"duration": 5, "steps": 25}),
     )
     assert set(weather) == {"temperature", "conditions", "humidity"}
     assert "completed" in long
