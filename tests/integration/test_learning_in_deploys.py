@@ -1,6 +1,8 @@
 """Learning while workers with different agent files run side by side, or follow each other."""
 
+import asyncio
 import json
+import threading
 from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import AsyncMock
 
@@ -13,6 +15,7 @@ from tests.support.shortcuts import quick_chores, set_constants
 from tests.support.world import KEY, until
 from twogear.launch.stack import LocalStack
 from twogear.learning import retraining
+from twogear.worker.announcing import Announcer
 
 CARD, RATE, TOP_UP = REQUESTS[:3]
 RIGHT = examples(REQUESTS[:30])
@@ -160,3 +163,25 @@ def test_a_newer_worker_without_system1_leaves_the_others_models_under_test(worl
     with deployed(desk, mode="off"):
         assert client.learning().champion
         until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
+
+
+def test_an_older_worker_that_was_the_newest_a_moment_ago_announces_nothing(world, desk, monkeypatch):
+    client = desk.start(examples=RIGHT)
+    older, announce = client.learning().champion.version, Announcer.announce
+    ranked, is_deployed, seen = threading.Event(), threading.Event(), []
+
+    async def late(self, *given, **how):
+        if self.own.version == older:
+            ranked.set()
+            await asyncio.to_thread(is_deployed.wait, 60)
+        elif not how["is_starting"]:
+            return  # It would put right what the older worker did.
+        await announce(self, *given, **how)
+        seen.append(self.own.version)
+
+    monkeypatch.setattr(Announcer, "announce", late)
+    assert ranked.wait(60)
+    with deployed(desk, examples=WRONG):
+        is_deployed.set()
+        until(lambda: older in seen)
+        assert client.learning().champion.version != older

@@ -1,12 +1,13 @@
 """Which agent file learning follows: that of the newest job worker that is alive and has System 1."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 
 from twogear.engine.rollout import basis_of
 from twogear.engine.spec.catalog import Definition
 from twogear.engine.spec.system1 import System1Spec
 from twogear.serving.remote_tier import AgentRouter
-from twogear.store.database import NO_TENANT, Database
+from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.learning import calibrations, rollouts
 from twogear.store.learning.rollouts import FileModel
 from twogear.store.operations.job_workers import Rank
@@ -42,8 +43,9 @@ class Announcer:
         self.leads_its_file = False
         """Of the workers that share an agent file, one speaks for it."""
 
-    async def check_in(self, rank: Rank, *, is_starting: bool) -> None:
-        if rank.leads_learning:
-            async with self._database.transaction(NO_TENANT) as connection:
+    async def announce(self, report: Callable[[Connection], Awaitable[Rank]], *, is_starting: bool) -> None:
+        """It asks for its rank again under the lock, or it could undo what a newer worker has just announced."""
+        async with self._database.transaction(NO_TENANT) as connection:
+            await rollouts.lock_file(connection, self._agent)
+            if (await report(connection)).leads_learning:
                 await rollouts.announce(connection, self._agent, self.own, if_changed=not is_starting)
-        self.leads_its_file = rank.is_newest_with_its_model

@@ -10,7 +10,7 @@ from temporalio.client import Client
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import WORKFLOW, JobRef, task_queue
 from twogear.store import restores, workspace
-from twogear.store.database import NO_TENANT, Database
+from twogear.store.database import NO_TENANT, Connection, Database
 from twogear.store.operations import job_workers
 from twogear.store.operations.job_workers import Rank
 from twogear.worker.announcing import Announcer
@@ -33,11 +33,13 @@ class Upkeep:
     async def check_in(self) -> None:
         """A server that has started since the last time may have been restored, or be a standby that lagged."""
         async with self._database.transaction(NO_TENANT) as connection:
-            rank = await job_workers.report(connection, self._id, self._agent, self._announcer.own.version)
+            rank = await self._report(connection)
             started = await connection.fetchval("SELECT pg_postmaster_start_time()")
         # After an outage, the first worker to report seems the only one. So it takes two reports in a row.
         steady = Rank(*map(all, zip(rank, self._rank or rank, strict=True)))
-        await self._announcer.check_in(steady, is_starting=self._rank is None)
+        if steady.leads_learning:
+            await self._announcer.announce(self._report, is_starting=self._rank is None)
+        self._announcer.leads_its_file = steady.is_newest_with_its_model
         if steady.is_newest:
             await self._scheduler.take_back()
         self._rank = rank
@@ -45,6 +47,9 @@ class Upkeep:
             await restores.check_identity(self._database)
             await self._compare_with_temporal()
             self._server_started = started
+
+    async def _report(self, connection: Connection) -> Rank:
+        return await job_workers.report(connection, self._id, self._agent, self._announcer.own.version)
 
     async def check_out(self) -> None:
         with suppress(Unavailable, TimeoutError):

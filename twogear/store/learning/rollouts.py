@@ -82,6 +82,10 @@ class Standing:
         return Assurance(certificate) if is_newer or not voids else Assurance(start=max(voids.values()))
 
 
+async def lock_file(connection: Connection, agent: str) -> None:
+    await connection.execute("SELECT FROM file_models WHERE agent = $1 FOR UPDATE", agent)
+
+
 async def announce(connection: Connection, agent: str, model: FileModel, *, if_changed: bool) -> None:
     has_changed = await connection.fetchval(
         """INSERT INTO file_models VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
