@@ -136,7 +136,11 @@ def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, m
         ]
         assert {labelled[job.id] for job in called} == {"top_up_limits"}
         assert {labelled[job.id] for job in old_jobs} == {None}
-        assert client.learning().champion.shadowed_tools == []
+        champion = client.learning().champion
+        ((new_tools,),) = world.sql(
+            "SELECT assurances->$1::text->>'new_tools' FROM rollouts", champion.version
+        )
+        assert (champion.shadowed_tools, json.loads(new_tools)) == ([], ["top_up_limits"])
 
         fit, taught = retraining.Learner._fit, []
 

@@ -20,12 +20,13 @@ from temporalio.client import (
 from temporalio.service import RPCError
 
 import twogear
-from tests.support.shortcuts import quick_chores
+from tests.support.shortcuts import quick_chores, set_constants
 from tests.support.world import KEY, refund, until
 from twogear.engine.errors import Conflict
 from twogear.engine.spec import schedules
 from twogear.launch.stack import LocalStack
 from twogear.worker import calendars
+from twogear.worker import schedules as scheduling
 from twogear.worker.schedules import Scheduler
 
 NEW_YEAR = datetime(datetime.now(UTC).year + 2, 1, 1, tzinfo=UTC)
@@ -225,9 +226,41 @@ def test_a_retry_and_a_tick_wait_for_each_other(world, caplog, suffix):
 )
 def test_the_schedules_of_an_abandoned_deploy_give_way_to_the_remaining_workers(world, monkeypatch, newer):
     quick_chores(monkeypatch)
+    set_constants(monkeypatch, scheduling, TAKE_BACK_SECONDS=1)
     world.start(schedules={"yearly": {"cron": "@yearly", "goal": "Pay"}})
     until(lambda: zone_of(world) == "UTC")
     with closing(LocalStack(world.settings, KEY)) as deployed:
         deployed.serve(agent=world.agent(schedules=newer))
         until(lambda: zone_of(world) == ("Asia/Tokyo" if newer else None))
     until(lambda: zone_of(world) == "UTC")
+
+
+def test_a_newer_workers_schedule_runs_beside_an_older_worker_and_outlasts_a_restart(world, monkeypatch):
+    quick_chores(monkeypatch)
+    looks, take_back = [], Scheduler.take_back
+
+    async def noted(self, *, is_newest):
+        await take_back(self, is_newest=is_newest)
+        looks.append(is_newest)
+
+    client = world.start()
+    with closing(LocalStack(world.settings, KEY)) as deployed:
+        deployed.serve(agent=world.agent(schedules={"yearly": {"cron": "@yearly", "goal": "Pay"}}))
+        until(lambda: zone_of(world))
+        tick(world, *range(2001, 2007))
+        until(lambda: len(client.jobs()) == 6, seconds=120)
+    monkeypatch.setattr(Scheduler, "take_back", noted)
+    until(lambda: looks.count(True) >= 5)
+    assert zone_of(world) == "UTC"
+
+
+def test_a_pause_outlasts_a_deploy_without_its_schedule(world):
+    yearly = {"yearly": {"cron": "@yearly", "goal": "Pay"}}
+    world.start(schedules=yearly)
+    until(lambda: zone_of(world))
+    on_schedule(world, lambda handle: handle.pause())
+    world.start()
+    until(lambda: not world.sql("SELECT FROM schedules"))
+    world.start(schedules={"yearly": yearly["yearly"] | {"timezone": "Europe/Oslo"}})
+    until(lambda: zone_of(world) == "Europe/Oslo")
+    assert on_schedule(world, lambda handle: handle.describe()).schedule.state.paused

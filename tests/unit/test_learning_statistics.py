@@ -323,8 +323,9 @@ def test_a_calibration_file_is_new_only_if_few_of_its_requests_are_old(old, kept
 def test_a_certificate_covers_a_tool_that_is_newer_than_its_sample_only_on_that_tools_own_calls(
     since, is_covered
 ):
-    unjudged = [Scored(number, "random", None, unjudged="new") for number in range(1, 41)]
-    found = assess(unjudged + evidence_of(("old", "+" * 200), ("new", since), start=40), Assurance(), 0.05)
+    old = evidence_of(("old", "+" * 2000))
+    certified = assess(old, Assurance(new_tools=["new"]), 0.05)
+    found = assess(old + evidence_of(("new", since), start=2000), certified, 0.05)
     certificate = evidence.certificate_of(found)
     assert (certificate.covers("old", 0.99), certificate.covers("new", 0.99)) == (True, is_covered)
     assert found.withdrawn == []

@@ -38,3 +38,8 @@ def test_a_challenger_waits_for_an_admin_only_if_it_cannot_promote_itself():
     assert standing_of("challenger", certified, promote="manual") == by_hand
     assert standing_of("challenger", certified, vetoed="challenger") == by_hand
     assert standing_of("challenger", Assurance(), vetoed="challenger") == by_hand
+
+
+def test_a_tool_that_the_certificate_does_not_cover_is_not_shown_as_certified():
+    state, needs = standing_of("champion", Assurance(CERTIFICATE | {"unproven": ["hours"]}))
+    assert (state, "older than this tool" in needs) == ("familiar", True)

@@ -69,6 +69,8 @@ class Assurance:
     """Where new topics were last seen to appear. That voids a certificate, whatever the sample says."""
     failing: list[str] = field(default_factory=list)
     """Those of the suspect tools that it has been wrong about more than once."""
+    new_tools: list[str] = field(default_factory=list)
+    """Those that the planner did not yet have in part of the sample."""
     as_of: int = 0
     """The number of the last assessment for which it was scored on every label."""
 

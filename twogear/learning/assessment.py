@@ -1,6 +1,6 @@
 """Holding a tenant's models against today's labels, and acting on the result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,8 +32,7 @@ def _scored(stored: StoredPrediction) -> Scored:
     call = None
     if stored.tool is not None and stored.right is not None:
         call = Trial(stored.tool, stored.confidence, stored.right, stored.inferred, stored.follow_up)
-    unjudged = stored.tool if stored.right is None and not stored.inferred else None
-    return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first, unjudged)
+    return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first)
 
 
 async def load(
@@ -58,6 +57,7 @@ async def _assess(
     *,
     scored_all: bool,
     may_test: bool,
+    new_tools: Collection[str],
     shifted_at: int = 0,
 ) -> tuple[Rollout, list[Assessed], bool]:
     """The rollout to store; the champion and any challenger, assessed anew; and whether that changed either."""
@@ -69,6 +69,7 @@ async def _assess(
         facts = standing.calibrated.get(model.version)
         calibrated = Certificate.from_facts(facts) if facts else None
         before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
+        before = replace(before, new_tools=sorted({*before.new_tools, *new_tools}))
         now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=may_test)
         now = replace(now, as_of=standing.assessments if scored_all else before.as_of)
         if lost := {*now.withdrawn} - {*before.withdrawn}:
@@ -87,15 +88,24 @@ async def _assess(
     return rollout, models, changed
 
 
-async def reassess_older(connection: Connection, agent: str, file: FileModel) -> None:
+async def reassess_older(
+    connection: Connection, agent: str, file: FileModel, new_tools: Collection[str]
+) -> None:
     """The models of a file that is being replaced stay under watch, but get no new test and no promotion."""
     standing = await rollouts.standing(connection, agent, to_change=True, older=file)
-    rollout, _, _ = await _assess(connection, agent, standing, scored_all=True, may_test=False)
+    rollout, _, _ = await _assess(
+        connection, agent, standing, scored_all=True, may_test=False, new_tools=new_tools
+    )
     await rollouts.change(connection, agent, rollout)
 
 
 async def reassess(
-    connection: Connection, agent: str, *, scored_all: bool = False, shifted: bool = False
+    connection: Connection,
+    agent: str,
+    *,
+    scored_all: bool = False,
+    shifted: bool = False,
+    new_tools: Collection[str] = (),
 ) -> bool:
     """Certify, withdraw and promote as the evidence now stands. True if that changes who may call what.
 
@@ -105,7 +115,13 @@ async def reassess(
     standing = await rollouts.standing(connection, agent, to_change=True)
     shifted_at = max(await labels.newest(connection, agent), 1) if shifted else 0  # There may be no label.
     rollout, models, changed = await _assess(
-        connection, agent, standing, scored_all=scored_all, may_test=scored_all, shifted_at=shifted_at
+        connection,
+        agent,
+        standing,
+        scored_all=scored_all,
+        may_test=scored_all,
+        new_tools=new_tools,
+        shifted_at=shifted_at,
     )
     if not models:
         return False

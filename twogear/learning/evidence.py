@@ -9,7 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from twogear.engine.rollout import Assurance, Draw
-from twogear.system1.heads.threshold import ASSURANCE, Against, Certificate, Trial, calls_needed, certify
+from twogear.system1.heads.threshold import (
+    ASSURANCE,
+    Against,
+    Certificate,
+    Trial,
+    calls_needed,
+    certify,
+    is_shown,
+)
 
 WARM_UP_ROWS = 500
 FIRST_TRAINING_ROWS = 100
@@ -43,8 +51,6 @@ class Scored:
     by_planner: bool = True
     first: bool = True
     """Whether this is its job's first decision."""
-    unjudged: str | None = None
-    """The tool that it would call, if whoever gave the label did not have that to choose."""
 
     def taken(self, certificate: Certificate | None) -> Trial | None:
         return self.call if self.familiar else self.covered(certificate)
@@ -131,10 +137,14 @@ def _under_tests(
     since, held = max(tests[-1][0] if tests else start, before.shifted_at), None if tests else calibrated
     for index, (low, high, _) in enumerate(tests):
         sample = sample_of(scored, low, high) if low == since else []
-        new_tools = {each.unjudged for each in sample if each.unjudged}
-        found = certify(_trials(sample), max_error, _against(sample), _level(index), new_tools=new_tools)
+        found = certify(_trials(sample), max_error, _against(sample), _level(index))
         if found and (held is None or found.threshold <= held.threshold):
             held = found
+
+    if held and held.against != "calibration" and before.new_tools:
+        calls = [call for each in sample_of(scored, since) if (call := each.covered(held))]
+        own = {tool: [call for call in calls if call.tool == tool] for tool in before.new_tools}
+        held = replace(held, unproven=tuple(tool for tool in own if not is_shown(own[tool], max_error)))
 
     checked = [each for each in scored if each.draw and each.number > start]
     changed_at, watches = since if since > start else 0, _watch_tools(checked, held, probation, max_error)

@@ -86,7 +86,9 @@ class Learner:
                 if router := await self._models.router(tenant, version):
                     await self._score(tenant, router)
             async with self._database.transaction(tenant) as connection:
-                await assessment.reassess_older(connection, self._agent, own)
+                await assessment.reassess_older(
+                    connection, self._agent, own, await self._new_tools(connection)
+                )
 
     async def train_where_due(self) -> None:
         """Apart from `keep_up`, so that a long fit does not delay a withdrawal."""
@@ -125,7 +127,8 @@ class Learner:
             # Where scoring is slower than training, each challenger would otherwise be replaced untested.
             if same and await self._is_training_due(connection, now):
                 await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
-            await assessment.reassess(connection, self._agent, scored_all=same)
+            new_tools = await self._new_tools(connection)
+            await assessment.reassess(connection, self._agent, scored_all=same, new_tools=new_tools)
             if not same:
                 await rollouts.mark_stale(connection, self._agent)
             if claim:
@@ -196,6 +199,11 @@ class Learner:
         self, connection: Connection, versions: Iterable[str | None]
     ) -> dict[str, Definition]:
         return {each: await self._versions.definition(connection, each) for each in set(versions) if each}
+
+    async def _new_tools(self, connection: Connection) -> set[str]:
+        versions = await labels.offered_in_sample(connection, self._agent, predictions.RECENT_EVIDENCE)
+        offered = await self._definitions(connection, versions)
+        return {tool for each in offered.values() for tool in self._tools.keys() - each.tools.keys()}
 
     async def _labels_in(
         self, connection: Connection, records: Sequence[Link], *, completed: bool

@@ -165,14 +165,15 @@ def examples_of(labels: Iterable[StoredLabel], tools: Mapping[str, Tool]) -> lis
 
 def is_outdated(label: StoredLabel, offered: Mapping[str, Definition], tools: Mapping[str, Tool]) -> bool:
     """The planner found no tool for it, but the agent has been given another since."""
-    is_refusal = label.by_planner and label.row["tool"] is None
-    return bool(is_refusal and label.offered and tools.keys() - offered[label.offered].tools.keys())
+    return bool(
+        label.row["tool"] is None and label.offered and tools.keys() - offered[label.offered].tools.keys()
+    )
 
 
 def agrees(
     label: Example, tools: Mapping[str, Tool], tool: str, args: dict[str, Any], inferred: bool
 ) -> bool | None:
-    return is_right(tool, args, inferred, label, tools[tool]) if tool in tools else None
+    return is_right(tool, args, inferred, label, tools[tool]) if tool in tools else False
 
 
 def score(

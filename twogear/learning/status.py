@@ -69,19 +69,22 @@ def _tools(
         # No certificate lets an unfamiliar request write unattended.
         unattended = tool.rules.effect != "read" and not tool.rules.needs_approval
         learned = model.version != file.version and taught.get(tool.name)
-        if (unattended or certificate is None) and not (
+        is_unproven = certificate is not None and tool.name in certificate.unproven
+        if (unattended or certificate is None or is_unproven) and not (
             learned or tool.name in file.exemplified or file.max_error >= 1
         ):
             return "shadow", "Examples or labels that call it."
         if tool.name in assurance.suspect:
             state: Literal["familiar", "certified"] = (
-                "familiar" if unattended or not certificate else "certified"
+                "familiar" if unattended or is_unproven or not certificate else "certified"
             )
             return state, "Checks that agree with it. Until then, each of its calls is checked."
         if unattended:
             return "familiar", None
         if certificate is None:
             return "familiar", to_certify
+        if is_unproven:
+            return "familiar", "More right calls in the sample, part of which is older than this tool."
         if tool.name in inferred and tool.name not in certificate.inferred:
             return "certified", "More right calls in the sample, before it infers this tool's arguments."
         return "certified", None

@@ -1,5 +1,7 @@
 """An agent's schedules: keeping Temporal's in step with the file, and starting a job for each tick."""
 
+import math
+import time
 import uuid
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -33,17 +35,21 @@ from twogear.telemetry.metrics import REGISTRY
 from twogear.worker import calendars
 from twogear.workflows.schedule import TICK_WORKFLOW, Tick, TickOutcome
 
+TAKE_BACK_SECONDS = 300
+"""A newer worker that is only restarting must not lose its schedules."""
+
 _skipped = Counter(
     "twogear_skipped_ticks", "Ticks that started no job.", ["agent", "schedule"], registry=REGISTRY
 )
 
 
 async def set_schedule(client: Client, name: str, wanted: Schedule | None) -> None:
-    """Create, change or delete a schedule of Temporal's. One that somebody paused stays paused."""
+    """Create, change or delete a schedule of Temporal's. One that somebody paused stays, and stays paused."""
     handle = client.get_schedule_handle(name)
     if wanted is None:
         try:
-            await handle.delete()
+            if not (await handle.describe()).schedule.state.paused:
+                await handle.delete()
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
@@ -68,15 +74,22 @@ class Scheduler:
         # A local stack is off most of the time, and should not begin with all that it has slept through.
         self._catch_up = timedelta(minutes=10) if is_local else timedelta(days=7)
         self._versions = {name: version_of(json_of(each)) for name, each in self._wanted.items()}
-        self._is_in_step = False
+        self._is_in_step, self._differs_since = False, math.inf
         for name in self._wanted:
             _skipped.labels(self._agent, name)  # Prometheus cannot see the rise of a series that begins at 1.
 
-    async def take_back(self) -> None:
-        """For the newest living worker. One that came after it, and has gone, may have changed the schedules."""
-        async with self._database.transaction(NO_TENANT) as connection:
-            if await schedules.versions(connection, self._agent) != self._versions:
-                self._is_in_step = False
+    async def take_back(self, *, is_newest: bool) -> None:
+        """A worker that came after this one, and has gone, may have changed the schedules."""
+        stored = None
+        if is_newest:
+            async with self._database.transaction(NO_TENANT) as connection:
+                stored = await schedules.versions(connection, self._agent)
+        if stored in (None, self._versions):
+            self._differs_since = math.inf
+            return
+        self._differs_since = min(self._differs_since, time.monotonic())
+        if time.monotonic() - self._differs_since >= TAKE_BACK_SECONDS:
+            self._is_in_step = False
 
     async def follow_file(self) -> None:
         if self._is_in_step:
@@ -126,7 +139,7 @@ class Scheduler:
         if schedule is None:
             async with self._database.transaction(NO_TENANT) as connection:
                 if name in await schedules.versions(connection, self._agent):
-                    return "later"  # During a deploy, a worker with the newer file will know it.
+                    return "elsewhere"  # During a deploy, a worker with the newer file will know it.
             await self._set(name)
             return "skipped"
         if (at := calendars.cron_time(schedule, tick)) is None:

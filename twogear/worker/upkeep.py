@@ -40,8 +40,7 @@ class Upkeep:
         if steady.leads_learning:
             await self._announcer.announce(self._report, is_starting=self._rank is None)
         self._announcer.leads_its_file = steady.is_newest_with_its_model
-        if steady.is_newest:
-            await self._scheduler.take_back()
+        await self._scheduler.take_back(is_newest=steady.is_newest)
         self._rank = rank
         if started != self._server_started:
             await restores.check_identity(self._database)

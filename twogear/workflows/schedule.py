@@ -9,7 +9,7 @@ from temporalio.common import RetryPolicy, SearchAttributeKey
 
 TICK_WORKFLOW = "twogear.tick"
 
-TickOutcome = Literal["started", "skipped", "later"]
+TickOutcome = Literal["started", "skipped", "later", "elsewhere"]
 
 _SCHEDULED_FOR = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 _LONGEST_PAUSE = 30
@@ -29,10 +29,11 @@ class TickWorkflow:
         info = workflow.info()
         scheduled = info.typed_search_attributes.get(_SCHEDULED_FOR) or info.workflow_start_time
         tick, pause = Tick(tick.schedule, tick.at or scheduled.timestamp()), 0.5
-        while (outcome := await _try(tick)) == "later":
+        while (outcome := await _try(tick)) in ("later", "elsewhere"):
             await workflow.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-            if workflow.info().is_continue_as_new_suggested():
+            # A run stays with its worker, and a new run may go to any.
+            if outcome == "elsewhere" or workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(tick)
         return outcome
 

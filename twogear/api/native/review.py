@@ -200,8 +200,7 @@ async def give_label(new: NewLabel, who: Caller, service: Shared) -> Response:
         old = await labels.find(connection, agent, ref.uid, seq)
         row = rows.row_for(asked.state, new.tool, _arguments(new, old, who))
         for_a_check = (ref.uid, seq) in await decisions.drawn(connection, [ref.uid])
-        draw = asked.sampled or ("check" if for_a_check else None)
-        labelling = Labelling(seq, row, draw, asked.first, definition.version)
+        labelling = Labelling(seq, row, asked.sampled or ("check" if for_a_check else None), asked.first)
         number = await labels.save(connection, agent, ref.uid, labelling, who.name)
         await predictions.compare_again(
             connection, number, partial(rows.agrees, rows.example_of(row), definition.tools)

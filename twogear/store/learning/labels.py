@@ -30,8 +30,8 @@ class Labelling:
     """As in an examples file."""
     draw: Draw | None
     first: bool
-    offered: str
-    """The version of the definition whose tools it was chosen among."""
+    offered: str | None = None
+    """The version of the definition whose tools the planner chose among. A person's label speaks of every tool."""
     teaches: bool = True
     """False for the planner's choice in a job that did not end well. That is evidence, and no example."""
 
@@ -178,6 +178,11 @@ async def tally(connection: Connection, agent: str, trained_through: int) -> Tal
     )
     people, planner, sampled, new = (sum(row[column] for row in rows) for column in (1, 2, 3, 5))
     return Tally(people, planner, sampled, Counter({row[0]: row[4] for row in rows}), new)
+
+
+async def offered_in_sample(connection: Connection, agent: str, most: int) -> list[str | None]:
+    query = "SELECT offered FROM labels WHERE agent = $1 AND draw = 'random' ORDER BY number DESC LIMIT $2"
+    return [row[0] for row in await connection.fetch(f"SELECT DISTINCT * FROM ({query}) newest", agent, most)]
 
 
 async def sampled_jobs(connection: Connection, agent: str, after: int, enough: int) -> int:

@@ -1,6 +1,6 @@
 -- What it takes for workers with different agent files to run side by side.
 
--- The definition whose tools a label was chosen among. NULL for older labels, which speak of every tool.
+-- The definition whose tools the planner chose among. NULL for a label that speaks of every tool.
 ALTER TABLE labels ADD offered text;
 
 -- `Rollout.lost`.
@@ -23,7 +23,7 @@ ALTER TABLE schedules ADD version text;
 -- The schedule that started a job, or its family.
 ALTER TABLE jobs ADD schedule text;
 UPDATE jobs SET schedule = name FROM schedules
-WHERE jobs.agent = schedules.agent AND ended_at IS NULL AND starts_with(id, jobs.agent || ':' || name || ':');
+WHERE jobs.agent = schedules.agent AND starts_with(id, jobs.agent || ':' || name || ':');
 CREATE INDEX jobs_of_schedule ON jobs (agent, schedule, coalesce(ended_at, 'infinity')) WHERE schedule IS NOT NULL;
 
 -- It looks across tenants, since a deploy may move a schedule from one to another.

@@ -8,7 +8,7 @@ Where the sequence starts depends on how many calls reach each threshold, and ne
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -107,7 +107,6 @@ def certify(
     level: float = 1 - ASSURANCE,
     *,
     traffic: Traffic | None = None,
-    new_tools: Collection[str] = (),
 ) -> Certificate | None:
     """One test of a random sample. Whoever tests again as it grows must share `level` among the tests."""
     confidence = np.array([trial.confidence for trial in trials], dtype=float)
@@ -121,19 +120,14 @@ def certify(
     tools = [
         tool
         for tool in sorted(inferred)
-        if _is_shown([trial for trial in taken if trial.inferred and trial.tool == tool], max_error)
+        if is_shown([trial for trial in taken if trial.inferred and trial.tool == tool], max_error)
     ]
-    follow_ups = _is_shown([trial for trial in taken if trial.follow_up], max_error)
-    unproven = [
-        tool
-        for tool in sorted(new_tools)
-        if not _is_shown([each for each in taken if each.tool == tool], max_error)
-    ]
+    follow_ups = is_shown([trial for trial in taken if trial.follow_up], max_error)
     wrong = sum(not trial.right for trial in taken)
-    return Certificate(threshold, len(taken), wrong, against, tuple(tools), follow_ups, tuple(unproven))
+    return Certificate(threshold, len(taken), wrong, against, tuple(tools), follow_ups)
 
 
-def _is_shown(kind: Sequence[Trial], max_error: float) -> bool:
+def is_shown(kind: Sequence[Trial], max_error: float) -> bool:
     wrong = sum(not trial.right for trial in kind)
     refuted = 1 - chance_of_at_most(wrong - 1, len(kind), max_error) < 1 - ASSURANCE
     return len(kind) >= _FEWEST_OF_A_KIND and not refuted
