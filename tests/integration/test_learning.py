@@ -17,6 +17,7 @@ from tests.support.world import until
 from twogear.engine.errors import Conflict, Unavailable
 from twogear.engine.rollout import IN_FORCE_SECONDS
 from twogear.learning import evidence, retraining, topics
+from twogear.learning.learner import Learner
 from twogear.store.learning import labels, rollouts
 from twogear.system1.trained import TrainedModel
 from twogear.worker import learning as learning_worker
@@ -218,7 +219,7 @@ def test_no_rollback_brings_back_a_certificate_that_new_topics_have_voided(desk,
 def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_is(world, desk, monkeypatch):
     set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=6)
     may_fit, may_score, scoring = threading.Event(), threading.Semaphore(0), []
-    fit, score = TrainedModel.fit, retraining.Learner._score
+    fit, score = TrainedModel.fit, Learner._score
 
     async def score_in_turn(self, tenant, router):
         scoring.append(router.version)
@@ -233,7 +234,7 @@ def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_
     until(lambda: client.learning().planner_labels >= 36)
 
     # The training ends while the worker is still busy with the models that were there before.
-    monkeypatch.setattr(retraining.Learner, "_score", score_in_turn)
+    monkeypatch.setattr(Learner, "_score", score_in_turn)
     desk.run([CARD])
     until(lambda: scoring)
     may_fit.set()
@@ -250,7 +251,7 @@ def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_
 def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_drop_it(desk, monkeypatch):
     set_constants(monkeypatch, evidence, FIRST_TRAINING_ROWS=1)
     client = desk.start(sample=0)
-    outages, score = [Unavailable("Postgres is restarting.")], retraining.Learner._score
+    outages, score = [Unavailable("Postgres is restarting.")], Learner._score
 
     async def score_after_an_outage(*given):
         if outages:
@@ -258,7 +259,7 @@ def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_d
         await score(*given)
 
     set_constants(monkeypatch, rollouts, LEASE_SECONDS=2)
-    monkeypatch.setattr(retraining.Learner, "_score", score_after_an_outage)
+    monkeypatch.setattr(Learner, "_score", score_after_an_outage)
     client.run(CARD)
 
     assert desk.caught_up().challenger and not outages

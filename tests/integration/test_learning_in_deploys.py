@@ -15,6 +15,7 @@ from tests.support.shortcuts import quick_chores, set_constants
 from tests.support.world import KEY, until
 from twogear.launch.stack import LocalStack
 from twogear.learning import retraining
+from twogear.learning.learner import Learner
 from twogear.worker.announcing import Announcer
 
 CARD, RATE, TOP_UP = REQUESTS[:3]
@@ -90,7 +91,7 @@ def test_each_files_model_loses_a_tool_by_its_own_mistakes_only(world, desk, mon
         assert changes == [(versions[mistaken], ["exchange_rate"])]
 
         # A training clears away what is known of the models that no worker has.
-        monkeypatch.setattr(retraining.Learner, "_watch", AsyncMock())
+        monkeypatch.setattr(Learner, "_watch", AsyncMock())
         client.label(client.run(CARD).id, "card_arrival")
         assert client.retrain().challenger
         assert withdrawn(world).items() >= expected.items()
@@ -104,7 +105,7 @@ def test_a_model_calls_no_lost_tool_before_it_has_met_the_labels(world, desk, mo
         return desk.run([request])[0].completed_by == "code"
 
     with monkeypatch.context() as no_scoring:
-        no_scoring.setattr(retraining.Learner, "keep_up", AsyncMock())
+        no_scoring.setattr(Learner, "keep_up", AsyncMock())
         desk.start(examples=RIGHT, sample=0)
         assert (takes(RATE), takes(TOP_UP)) == (False, True)
         desk.start(examples=WRONG[:-1], sample=0)
@@ -142,7 +143,7 @@ def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, m
         )
         assert (champion.shadowed_tools, json.loads(new_tools)) == ([], ["top_up_limits"])
 
-        fit, taught = retraining.Learner._fit, []
+        fit, taught = retraining.Trainer._fit, []
 
         async def noted(self, tenant, stored, unless):
             taught.append(
@@ -153,7 +154,7 @@ def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, m
             )
             return await fit(self, tenant, stored, unless)
 
-        monkeypatch.setattr(retraining.Learner, "_fit", noted)
+        monkeypatch.setattr(retraining.Trainer, "_fit", noted)
         newer = client.learning().champion.version
         for through in (client, other, client):
             assert through.retrain().challenger

@@ -78,6 +78,10 @@ class ModelSets:
             await models._calibrator.keep_up()
         return models
 
+    def is_followed(self, standing: rollouts.Standing) -> bool:
+        """Whether learning follows this worker's agent file."""
+        return standing.file.version == self.file_router.version
+
     async def refresh(self) -> None:
         """Called every REFRESH_SECONDS, it spares the steps a query of their own."""
         await self._read(older_than=0)

@@ -1,6 +1,7 @@
 """Agents' definitions, policies and pinned MCP descriptors. A version never changes, so each is read once."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -50,6 +51,11 @@ class Versions:
             body = await connection.fetchval("SELECT body FROM definitions WHERE version = $1", version)
             self._definitions[version] = Definition.model_validate(_intact(version, body))
         return self._definitions[version]
+
+    async def definitions(
+        self, connection: Connection, versions: Iterable[str | None]
+    ) -> dict[str, Definition]:
+        return {each: await self.definition(connection, each) for each in set(versions) if each}
 
     async def policy(self, connection: Connection, version: str) -> Policy:
         if version not in self._policies:

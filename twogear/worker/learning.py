@@ -21,7 +21,8 @@ from twogear.engine.errors import Unavailable
 from twogear.engine.job.commands import FAULT, LEARNING_WORKFLOW, LearningTask, task_queue
 from twogear.faults import log_fault
 from twogear.learning.drift import CHECK_SECONDS, DriftWatch
-from twogear.learning.retraining import LOOK_SECONDS, Learner
+from twogear.learning.learner import LOOK_SECONDS, Learner
+from twogear.learning.retraining import Trainer
 from twogear.serving.loading import file_training_set
 from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
@@ -36,7 +37,8 @@ class LearningActivities:
 
     def __init__(self, agent: Agent, database: Database, models: ModelSets, announcer: Announcer) -> None:
         file_rows = cache(partial(file_training_set, agent, models.definition))
-        self.learner = Learner(database, models, file_rows, agent.spec.policy.confidence_floor)
+        self.learner = Learner(database, models, agent.spec.policy.confidence_floor)
+        self.trainer = Trainer(database, models, file_rows)
         self.watch = DriftWatch(database, agent.name, models.file_router.encoder)
         self._models, self._announcer = models, announcer
 
@@ -45,7 +47,7 @@ class LearningActivities:
         return [
             (REFRESH_SECONDS, self._models.refresh, False),
             (LOOK_SECONDS, self.learner.keep_up, True),
-            (LOOK_SECONDS, self.learner.train_where_due, True),
+            (LOOK_SECONDS, self.trainer.train_where_due, True),
             (LOOK_SECONDS, self._watch_if_superseded, True),
             (CHECK_SECONDS, self.watch.check_all, True),
         ]
@@ -64,7 +66,8 @@ class LearningActivities:
     @activity.defn
     async def train(self, task: LearningTask) -> str:
         assert task.tenant
-        return await _discreetly(self.learner.train(task.tenant, task.by))
+        await _discreetly(self.learner.take_labels(task.tenant))
+        return await _discreetly(self.trainer.train(task.tenant, task.by))
 
     @activity.defn
     async def judge(self, task: LearningTask) -> None:
