@@ -1,7 +1,7 @@
 """Taking labels from ended jobs, and scoring and assessing the models on them."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from twogear.engine.audit.chain import Link
@@ -66,9 +66,7 @@ class Learner:
             followed = await rollouts.standing(connection, self._agent)
             older = await rollouts.standing(connection, self._agent, older=own)
         if untested := older.models - followed.models:
-            for version in untested:
-                if router := await self._models.router(tenant, version):
-                    await self._score(tenant, router)
+            await self._score_each(tenant, untested)
             async with self._database.transaction(tenant) as connection:
                 await assessment.reassess_older(
                     connection, self._agent, own, await self._new_tools(connection)
@@ -94,9 +92,7 @@ class Learner:
                 return False
             if not (claim := await rollouts.claim_assessment(connection, self._agent)) and if_stale:
                 return False
-        for version in (standing.champion, standing.in_force.challenger):
-            if router := await self._models.router(tenant, version):
-                await self._score(tenant, router)
+        await self._score_each(tenant, (standing.champion, standing.in_force.challenger))
         async with self._database.transaction(tenant) as connection:
             now = await rollouts.standing(connection, self._agent, to_change=True)
             same = (now.champion, now.in_force.challenger) == (
@@ -164,6 +160,11 @@ class Learner:
         except Exception as error:  # One unreadable job must not hold up all that follow it.
             log_fault("Learning from a job", error)
             return []
+
+    async def _score_each(self, tenant: str, versions: Iterable[str | None]) -> None:
+        for version in versions:
+            if router := await self._models.router(tenant, version):
+                await self._score(tenant, router)
 
     async def _score(self, tenant: str, router: Router) -> None:
         while True:
