@@ -81,11 +81,13 @@ def zone_of(world):
 
 
 def tick(world, *years):
-    """Has Temporal act as if these New Years had come."""
-    for year in years:
-        at, hour = datetime(year, 1, 1, tzinfo=UTC), timedelta(hours=12)
-        period = ScheduleBackfill(at - hour, at + hour, ScheduleOverlapPolicy.BUFFER_ALL)
-        on_schedule(world, lambda handle, period=period: handle.backfill(period))
+    """Has Temporal act as if these New Years had come.
+
+    They go in one request: of several that reach a schedule at once, Temporal keeps only the last.
+    """
+    days, around = [datetime(year, 1, 1, tzinfo=UTC) for year in years], timedelta(hours=12)
+    periods = [ScheduleBackfill(at - around, at + around, ScheduleOverlapPolicy.BUFFER_ALL) for at in days]
+    on_schedule(world, lambda handle: handle.backfill(*periods))
 
 
 def test_each_tick_starts_one_job_never_two_at_once_and_the_file_is_followed(world, caplog):

@@ -114,8 +114,10 @@ async def job_worker(
         scheduler = Scheduler(agent.spec, journal, temporal, is_local=settings.temporal_address is None)
         upkeep = Upkeep(database, temporal, agent.name, announcer, scheduler)
         stack.push_async_callback(upkeep.check_out)
-        with suppress(RPCError):  # Temporal's listing may be down by itself. The chore tries again.
-            await upkeep.check_in()
+        # Now, so that a worker which starts once this one is ready has the last word.
+        for chore in (upkeep.check_in, scheduler.follow_file):
+            with suppress(RPCError):  # A part of Temporal may be down by itself. The chore tries again.
+                await chore()
         worker = Worker(
             temporal,
             task_queue=task_queue(agent.name),
