@@ -4,7 +4,8 @@ import asyncio
 import json
 import threading
 from contextlib import ExitStack, closing, contextmanager
-from unittest.mock import AsyncMock
+from dataclasses import replace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -14,8 +15,9 @@ from tests.support.scripted_llm import answer, calls
 from tests.support.shortcuts import quick_chores, set_constants
 from tests.support.world import KEY, until
 from twogear.launch.stack import LocalStack
-from twogear.learning import retraining
+from twogear.learning import retraining, rows
 from twogear.learning.learner import Learner
+from twogear.serving.model_sets import ModelSets
 from twogear.worker.announcing import Announcer
 
 CARD, RATE, TOP_UP = REQUESTS[:3]
@@ -70,7 +72,7 @@ def test_a_worker_with_an_older_agent_file_gives_up_a_tool_that_fails(world, des
 
 
 @pytest.mark.parametrize("mistaken", ["older", "newer"])
-def test_each_files_model_loses_a_tool_by_its_own_mistakes_only(world, desk, monkeypatch, mistaken):
+def test_each_files_model_loses_a_tool_by_its_own_mistakes_only(world, desk, mistaken):
     first, second = (WRONG, RIGHT) if mistaken == "older" else (RIGHT, WRONG)
     client = desk.start(examples=first, sample=0.5)
     versions = {"older": client.learning().champion.version}
@@ -79,39 +81,78 @@ def test_each_files_model_loses_a_tool_by_its_own_mistakes_only(world, desk, mon
         found = [desk.first_decision(through.run(CARD)) for through in (client, other) * 3]
         return any(each.get("shadow") for each in found if each["model_version"] == versions[mistaken])
 
-    # The newest worker of the older file takes no decisions itself.
-    with (
-        deployed(desk, examples=first, sample=0.5, mode="shadow"),
-        deployed(desk, examples=second, sample=0.5) as other,
-    ):
-        versions["newer"] = client.learning().champion.version
+    with deployed(desk, examples=second, sample=0.5) as other:
+        versions["newer"], labelled = client.learning().champion.version, client.run(CARD)
         expected = {version: [] for version in versions.values()} | {versions[mistaken]: ["exchange_rate"]}
         until(lambda: is_in_shadow() and withdrawn(world) == expected)
         changes = [(each["model_version"], each["withdrawn"]) for each in desk.register("assurance_changed")]
         assert changes == [(versions[mistaken], ["exchange_rate"])]
 
         # A training clears away what is known of the models that no worker has.
-        monkeypatch.setattr(Learner, "_watch", AsyncMock())
-        client.label(client.run(CARD).id, "card_arrival")
+        client.label(labelled.id, "card_arrival")
         assert client.retrain().challenger
         assert withdrawn(world).items() >= expected.items()
 
 
-def test_a_model_calls_no_lost_tool_before_it_has_met_the_labels(world, desk, monkeypatch):
-    desk.start(examples=WRONG, sample=0.5)
-    until(lambda: desk.run([CARD] * 4) and desk.caught_up().champion.shadowed_tools)
+def takes(desk, request):
+    return desk.run([request])[0].completed_by == "code"
 
-    def takes(request):
-        return desk.run([request])[0].completed_by == "code"
 
-    with monkeypatch.context() as no_scoring:
-        no_scoring.setattr(Learner, "keep_up", AsyncMock())
-        desk.start(examples=RIGHT, sample=0)
-        assert (takes(RATE), takes(TOP_UP)) == (False, True)
-        desk.start(examples=WRONG[:-1], sample=0)
-        assert (takes(CARD), takes(TOP_UP)) == (False, True)
-    desk.start(examples=RIGHT, sample=0)
-    until(lambda: takes(RATE))
+def test_a_new_model_meets_the_stored_labels_before_its_first_call(desk, monkeypatch):
+    desk.start(examples=RIGHT, sample=1)
+    desk.run([CARD] * 8)
+    assert desk.caught_up().champion.shadowed_tools == []
+
+    monkeypatch.setattr(Learner, "keep_up", AsyncMock())  # As for a worker that ends before its first chore.
+    desk.start(examples=WRONG, sample=0)
+    assert [job.completed_by == "code" for job in desk.run([CARD] * 5 + [TOP_UP])] == [False] * 5 + [True]
+    assert "exchange_rate" not in desk.called
+    desk.start(examples=RIGHT[:-1], sample=0)
+    assert takes(desk, RATE)
+
+
+def test_a_model_that_comes_back_meets_the_labels_that_it_has_missed(world, desk, monkeypatch):
+    client = desk.start(examples=WRONG, sample=0)
+    client.label(client.run(TOP_UP).id, "top_up_limits")
+    older, in_force = desk.caught_up().champion.version, ModelSets._in_force
+    assert takes(desk, TOP_UP)
+
+    async def in_shadow(self, ref):
+        return replace(await in_force(self, ref), shadow=True)
+
+    with deployed(desk, examples=RIGHT, sample=1) as other:
+        monkeypatch.setattr(ModelSets, "_in_force", in_shadow)
+        until(lambda: other.run(CARD) and len(world.sql("SELECT FROM labels WHERE draw IS NOT NULL")) >= 8)
+        assert desk.caught_up().champion.version != older
+        assert withdrawn(world)[older] == []
+        monkeypatch.setattr(ModelSets, "_in_force", in_force)
+        until(lambda: desk.first_decision(client.run(CARD))["model_version"] == older)
+    assert "exchange_rate" not in desk.called
+
+
+def test_labels_that_came_while_no_worker_ran_count_from_the_first_call(world, desk, monkeypatch):
+    client = desk.start(examples=WRONG, sample=0)
+    client.label(client.run(TOP_UP).id, "top_up_limits")
+    desk.run([CARD] * 8)
+    desk.caught_up()
+    client = world.start(worker=False)
+    for item in client.review(useful=0, sample=8):
+        client.label(item.id, "card_arrival")
+
+    monkeypatch.setattr(Learner, "keep_up", AsyncMock())
+    desk.start(examples=WRONG, sample=0)
+    assert (takes(desk, CARD), takes(desk, TOP_UP)) == (False, True)
+
+
+def test_a_model_that_cannot_be_scored_leaves_its_jobs_to_the_planner(desk, monkeypatch):
+    client = desk.start(examples=RIGHT, sample=0)
+    client.label(client.run(TOP_UP).id, "top_up_limits")
+    with monkeypatch.context() as faulty:
+        faulty.setattr(rows, "score", Mock(side_effect=MemoryError))
+        desk.start(examples=RIGHT[:-1], sample=0)
+        (job,) = desk.run([CARD])
+        assert (job.status, desk.first_decision(job)["shadow"]) == ("completed", True)
+    assert takes(desk, CARD)
 
 
 def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, monkeypatch):

@@ -136,8 +136,6 @@ class Rollout:
     """By version. A model without one has no live evidence yet."""
     warming_up: bool | None = None
     """Whether the sample is still small, and so drawn faster. None: nothing is known of it yet."""
-    lost: Mapping[str, int] = field(default_factory=dict)
-    """By tool, the number of the last assessment in which any model lost it."""
     earlier: list[str] = field(default_factory=list)
     """Former champions, oldest first."""
     vetoed: str | None = None
@@ -156,13 +154,9 @@ class Rollout:
         )
 
     @property
-    def has_void_evidence(self) -> bool:
-        return any(each.since for each in self.assurances.values())
-
-    def until_scored(self, own: Assurance) -> Assurance:
-        """A model that is new, or comes back, calls no lost tool before it has met the labels that cost it."""
-        unmet = {tool for tool, at in self.lost.items() if at > own.as_of}
-        return replace(own, withdrawn=sorted({*own.withdrawn, *unmet})) if unmet else own
+    def as_of(self) -> int:
+        """The number of the last assessment that was completed."""
+        return max((each.as_of for each in self.assurances.values()), default=0)
 
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})

@@ -1,6 +1,6 @@
 """Holding a tenant's models against today's labels, and acting on the result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,47 +35,46 @@ def _scored(stored: StoredPrediction) -> Scored:
     return Scored(stored.label, stored.draw, call, stored.familiar, stored.by_planner, stored.first)
 
 
+async def _load_one(connection: Connection, agent: str, standing: Standing, version: str) -> Assessed:
+    assurance = standing.assurance(version)
+    stored = await predictions.of_model(connection, agent, version, assurance)
+    return Assessed(version, [_scored(each) for each in stored], assurance)
+
+
 async def load(
     connection: Connection, agent: str, standing: Standing
 ) -> tuple[Assessed | None, Assessed | None]:
     """The champion and the challenger, under the assurance that is in force."""
-
-    async def one(version: str | None) -> Assessed | None:
-        if version is None or standing.file.version is None:
-            return None
-        assurance = standing.assurance(version)
-        stored = await predictions.of_model(connection, agent, version, assurance)
-        return Assessed(version, [_scored(each) for each in stored], assurance)
-
-    return await one(standing.champion), await one(standing.in_force.challenger)
+    champion, challenger = [
+        await _load_one(connection, agent, standing, version) if version and standing.file.version else None
+        for version in (standing.champion, standing.in_force.challenger)
+    ]
+    return champion, challenger
 
 
 async def _assess(
     connection: Connection,
     agent: str,
     standing: Standing,
+    loaded: Iterable[Assessed | None],
     *,
-    scored_all: bool,
+    as_of: int,
     may_test: bool,
     new_tools: Collection[str],
     shifted_at: int = 0,
 ) -> tuple[Rollout, list[Assessed], bool]:
-    """The rollout to store; the champion and any challenger, assessed anew; and whether that changed either."""
+    """The rollout to store; the models, assessed anew; and whether that changed any."""
     rollout, file, models, changed = standing.stored, standing.file, [], False
     if shifted_at:  # A rollback must not bring back a certificate for the old traffic.
         for version in filter(None, {*rollout.assurances, file.version}):
             rollout = rollout.assuring(version, standing.assurance(version).shifted(shifted_at))
-    for model in filter(None, await load(connection, agent, standing)):
+    for model in filter(None, loaded):
         facts = standing.calibrated.get(model.version)
         calibrated = Certificate.from_facts(facts) if facts else None
         before = model.assurance.shifted(shifted_at) if shifted_at else model.assurance
         before = replace(before, new_tools=sorted({*before.new_tools, *new_tools}))
         now = evidence.assess(model.scored, before, file.max_error, calibrated, may_test=may_test)
-        now = replace(now, as_of=standing.assessments if scored_all else before.as_of)
-        if lost := {*now.withdrawn} - {*before.withdrawn}:
-            # Without `scored_all`, a label has just come, and the next assessment is the first to see it.
-            at = standing.assessments + (not scored_all)
-            rollout = replace(rollout, lost={**rollout.lost, **dict.fromkeys(lost, at)})
+        now = replace(now, as_of=max(as_of, before.as_of))
         models.append(replace(model, assurance=now))
         rollout = rollout.assuring(model.version, now)
         if _facts(now) != _facts(model.assurance):
@@ -88,15 +87,25 @@ async def _assess(
     return rollout, models, changed
 
 
-async def reassess_older(
-    connection: Connection, agent: str, file: FileModel, new_tools: Collection[str]
-) -> None:
-    """The models of a file that is being replaced stay under watch, but get no new test and no promotion."""
-    standing = await rollouts.standing(connection, agent, to_change=True, older=file)
-    rollout, _, _ = await _assess(
-        connection, agent, standing, scored_all=True, may_test=False, new_tools=new_tools
+async def reassess_one(
+    connection: Connection,
+    agent: str,
+    file: FileModel,
+    version: str,
+    *,
+    as_of: int,
+    new_tools: Collection[str],
+) -> Assurance:
+    """For a model that was scored on every label after the assessment `as_of`. It gets no new test or promotion."""
+    standing = await rollouts.standing(connection, agent, to_change=True, file=file)
+    loaded = [await _load_one(connection, agent, standing, version)]
+    rollout, (model,), changed = await _assess(
+        connection, agent, standing, loaded, as_of=as_of, may_test=False, new_tools=new_tools
     )
     await rollouts.change(connection, agent, rollout)
+    if changed:
+        await rollouts.mark_stale(connection, agent)  # For its alert.
+    return model.assurance
 
 
 async def reassess(
@@ -118,7 +127,8 @@ async def reassess(
         connection,
         agent,
         standing,
-        scored_all=scored_all,
+        await load(connection, agent, standing),
+        as_of=standing.assessments if scored_all else 0,
         may_test=scored_all,
         new_tools=new_tools,
         shifted_at=shifted_at,

@@ -1,12 +1,14 @@
 """Taking labels from ended jobs, and scoring and assessing the models on them."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Unavailable
 from twogear.engine.job.records import Decided, Pinned
+from twogear.engine.rollout import Assurance
 from twogear.engine.spec.agent import Floors
 from twogear.faults import log_fault
 from twogear.learning import assessment, evidence, rows
@@ -37,12 +39,11 @@ def _apart(tenant: str) -> Iterator[None]:
 
 
 class Learner:
-    def __init__(self, database: Database, models: ModelSets, floors: Floors) -> None:
-        self._database, self._models, self._floors = database, models, floors
+    def __init__(self, database: Database, models: ModelSets, file: FileModel, floors: Floors) -> None:
+        self._database, self._models, self._file, self._floors = database, models, file, floors
         self._agent, self._tools = models.definition.name, models.definition.tools
         self._versions = agents.Versions()
-        self._watched: dict[str, int] = {}
-        """By tenant, the assessment that `watch_if_superseded` has kept up with."""
+        self._scoring: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def keep_up(self) -> None:
         """Called every LOOK_SECONDS. Any number of workers may."""
@@ -50,27 +51,16 @@ class Learner:
             with _apart(tenant):
                 await self._catch_up(tenant, if_stale=True)
 
-    async def watch_if_superseded(self, own: FileModel) -> None:
-        """During a deploy learning follows a newer file, but this worker's models still act, and may fail."""
-        async with self._database.transaction(NO_TENANT) as connection:
-            if await rollouts.file_version(connection, self._agent) == own.version:
-                return
-        for tenant, begun in (await rollouts.assessments_begun(self._database, self._agent)).items():
-            if self._watched.get(tenant) != begun:
-                with _apart(tenant):
-                    await self._watch(tenant, own)
-                self._watched[tenant] = begun
-
-    async def _watch(self, tenant: str, own: FileModel) -> None:
-        async with self._database.transaction(tenant) as connection:
-            followed = await rollouts.standing(connection, self._agent)
-            older = await rollouts.standing(connection, self._agent, older=own)
-        if untested := older.models - followed.models:
-            await self._score_each(tenant, untested)
+    async def assess(self, tenant: str, router: Router, as_of: int) -> Assurance | None:
+        """For a model that is about to act, whichever file learning follows. None after a fault."""
+        with _apart(tenant):
+            await self._score(tenant, router)
             async with self._database.transaction(tenant) as connection:
-                await assessment.reassess_older(
-                    connection, self._agent, own, await self._new_tools(connection)
+                new_tools = await self._new_tools(connection)
+                return await assessment.reassess_one(
+                    connection, self._agent, self._file, router.version, as_of=as_of, new_tools=new_tools
                 )
+        return None
 
     async def tenants_with_labels(self) -> list[str]:
         async with self._database.transaction(NO_TENANT) as connection:
@@ -167,22 +157,28 @@ class Learner:
                 await self._score(tenant, router)
 
     async def _score(self, tenant: str, router: Router) -> None:
-        while True:
-            async with self._database.transaction(tenant) as connection:
-                batch = await predictions.unscored(connection, self._agent, router.version, _SCORED_AT_ONCE)
-                offered = await self._versions.definitions(connection, (label.offered for label in batch))
-            if not batch:
-                return
-            examples = [rows.example_of(label.row) for label in batch]
-            opinions = [self._opinion(router, label.decision) for label in batch]
-            results = await asyncio.to_thread(rows.score, router, examples, self._floors, opinions)
-            scored = []
-            for label, (call, right) in zip(batch, results, strict=True):
-                # Whoever could not choose a tool has said nothing against it.
-                was_missing = call and label.offered and call.tool not in offered[label.offered].tools
-                scored.append((label, call, None if was_missing else right))
-            async with self._database.transaction(tenant) as connection:
-                await predictions.save(connection, self._agent, router.version, scored)
+        async with self._scoring[tenant, router.version]:
+            while await self._score_some(tenant, router):
+                pass
+
+    async def _score_some(self, tenant: str, router: Router) -> bool:
+        """False once none is left."""
+        async with self._database.transaction(tenant) as connection:
+            batch = await predictions.unscored(connection, self._agent, router.version, _SCORED_AT_ONCE)
+            offered = await self._versions.definitions(connection, (label.offered for label in batch))
+        if not batch:
+            return False
+        examples = [rows.example_of(label.row) for label in batch]
+        opinions = [self._opinion(router, label.decision) for label in batch]
+        results = await asyncio.to_thread(rows.score, router, examples, self._floors, opinions)
+        scored = []
+        for label, (call, right) in zip(batch, results, strict=True):
+            # Whoever could not choose a tool has said nothing against it.
+            was_missing = call and label.offered and call.tool not in offered[label.offered].tools
+            scored.append((label, call, None if was_missing else right))
+        async with self._database.transaction(tenant) as connection:
+            await predictions.save(connection, self._agent, router.version, scored)
+        return True
 
     def _opinion(self, router: Router, decision: Decided) -> Opinion | None:
         """The agent file's model is scored with the remote model's help, where it had that."""

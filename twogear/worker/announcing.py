@@ -40,8 +40,6 @@ async def file_model(
 class Announcer:
     def __init__(self, database: Database, agent: str, own: FileModel) -> None:
         self._database, self._agent, self.own = database, agent, own
-        self.leads_its_file = False
-        """Of the workers that share an agent file, one speaks for it."""
 
     async def announce(self, report: Callable[[Connection], Awaitable[Rank]], *, is_starting: bool) -> None:
         """It asks for its rank again under the lock, or it could undo what a newer worker has just announced."""

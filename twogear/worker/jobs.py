@@ -92,7 +92,7 @@ async def job_worker(
             models = await ModelSets.open(database, definition, router, shadow=shadow, mode=system1.mode)
         own = await file_model(database, system1, definition, router, shadow=shadow)
         announcer = Announcer(database, agent.name, own)
-        learning = LearningActivities(agent, database, models, announcer) if models else None
+        learning = LearningActivities(agent, database, models, own) if models else None
         if shadow and system1.mode is None:
             explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
@@ -100,7 +100,8 @@ async def job_worker(
             stack.push_async_callback(planner.close)
         journal = Journal(database, partial(_signal, temporal))
         runtime = Runtime(agent.spec, definition, definition.version, journal)
-        decider, executor = Decider(runtime, models.of if models else None), Executor(runtime, toolbox)
+        decider = Decider(runtime, learning.models_of if learning else None)
+        executor = Executor(runtime, toolbox)
         driver = Driver(
             runtime,
             {

@@ -26,7 +26,7 @@ from twogear.learning.retraining import Trainer
 from twogear.serving.loading import file_training_set
 from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
-from twogear.worker.announcing import Announcer
+from twogear.store.learning.rollouts import FileModel
 from twogear.worker.schedules import set_schedule
 
 T = TypeVar("T")
@@ -35,12 +35,13 @@ T = TypeVar("T")
 class LearningActivities:
     """The names of these methods are in stored histories, and never change."""
 
-    def __init__(self, agent: Agent, database: Database, models: ModelSets, announcer: Announcer) -> None:
+    def __init__(self, agent: Agent, database: Database, models: ModelSets, file: FileModel) -> None:
         file_rows = cache(partial(file_training_set, agent, models.definition))
-        self.learner = Learner(database, models, agent.spec.policy.confidence_floor)
+        self.learner = Learner(database, models, file, agent.spec.policy.confidence_floor)
         self.trainer = Trainer(database, models, file_rows)
         self.watch = DriftWatch(database, agent.name, models.file_router.encoder)
-        self._models, self._announcer = models, announcer
+        self.models_of = partial(models.of, assess=self.learner.assess)
+        self._models = models
 
     def chores(self) -> list[tuple[float, Callable[[], Awaitable[None]], bool]]:
         """For each: the seconds between its runs, and whether the first waits as long."""
@@ -48,13 +49,8 @@ class LearningActivities:
             (REFRESH_SECONDS, self._models.refresh, False),
             (LOOK_SECONDS, self.learner.keep_up, True),
             (LOOK_SECONDS, self.trainer.train_where_due, True),
-            (LOOK_SECONDS, self._watch_if_superseded, True),
             (CHECK_SECONDS, self.watch.check_all, True),
         ]
-
-    async def _watch_if_superseded(self) -> None:
-        if self._announcer.leads_its_file:
-            await self.learner.watch_if_superseded(self._announcer.own)
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.tenants_with_labels, self.train, self.judge, self.check_drift]

@@ -39,7 +39,6 @@ class Upkeep:
         steady = Rank(*map(all, zip(rank, self._rank or rank, strict=True)))
         if steady.leads_learning:
             await self._announcer.announce(self._report, is_starting=self._rank is None)
-        self._announcer.leads_its_file = steady.is_newest_with_its_model
         await self._scheduler.take_back(is_newest=steady.is_newest)
         self._rank = rank
         if started != self._server_started:

@@ -121,16 +121,16 @@ async def _announced(connection: Connection, agent: str) -> FileModel:
 
 
 async def standing(
-    connection: Connection, agent: str, *, to_change: bool = False, older: FileModel | None = None
+    connection: Connection, agent: str, *, to_change: bool = False, file: FileModel | None = None
 ) -> Standing:
-    """For the agent file that learning follows, or for an `older` one that workers still have."""
-    file = older or await _announced(connection, agent)
+    """For the agent file that learning follows, or for the `file` of one worker."""
+    file = file or await _announced(connection, agent)
     if to_change:
         await connection.execute(
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
         )
     row = await connection.fetchrow(
-        f"""SELECT champion, challenger, canary, assurances, warming_up, lost, earlier, vetoed, voids,
+        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed, voids,
                 trained_through, trained_from, training_by, training_since, training_step, assessments
             FROM rollouts WHERE agent = $1 {"FOR UPDATE" if to_change else ""}""",
         agent,
@@ -140,8 +140,8 @@ async def standing(
         return Standing(file, Rollout(), Rollout(), calibrated)
     query = "SELECT version, certificate FROM trainings WHERE (agent, basis) = ($1, $2)"
     usable = {row[0]: row[1] for row in await connection.fetch(query, agent, file.basis)}
-    stored = _rollout(tuple(row)[:9])
-    through, origin, by, since, step, begun = tuple(row)[9:]
+    stored = _rollout(tuple(row)[:8])
+    through, origin, by, since, step, begun = tuple(row)[8:]
     training = Training(by=by, started_at=since, step=step) if by else None
     return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training, begun)
 
@@ -150,7 +150,7 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     """After `standing(to_change=True)`."""
     await connection.execute(
         """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, assurances = $5, warming_up = $6,
-               lost = $7, earlier = $8, vetoed = $9, voids = $10
+               earlier = $7, vetoed = $8, voids = $9
            WHERE agent = $1""",
         *(agent, *asdict(rollout).values()),
     )
@@ -164,11 +164,6 @@ async def in_force(database: Database, agent: str, basis: str) -> dict[str, Roll
 
 async def tenants_with_work(database: Database, agent: str) -> list[str]:
     return [row[0] for row in await database.read("SELECT tenants_to_learn_for($1)", agent)]
-
-
-async def assessments_begun(database: Database, agent: str) -> dict[str, int]:
-    """By tenant."""
-    return {row[0]: row[1] for row in await database.read("SELECT * FROM assessments_begun($1)", agent)}
 
 
 async def mark_stale(connection: Connection, agent: str) -> None:

@@ -3,19 +3,7 @@
 -- The definition whose tools the planner chose among. NULL for a label that speaks of every tool.
 ALTER TABLE labels ADD offered text;
 
--- `Rollout.lost`.
-ALTER TABLE rollouts ADD lost jsonb NOT NULL DEFAULT '{}';
-
-DROP FUNCTION live_rollouts;  -- Release 0.1 does not call it.
-CREATE FUNCTION live_rollouts(of_agent text, of_basis text)
-RETURNS TABLE (
-    tenant text, champion text, challenger text, canary double precision, assurances jsonb, warming_up boolean,
-    lost jsonb)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
-    SELECT usable.tenant, usable.champion, usable.challenger, usable.canary, r.assurances, r.warming_up, r.lost
-    FROM rollouts_in_force(of_agent, of_basis) usable
-    JOIN rollouts r ON (r.agent, r.tenant) = (of_agent, usable.tenant)
-$$;
+DROP FUNCTION assessments_begun;
 
 -- A digest of the entry that Temporal was last given.
 ALTER TABLE schedules ADD version text;
@@ -34,5 +22,5 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
         AND coalesce(family, uid) <> but
 $$;
 
-REVOKE ALL ON FUNCTION live_rollouts, other_runs FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION live_rollouts, other_runs TO twogear_app;
+REVOKE ALL ON FUNCTION other_runs FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION other_runs TO twogear_app;

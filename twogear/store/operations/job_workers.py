@@ -14,7 +14,6 @@ class Rank(NamedTuple):
     is_newest: bool
     leads_learning: bool
     """It is the newest with System 1, or the newest of all if none has that."""
-    is_newest_with_its_model: bool
 
 
 async def report(connection: Connection, worker: str, agent: str, model_version: str | None) -> Rank:
@@ -28,7 +27,7 @@ async def report(connection: Connection, worker: str, agent: str, model_version:
     )
     newer = [version for version, is_newer in others if is_newer]
     leads = not any(newer) if model_version else not (newer or any(version for version, _ in others))
-    return Rank(not newer, leads, model_version not in newer)
+    return Rank(not newer, leads)
 
 
 async def model_versions(connection: Connection, agent: str) -> list[str]:
