@@ -24,7 +24,7 @@ from twogear.schemas.system1 import DecisionOutput
 from twogear.serving.batcher import Batcher
 from twogear.settings import read_settings
 from twogear.system1.data.examples import Example, read_examples
-from twogear.system1.data.toolsfile import read_tools, tools_from
+from twogear.system1.data.toolsfile import entry_of, read_tools, tools_from
 from twogear.system1.encoder import weights
 from twogear.system1.encoder.interface import GPU_BATCH, Unusable
 from twogear.system1.encoder.model import Encoder, load_encoder
@@ -45,10 +45,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=["onnx", "torch"], nargs="+", default=["onnx", "torch"])
     parser.add_argument("--encoder", help="a folder with MiniLM, if the cache does not hold it")
     parser.add_argument(
-        "--set", type=Path, help="a folder of tools.json, train and test.jsonl; else the shop's"
+        "--set", type=Path, help="a folder of tools.json, train, val and test.jsonl; else the shop's"
     )
     parser.add_argument("--processes", type=int, default=1, help="decision processes that share the device")
-    parser.add_argument("--rows", type=int, help="the most rows to train on, and to test on")
+    parser.add_argument("--rows", type=int, default=1000, help="the most rows to take of each file")
     parser.add_argument("--seconds", type=float, default=3, help="the length of each timing")
 
 
@@ -88,6 +88,7 @@ def _minilm(
         "texts_encoded_a_second": round(len(batch) / _p50(lambda: encoder.layers(batch), arguments.seconds)),
         "largest_change_from_batch_mates": float(np.abs(encoder.layers(batch) - alone).max()),
         "rows": len(texts),
+        "taken": round(statistics.mean(output.decision == "route" for output in outputs), 4),
         "same_first_choice": {name: _agreement(outputs, own, _choice) for name, own in references.items()},
         "same_outcome": {name: _agreement(outputs, own, _outcome) for name, own in references.items()},
     }
@@ -120,19 +121,23 @@ def _rate(router: Router, texts: list[str], arguments: Namespace, together: Barr
 
 
 def _router(encoder: Encoder, arguments: Namespace) -> tuple[Router, list[str]]:
-    """Fitted on this encoder as a worker would fit it, and the requests that it has not seen."""
+    """Fitted on this encoder as a worker would fit it, and the requests that it has not seen.
+
+    Every tool is a read, so that a decision goes through every stage.
+    """
     if folder := arguments.set:
-        tools = read_tools(folder / "tools.json")
-        names = {tool.name for tool in tools}
-        train, test = (read_examples(folder / f"{split}.jsonl", names) for split in ("train", "test"))
+        entries = [entry_of(tool) for tool in read_tools(folder / "tools.json")]
+        names = {entry["name"] for entry in entries}
+        splits = [read_examples(folder / f"{split}.jsonl", names) for split in ("train", "val", "test")]
     else:
         lines = map(json.loads, _SHOP.read_bytes().splitlines())
         rows = [Example(row["text"], row["tool"]) for row in lines if row.keys() >= {"text", "tool"}]
-        listed = sorted({row.tool for row in rows if row.tool})
-        tools = tools_from([{"name": name, "risk": "low", "effect": "read"} for name in listed], "tools")
-        train, test = rows[::2], rows[1::2]
-    train, test = (rows[:: -(-len(rows) // (arguments.rows or len(rows)))] for rows in (train, test))
-    return fit_router(encoder, tools, train, cache=read_settings().cache), [row.text for row in test]
+        entries = [{"name": name} for name in sorted({row.tool for row in rows if row.tool})]
+        splits = [rows[::2], [], rows[1::2]]
+    tools = tools_from([entry | {"risk": "low", "effect": "read"} for entry in entries], "tools")
+    train, val, test = (rows[:: 1 + (len(rows) - 1) // arguments.rows or 1] for rows in splits)
+    router = fit_router(encoder, tools, train, calibration=val, cache=read_settings().cache)
+    return router, [row.text for row in test]
 
 
 def _outputs(router: Router, texts: list[str]) -> list[DecisionOutput]:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,7 +52,8 @@ def together(
     return InferenceRequest(encoder, lambda: answer_all([given])[0], batch=(answer_all, given))
 
 
-_Waiting = tuple[InferenceRequest[Any], Future[Any]]
+_Waiting = tuple[InferenceRequest[Any], asyncio.Future[Any]]
+_Outcome = tuple[asyncio.Future[Any], Callable[[Any], None], Any]
 
 
 class Batcher:
@@ -67,10 +68,10 @@ class Batcher:
         """Raises QueueFull at once if too many wait. A question that is cancelled while it waits is not run."""
         if (line := self._lines.get(question.encoder)) is None:
             line = self._lines[question.encoder] = _Line(question.encoder, self._capacity)
-        future: Future[Answer] = Future()
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         line.join((question, future))
         try:
-            return await asyncio.wrap_future(future)
+            return await future
         except asyncio.CancelledError:
             line.leave((question, future))
             raise
@@ -104,7 +105,6 @@ class _Line:
 
     def _work(self) -> None:
         while batch := self._take():
-            batch = [entry for entry in batch if entry[1].set_running_or_notify_cancel()]
             groups: defaultdict[object, list[_Waiting]] = defaultdict(list)
             for entry in batch:
                 groups[entry[0].batch and entry[0].batch[0]].append(entry)
@@ -116,21 +116,21 @@ class _Line:
         if len(group) > 1 and (calls := [request.batch for request, _ in group if request.batch]):
             # If this fails, each is asked alone, so that only the one at fault fails.
             with suppress(BaseException):
-                for entry, answer in list(
-                    zip(group, calls[0][0]([given for _, given in calls]), strict=True)
-                ):
-                    self._settle(entry, answer)
+                self._settle(group, calls[0][0]([given for _, given in calls]))
                 return
         for request, future in group:
             try:
-                self._settle((request, future), request.answer())
+                self._settle([(request, future)], [request.answer()])
             except BaseException as error:  # A Rust library's panic is no Exception.
-                future.set_exception(error)
+                _hand_over([(future, future.set_exception, error)])
 
-    def _settle(self, entry: _Waiting, answer: object) -> None:
+    def _settle(self, group: list[_Waiting], answers: Sequence[object]) -> None:
         runner = self._encoder.runner
-        entry[0].ran_on.update(device=runner.device, precision=runner.precision)
-        entry[1].set_result(answer)
+        ran_on = {"device": runner.device, "precision": runner.precision}
+        for request, _ in group:
+            request.ran_on.update(ran_on)
+        pairs = zip(group, answers, strict=True)
+        _hand_over([(future, future.set_result, answer) for (_, future), answer in pairs])
 
     def _take(self) -> list[_Waiting]:
         with self._lock:
@@ -148,6 +148,19 @@ class _Line:
                 texts = list(dict.fromkeys(text for question in questions for text in question.texts()))
                 return dict(zip(texts, self._encoder.layers(texts), strict=True))
         return {}
+
+
+def _hand_over(outcomes: list[_Outcome]) -> None:
+    """Wakes each event loop once. Waking it for each answer would cost a third of a decision in a batch."""
+
+    def settle(loop: asyncio.AbstractEventLoop) -> None:
+        for future, end, value in outcomes:
+            if future.get_loop() is loop and not future.cancelled():
+                end(value)
+
+    for loop in {future.get_loop() for future, _, _ in outcomes}:
+        with suppress(RuntimeError):  # The loop is closed, so nobody waits.
+            loop.call_soon_threadsafe(settle, loop)
 
 
 def next_call(router: Router, state: AgentState, **query: Any) -> InferenceRequest[Decision]:
