@@ -43,7 +43,7 @@ class StatePolicy(Contract):
     """Limits that a state brings along. They can only tighten."""
 
     max_cost_usd: float | None = Field(default=None, ge=0)
-    forbidden_tools: list[str] = []
+    forbidden_tools: list[str] = Field(default_factory=list)
     confidence_floor: float | None = Field(default=None, ge=0, le=1)
     destructive_action_mode: Literal["escalate", "block", "allow"] | None = None
 
@@ -58,14 +58,15 @@ class AgentState(Contract):
     session_id: str = ""
     step_id: str = ""
     state_summary: str = ""
-    recent_events: list[Event] = []
+    # Plain defaults would be deep-copied for each state, at a tenth of the cost of a decision in a batch.
+    recent_events: list[Event] = Field(default_factory=list)
     unseen_events: int | None = Field(default=None, ge=0)
     """How many of the last events no decision has seen. Only their text can quarantine. None: all."""
-    context: dict[str, Any] = {}
+    context: dict[str, Any] = Field(default_factory=dict)
     """Values set by the authenticated caller."""
-    tool_catalog: list[CatalogEntry] = []
+    tool_catalog: list[CatalogEntry] = Field(default_factory=list)
     """The tools on offer. Empty: all that the model knows."""
-    policy: StatePolicy = StatePolicy()
+    policy: StatePolicy = Field(default_factory=StatePolicy)
     budget: StateBudget = StateBudget()
 
 
