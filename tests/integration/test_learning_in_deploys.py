@@ -202,6 +202,25 @@ def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, m
         assert taught == [(newer, {"top_up_limits"})] * 3
 
 
+def test_an_older_worker_reports_what_came_of_the_newer_ones_training(desk, monkeypatch):
+    client = desk.start(examples=RIGHT)
+    client.label(client.run(REQUESTS[33]).id, "card_arrival")
+    train, trainers = retraining.Trainer.train, []
+
+    async def always_on_the_first(self, tenant, by):
+        trainers.append((self, asyncio.get_running_loop()))
+        first, loop = trainers[0]
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(train(first, tenant, by), loop))
+
+    monkeypatch.setattr(retraining.Trainer, "train", always_on_the_first)
+    older = client.retrain().challenger.version
+    with deployed(desk, examples=RIGHT[:-1]):
+        assert client.retrain().challenger.version != older
+        monkeypatch.setattr(retraining.Trainer, "_fit", AsyncMock(side_effect=MemoryError))
+        with pytest.raises(twogear.TwogearError, match="log"):
+            client.retrain()
+
+
 def test_a_newer_worker_without_system1_leaves_the_others_models_under_test(world, desk):
     client = desk.start(examples=RIGHT, sample=0.5)
     world.llm.script = lambda seen: answer("There.") if seen.results else calls(("top_up_limits", {}))

@@ -48,10 +48,9 @@ class Trainer:
                 async with self._database.transaction(tenant) as connection:
                     now = await rollouts.standing(connection, self._agent, to_change=True)
                     if has_asked and not now.training and not self._models.is_followed(now):
-                        is_trained = now.in_force.champion or now.in_force.challenger
-                        return (
-                            "in_canary" if now.in_force.canary else "trained" if is_trained else "no_labels"
-                        )
+                        if outcome := await rollouts.training_outcome(connection, self._agent):
+                            return outcome
+                        raise RuntimeError("The training failed on a newer worker, whose log has the cause.")
                     has_asked = has_asked or not now.training
                     await rollouts.ask_for_training(connection, self._agent, by)
                     claimed = self._models.is_followed(now) and await rollouts.claim_training(
@@ -76,10 +75,10 @@ class Trainer:
         async with self._database.transaction(tenant) as connection:
             through = await labels.newest(connection, self._agent)
 
-        async def end() -> None:
+        async def end(outcome: Training | None) -> None:
             async with self._database.transaction(tenant) as connection:
                 await rollouts.end_training(
-                    connection, self._agent, through, self._models.file_router.version
+                    connection, self._agent, through, self._models.file_router.version, outcome
                 )
 
         try:
@@ -87,9 +86,9 @@ class Trainer:
         except Unavailable:
             raise
         except Exception:
-            await end()
+            await end(None)
             raise
-        await end()
+        await end(outcome)
         return outcome
 
     async def _make_challenger(self, tenant: str, by: str) -> Training:

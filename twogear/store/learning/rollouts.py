@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from twogear.engine.errors import NotFound
+from twogear.engine.job.commands import Training as Outcome
 from twogear.engine.rollout import Assurance, Rollout, sample_rate
 from twogear.schemas.learning import Training
 from twogear.store.database import Connection, Database
@@ -222,13 +223,22 @@ async def report_training(connection: Connection, agent: str, step: str) -> None
     )
 
 
-async def end_training(connection: Connection, agent: str, through: int, file_version: str) -> None:
+async def end_training(
+    connection: Connection, agent: str, through: int, file_version: str, outcome: Outcome | None
+) -> None:
     await connection.execute(
         """UPDATE rollouts SET training_by = NULL, training_since = NULL, training_step = NULL,
-               training_until = NULL, trained_through = $2, trained_from = $3, stale = true
+               training_until = NULL, trained_through = $2, trained_from = $3, training_outcome = $4, stale = true
            WHERE agent = $1""",
-        *(agent, through, file_version),
+        *(agent, through, file_version, outcome),
     )
+
+
+async def training_outcome(connection: Connection, agent: str) -> Outcome | None:
+    """That of the last one to end. None after a fault."""
+    query = "SELECT training_outcome FROM rollouts WHERE agent = $1"
+    outcome: Outcome | None = await connection.fetchval(query, agent)
+    return outcome
 
 
 async def save_training(

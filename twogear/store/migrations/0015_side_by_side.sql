@@ -5,6 +5,9 @@ ALTER TABLE labels ADD offered text;
 
 DROP FUNCTION assessments_begun;
 
+-- For a worker that waits for another's training. NULL after a fault.
+ALTER TABLE rollouts ADD training_outcome text;
+
 -- A digest of the entry that Temporal was last given.
 ALTER TABLE schedules ADD version text;
 
