@@ -221,10 +221,10 @@ def test_a_challenger_is_tested_before_the_next_is_trained_however_slow_scoring_
     may_fit, may_score, scoring = threading.Event(), threading.Semaphore(0), []
     fit, score = TrainedModel.fit, Learner._score
 
-    async def score_in_turn(self, tenant, router):
+    async def score_in_turn(self, tenant, router, seconds):
         scoring.append(router.version)
         await asyncio.to_thread(may_score.acquire, timeout=60)
-        await score(self, tenant, router)
+        return await score(self, tenant, router, seconds)
 
     client = desk.start(sample=0)
     monkeypatch.setattr(TrainedModel, "fit", lambda *given: may_fit.wait(60) and fit(*given))
@@ -256,7 +256,7 @@ def test_an_outage_during_scoring_delays_the_training_that_is_due_and_does_not_d
     async def score_after_an_outage(*given):
         if outages:
             raise outages.pop()
-        await score(*given)
+        return await score(*given)
 
     set_constants(monkeypatch, rollouts, LEASE_SECONDS=2)
     monkeypatch.setattr(Learner, "_score", score_after_an_outage)

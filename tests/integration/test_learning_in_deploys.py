@@ -15,7 +15,7 @@ from tests.support.scripted_llm import answer, calls
 from tests.support.shortcuts import quick_chores, set_constants
 from tests.support.world import KEY, until
 from twogear.launch.stack import LocalStack
-from twogear.learning import retraining, rows
+from twogear.learning import retraining, rows, vetting
 from twogear.learning.learner import Learner
 from twogear.serving.model_sets import ModelSets
 from twogear.worker.announcing import Announcer
@@ -114,18 +114,18 @@ def test_a_new_model_meets_the_stored_labels_before_its_first_call(desk, monkeyp
 def test_a_model_that_comes_back_meets_the_labels_that_it_has_missed(world, desk, monkeypatch):
     client = desk.start(examples=WRONG, sample=0)
     client.label(client.run(TOP_UP).id, "top_up_limits")
-    older, in_force = desk.caught_up().champion.version, ModelSets._in_force
+    older, in_force = desk.caught_up().champion.version, ModelSets.of
     assert takes(desk, TOP_UP)
 
     async def in_shadow(self, ref):
         return replace(await in_force(self, ref), shadow=True)
 
     with deployed(desk, examples=RIGHT, sample=1) as other:
-        monkeypatch.setattr(ModelSets, "_in_force", in_shadow)
+        monkeypatch.setattr(ModelSets, "of", in_shadow)
         until(lambda: other.run(CARD) and len(world.sql("SELECT FROM labels WHERE draw IS NOT NULL")) >= 8)
         assert desk.caught_up().champion.version != older
         assert withdrawn(world)[older] == []
-        monkeypatch.setattr(ModelSets, "_in_force", in_force)
+        monkeypatch.setattr(ModelSets, "of", in_force)
         until(lambda: desk.first_decision(client.run(CARD))["model_version"] == older)
     assert "exchange_rate" not in desk.called
 
@@ -147,12 +147,66 @@ def test_labels_that_came_while_no_worker_ran_count_from_the_first_call(world, d
 def test_a_model_that_cannot_be_scored_leaves_its_jobs_to_the_planner(desk, monkeypatch):
     client = desk.start(examples=RIGHT, sample=0)
     client.label(client.run(TOP_UP).id, "top_up_limits")
+    set_constants(monkeypatch, vetting, _SHADOW_SECONDS=1)
     with monkeypatch.context() as faulty:
         faulty.setattr(rows, "score", Mock(side_effect=MemoryError))
         desk.start(examples=RIGHT[:-1], sample=0)
         (job,) = desk.run([CARD])
         assert (job.status, desk.first_decision(job)["shadow"]) == ("completed", True)
-    assert takes(desk, CARD)
+    until(lambda: takes(desk, CARD))
+
+
+def test_checks_from_a_worker_that_ended_before_its_first_chore_count_from_the_next_call(desk, monkeypatch):
+    monkeypatch.setattr(Learner, "keep_up", AsyncMock())
+    desk.start(examples=WRONG, sample=1)
+    desk.run([CARD] * 8)
+    desk.start(examples=WRONG, sample=0)
+    assert (takes(desk, CARD), takes(desk, TOP_UP)) == (False, True)
+
+
+@pytest.fixture
+def endless(monkeypatch):
+    """The tenants and versions whose scoring does not come to an end, for as long as they are in this set."""
+    stuck, score_some = set(), Learner._score_some
+
+    async def scoring(self, tenant, router):
+        if (tenant, router.version) not in stuck:
+            return await score_some(self, tenant, router)
+        await asyncio.sleep(0.05)
+        return True
+
+    monkeypatch.setattr(Learner, "_score_some", scoring)
+    return stuck
+
+
+def test_one_tenants_scoring_holds_up_neither_anothers_jobs_nor_its_checks(world, desk, endless):
+    client = desk.start(examples=WRONG, sample=0.5)
+    client.label(client.run(TOP_UP).id, "top_up_limits")
+    endless.add(("default", desk.caught_up().champion.version))
+    client = desk.start(examples=WRONG, sample=0.5)
+    waiting = [client.run(TOP_UP, detach=True) for _ in range(40)]  # More than a worker takes at once.
+
+    other = world.person("sam", "*", tenant="other")
+    until(lambda: other.run(CARD) and other.learning().champion.shadowed_tools)
+    assert {client.show(job.id).status for job in waiting} == {"running"}
+    endless.clear()
+    assert {client.wait(job.id).status for job in waiting} == {"completed"}
+
+
+def test_a_job_with_a_latency_budget_does_not_wait_for_the_scoring(desk, endless):
+    client = desk.start(examples=RIGHT, sample=0)
+    client.label(client.run(TOP_UP).id, "top_up_limits")
+    endless.add(("default", desk.caught_up().champion.version))
+    job = desk.start(examples=RIGHT, sample=0, latency_budget_ms=5000).run(TOP_UP)
+    assert (job.status, desk.first_decision(job)["escalation_reason"]) == ("completed", "latency_budget")
+
+
+def test_an_older_files_model_loses_a_tool_while_the_newer_ones_is_still_being_scored(world, desk, endless):
+    client = desk.start(examples=WRONG, sample=0.5)
+    older = client.learning().champion.version
+    with deployed(desk, examples=RIGHT, mode="shadow"):
+        endless.add(("default", client.learning().champion.version))
+        until(lambda: client.run(CARD) and withdrawn(world).get(older))
 
 
 def test_a_planner_that_lacked_a_tool_has_said_nothing_against_it(world, desk, monkeypatch):

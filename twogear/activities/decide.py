@@ -13,12 +13,16 @@ from twogear.engine.job.records import Decided
 from twogear.schemas.system1 import Choice, Decision
 from twogear.serving.asking import OVER_BUDGET, Breaker, Checked, Local, Request, WithRemote
 from twogear.serving.batcher import shared_by
-from twogear.serving.model_sets import ModelSet
+from twogear.serving.model_sets import ModelSet, NotYet
 from twogear.store import switches
 from twogear.store.journal import Edit
 
 # For so long a commit waits for a local decision, which would otherwise need a commit of its own.
 _WAIT_SECONDS = 0.05
+
+
+async def _pause(seconds: float, edit: Edit) -> None:
+    edit.job.pause = seconds
 
 
 class Decider:
@@ -43,7 +47,12 @@ class Decider:
         given = decisions.agent_state(state), state.need, replace(state.usage), state.budget, seed
 
         async def decide() -> Step:
-            models = await models_of(edit.ref)
+            try:
+                models = await models_of(edit.ref)
+            except NotYet as wait:
+                if self._runtime.spec.system1.latency_budget_ms:
+                    return unless_stale(ticket, partial(self._record, "latency_budget", draft))
+                return unless_stale(ticket, partial(_pause, wait.retry_in))
             router, began = models.router, time.perf_counter()
             own = replace(
                 draft, model_version=router.version, device=router.device, precision=router.precision

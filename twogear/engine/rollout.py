@@ -136,6 +136,8 @@ class Rollout:
     """By version. A model without one has no live evidence yet."""
     warming_up: bool | None = None
     """Whether the sample is still small, and so drawn faster. None: nothing is known of it yet."""
+    assessed: int = 0
+    """The number of the last assessment that has ended. A model whose `as_of` is lower has labels to meet."""
     earlier: list[str] = field(default_factory=list)
     """Former champions, oldest first."""
     vetoed: str | None = None
@@ -152,11 +154,6 @@ class Rollout:
         return replace(
             self, champion=champion, challenger=challenger, canary=self.canary if challenger else 0.0
         )
-
-    @property
-    def as_of(self) -> int:
-        """The number of the last assessment that was completed."""
-        return max((each.as_of for each in self.assurances.values()), default=0)
 
     def assuring(self, version: str, assurance: Assurance) -> Self:
         return replace(self, assurances={**self.assurances, version: assurance})

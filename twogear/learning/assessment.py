@@ -108,6 +108,22 @@ async def reassess_one(
     return model.assurance
 
 
+async def reassess_some(
+    connection: Connection, agent: str, versions: Iterable[str], new_tools: Collection[str]
+) -> None:
+    """Ends an assessment in which only these models were scored on every label. The next goes on with the rest."""
+    standing = await rollouts.standing(connection, agent, to_change=True)
+    loaded, as_of = (
+        [await _load_one(connection, agent, standing, each) for each in versions],
+        standing.assessments,
+    )
+    rollout, _, _ = await _assess(
+        connection, agent, standing, loaded, as_of=as_of, may_test=False, new_tools=new_tools
+    )
+    await rollouts.change(connection, agent, replace(rollout, assessed=as_of))
+    await rollouts.mark_stale(connection, agent)
+
+
 async def reassess(
     connection: Connection,
     agent: str,
@@ -144,7 +160,8 @@ async def reassess(
     from_file = acts and not standing.in_force.champion
     size = await labels.sampled_jobs(connection, agent, champion.assurance.since, evidence.WARM_UP_ROWS)
     warming_up = evidence.is_warming_up(size, champion.scored, champion.assurance, acts_from_file=from_file)
-    rollout = replace(rollout, warming_up=warming_up)
+    assessed = standing.assessments if scored_all else rollout.assessed
+    rollout = replace(rollout, warming_up=warming_up, assessed=assessed)
     await rollouts.change(connection, agent, rollout)
     if (
         scored_all

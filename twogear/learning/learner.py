@@ -1,9 +1,12 @@
 """Taking labels from ended jobs, and scoring and assessing the models on them."""
 
 import asyncio
+import math
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 from twogear.engine.audit.chain import Link
 from twogear.engine.errors import Unavailable
@@ -23,8 +26,10 @@ from twogear.system1.heads.classifier import Opinion
 from twogear.system1.router import Router
 
 LOOK_SECONDS = 2.0
-_JOBS_AT_ONCE, _BATCHES_OF_A_TURN, _SCORED_AT_ONCE = 50, 20, 200
-_POLL_SECONDS = 0.5
+_JOBS_AT_ONCE, _BATCHES_OF_A_TURN, _SCORED_AT_ONCE = 50, 20, 100
+_POLL_SECONDS = _TURN_SECONDS = 0.5
+
+_Turn = Literal["done", "unfinished", "elsewhere"]
 
 
 @contextmanager
@@ -46,21 +51,26 @@ class Learner:
         self._scoring: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def keep_up(self) -> None:
-        """Called every LOOK_SECONDS. Any number of workers may."""
-        for tenant in await rollouts.tenants_with_work(self._database, self._agent):
-            with _apart(tenant):
-                await self._catch_up(tenant, if_stale=True)
+        """Called every LOOK_SECONDS. Any number of workers may. A long scoring takes turns with all else."""
+        turns: list[_Turn] = ["unfinished"]
+        while "unfinished" in turns:
+            turns = []
+            for tenant in await rollouts.tenants_with_work(self._database, self._agent):
+                with _apart(tenant):
+                    turns.append(await self._catch_up(tenant, if_stale=True))
 
-    async def assess(self, tenant: str, router: Router, as_of: int) -> Assurance | None:
-        """For a model that is about to act, whichever file learning follows. None after a fault."""
-        with _apart(tenant):
-            await self._score(tenant, router)
-            async with self._database.transaction(tenant) as connection:
-                new_tools = await self._new_tools(connection)
-                return await assessment.reassess_one(
-                    connection, self._agent, self._file, router.version, as_of=as_of, new_tools=new_tools
-                )
-        return None
+    async def assess(self, tenant: str, router: Router) -> Assurance | None:
+        """For a model that is about to act, whichever file learning follows. None if there are no labels."""
+        await self.take_labels(tenant)
+        async with self._database.transaction(tenant) as connection:
+            if (as_of := await rollouts.last_assessed(connection, self._agent)) is None:
+                return None
+        await self._score(tenant, router, math.inf)
+        async with self._database.transaction(tenant) as connection:
+            new_tools = await self._new_tools(connection)
+            return await assessment.reassess_one(
+                connection, self._agent, self._file, router.version, as_of=as_of, new_tools=new_tools
+            )
 
     async def tenants_with_labels(self) -> list[str]:
         async with self._database.transaction(NO_TENANT) as connection:
@@ -72,40 +82,40 @@ class Learner:
                     found.append(tenant)
         return found
 
-    async def _catch_up(self, tenant: str, *, if_stale: bool) -> bool:
-        """False if there was nothing for this worker to do."""
+    async def _catch_up(self, tenant: str, *, if_stale: bool) -> _Turn:
         await self.take_labels(tenant)
         async with self._database.transaction(tenant) as connection:
             standing = await rollouts.standing(connection, self._agent)
             # During a deploy, this is left to the workers that have the newest one's agent file.
             if not self._models.is_followed(standing):
-                return False
+                return "elsewhere"
             if not (claim := await rollouts.claim_assessment(connection, self._agent)) and if_stale:
-                return False
-        await self._score_each(tenant, (standing.champion, standing.in_force.challenger))
+                return "elsewhere"
+        scored = set()
+        for version in filter(None, (standing.champion, standing.in_force.challenger)):
+            router = await self._models.router(tenant, version)
+            if router is None or await self._score(tenant, router, _TURN_SECONDS if if_stale else math.inf):
+                scored.add(version)
         async with self._database.transaction(tenant) as connection:
             now = await rollouts.standing(connection, self._agent, to_change=True)
-            same = (now.champion, now.in_force.challenger) == (
-                standing.champion,
-                standing.in_force.challenger,
-            )
-            # Where scoring is slower than training, each challenger would otherwise be replaced untested.
-            if same and await self._is_training_due(connection, now):
-                await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
-            new_tools = await self._new_tools(connection)
-            await assessment.reassess(connection, self._agent, scored_all=same, new_tools=new_tools)
-            if not same:
-                await rollouts.mark_stale(connection, self._agent)
+            new_tools, is_done = await self._new_tools(connection), scored >= now.models
+            if is_done:
+                # Where scoring is slower than training, each challenger would otherwise be replaced untested.
+                if await self._is_training_due(connection, now):
+                    await rollouts.ask_for_training(connection, self._agent, assessment.AUTOMATIC)
+                await assessment.reassess(connection, self._agent, scored_all=True, new_tools=new_tools)
+            else:
+                await assessment.reassess_some(connection, self._agent, scored & now.models, new_tools)
             if claim:
                 await rollouts.end_assessment(connection, self._agent, claim)
-        return True
+        return "done" if is_done else "unfinished"
 
     async def judge(self, tenant: str) -> None:
         """Returns once the models have met every label, here or on a worker with a newer file."""
         async with self._database.transaction(tenant) as connection:
             begun = (await rollouts.standing(connection, self._agent, to_change=True)).assessments
             await rollouts.mark_stale(connection, self._agent)
-        while not await self._catch_up(tenant, if_stale=False):
+        while await self._catch_up(tenant, if_stale=False) != "done":
             async with self._database.transaction(tenant) as connection:
                 now = await rollouts.standing(connection, self._agent)
             if all(now.assurance(version).as_of > begun for version in now.models):
@@ -151,18 +161,17 @@ class Learner:
             log_fault("Learning from a job", error)
             return []
 
-    async def _score_each(self, tenant: str, versions: Iterable[str | None]) -> None:
-        for version in versions:
-            if router := await self._models.router(tenant, version):
-                await self._score(tenant, router)
-
-    async def _score(self, tenant: str, router: Router) -> None:
-        async with self._scoring[tenant, router.version]:
-            while await self._score_some(tenant, router):
-                pass
+    async def _score(self, tenant: str, router: Router, seconds: float) -> bool:
+        """Whether it got through every label in about that time."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            async with self._scoring[tenant, router.version]:
+                if not await self._score_some(tenant, router):
+                    return True
+        return False
 
     async def _score_some(self, tenant: str, router: Router) -> bool:
-        """False once none is left."""
+        """False once none is left. Labels that come meanwhile wait for the next time, or it might never end."""
         async with self._database.transaction(tenant) as connection:
             batch = await predictions.unscored(connection, self._agent, router.version, _SCORED_AT_ONCE)
             offered = await self._versions.definitions(connection, (label.offered for label in batch))
@@ -178,7 +187,7 @@ class Learner:
             scored.append((label, call, None if was_missing else right))
         async with self._database.transaction(tenant) as connection:
             await predictions.save(connection, self._agent, router.version, scored)
-        return True
+        return len(batch) == _SCORED_AT_ONCE
 
     def _opinion(self, router: Router, decision: Decided) -> Opinion | None:
         """The agent file's model is scored with the remote model's help, where it had that."""

@@ -3,9 +3,8 @@
 import asyncio
 import math
 import time
-from collections import OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, replace
+from collections import OrderedDict
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from twogear.engine.errors import ConfigError
@@ -28,8 +27,12 @@ REFRESH_SECONDS = IN_FORCE_SECONDS / 2
 _KEPT_ROUTERS = 64
 _NO_ROLLOUT = Rollout()
 
-Assess = Callable[[str, Router, int], Awaitable[Assurance | None]]
-"""Holds a model against a tenant's labels, after the assessment with this number."""
+
+class NotYet(Exception):
+    """The job's model may not act yet."""
+
+    def __init__(self, retry_in: float) -> None:
+        self.retry_in = retry_in
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class ModelSet:
     warming_up: bool
     remote: RemoteTier | None
     is_from_file: bool
+    is_behind: bool = False
+    """Whether the tenant has labels that `assurance` takes no account of."""
 
     def certificate_for(self, opinion: Opinion | None) -> Certificate | None:
         """The live sample speaks for a remote model only beside the agent file's, as which it was scored."""
@@ -66,8 +71,6 @@ class ModelSets:
         self._read_at = -math.inf
         self._routers: OrderedDict[tuple[str, str], Router | None] = OrderedDict()
         self._reading, self._loading = asyncio.Lock(), asyncio.Lock()
-        self._assessing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._assessed: set[tuple[str, str]] = set()
 
     @classmethod
     async def open(
@@ -94,37 +97,12 @@ class ModelSets:
         if self._calibrator:
             await self._calibrator.keep_up()
 
-    async def of(self, ref: JobRef, assess: Assess) -> ModelSet:
-        """A model that is behind the tenant's labels is assessed first. Should that fail, it stays in shadow."""
-        outcomes: dict[str, bool] = {}
-        while True:  # Scoring can take so long that another model is in force by then.
-            models = await self._in_force(ref)
-            version = models.router.version
-            if outcomes.get(version) is False:
-                return replace(models, shadow=True)
-            if models.shadow or version in outcomes or not self._is_behind(ref.tenant, version):
-                return models
-            outcomes[version] = await self._catch_up(ref.tenant, models.router, assess)
+    async def assure(self, tenant: str, version: str, assurance: Assurance) -> None:
+        """Puts in force at once what has just been stored."""
+        async with self._reading:  # A read that is under way may have begun before that.
+            self._rollouts[tenant] = self._rollouts.get(tenant, _NO_ROLLOUT).assuring(version, assurance)
 
-    def _is_behind(self, tenant: str, version: str) -> bool:
-        """It may be new, have come back or be an older file's. And labels may have come while no worker ran."""
-        if (rollout := self._rollouts.get(tenant)) is None:
-            return False
-        own = rollout.assurances.get(version)
-        return own is None or own.as_of < rollout.as_of or (tenant, version) not in self._assessed
-
-    async def _catch_up(self, tenant: str, router: Router, assess: Assess) -> bool:
-        async with self._assessing[tenant]:
-            if self._is_behind(tenant, router.version):
-                if (assurance := await assess(tenant, router, self._rollouts[tenant].as_of)) is None:
-                    return False
-                async with self._reading:  # A read that is under way may have begun before that.
-                    rollout = self._rollouts.get(tenant, _NO_ROLLOUT)
-                    self._rollouts[tenant] = rollout.assuring(router.version, assurance)
-                self._assessed.add((tenant, router.version))
-        return True
-
-    async def _in_force(self, ref: JobRef) -> ModelSet:
+    async def of(self, ref: JobRef) -> ModelSet:
         if time.monotonic() - self._read_at > IN_FORCE_SECONDS:
             await self._read(older_than=IN_FORCE_SECONDS)
         rollout = self._rollouts.get(ref.tenant, _NO_ROLLOUT)
@@ -132,8 +110,8 @@ class ModelSets:
         router = await self.router(ref.tenant, version) or await self.router(ref.tenant, rollout.champion)
         router = router or self.file_router
         from_file, own = router is self.file_router, router.certificate
-        # Loading a model takes time, in which its assurance may have changed.
-        assurance = self._rollouts.get(ref.tenant, _NO_ROLLOUT).assurances.get(router.version)
+        rollout = self._rollouts.get(ref.tenant, _NO_ROLLOUT)  # Loading a model takes time.
+        assurance = rollout.assurances.get(router.version)
         return ModelSet(
             router,
             self._file_shadows if from_file else self._all_shadow,
@@ -141,6 +119,7 @@ class ModelSets:
             self._file_shadows if rollout.warming_up is None else rollout.warming_up,
             self.remote,
             from_file,
+            assurance.as_of < rollout.assessed if assurance else rollout is not _NO_ROLLOUT,
         )
 
     async def router(self, tenant: str, version: str | None) -> Router | None:

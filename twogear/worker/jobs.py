@@ -93,6 +93,8 @@ async def job_worker(
         own = await file_model(database, system1, definition, router, shadow=shadow)
         announcer = Announcer(database, agent.name, own)
         learning = LearningActivities(agent, database, models, own) if models else None
+        if learning:
+            stack.push_async_callback(learning.vetting.close)
         if shadow and system1.mode is None:
             explanation += " It acts for a tenant once a model is promoted there (`twogear learning`)."
         planner = Planner(agent.spec.system2) if agent.spec.system2 else None
@@ -100,7 +102,7 @@ async def job_worker(
             stack.push_async_callback(planner.close)
         journal = Journal(database, partial(_signal, temporal))
         runtime = Runtime(agent.spec, definition, definition.version, journal)
-        decider = Decider(runtime, learning.models_of if learning else None)
+        decider = Decider(runtime, learning.vetting.models_of if learning else None)
         executor = Executor(runtime, toolbox)
         driver = Driver(
             runtime,

@@ -23,6 +23,7 @@ from twogear.faults import log_fault
 from twogear.learning.drift import CHECK_SECONDS, DriftWatch
 from twogear.learning.learner import LOOK_SECONDS, Learner
 from twogear.learning.retraining import Trainer
+from twogear.learning.vetting import Vetting
 from twogear.serving.loading import file_training_set
 from twogear.serving.model_sets import REFRESH_SECONDS, ModelSets
 from twogear.store.database import Database
@@ -40,7 +41,7 @@ class LearningActivities:
         self.learner = Learner(database, models, file, agent.spec.policy.confidence_floor)
         self.trainer = Trainer(database, models, file_rows)
         self.watch = DriftWatch(database, agent.name, models.file_router.encoder)
-        self.models_of = partial(models.of, assess=self.learner.assess)
+        self.vetting = Vetting(models, self.learner)
         self._models = models
 
     def chores(self) -> list[tuple[float, Callable[[], Awaitable[None]], bool]]:

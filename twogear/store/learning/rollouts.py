@@ -131,7 +131,7 @@ async def standing(
             f"INSERT INTO rollouts (tenant, agent) VALUES ({_TENANT}, $1) ON CONFLICT DO NOTHING", agent
         )
     row = await connection.fetchrow(
-        f"""SELECT champion, challenger, canary, assurances, warming_up, earlier, vetoed, voids,
+        f"""SELECT champion, challenger, canary, assurances, warming_up, assessed, earlier, vetoed, voids,
                 trained_through, trained_from, training_by, training_since, training_step, assessments
             FROM rollouts WHERE agent = $1 {"FOR UPDATE" if to_change else ""}""",
         agent,
@@ -141,8 +141,8 @@ async def standing(
         return Standing(file, Rollout(), Rollout(), calibrated)
     query = "SELECT version, certificate FROM trainings WHERE (agent, basis) = ($1, $2)"
     usable = {row[0]: row[1] for row in await connection.fetch(query, agent, file.basis)}
-    stored = _rollout(tuple(row)[:8])
-    through, origin, by, since, step, begun = tuple(row)[8:]
+    stored = _rollout(tuple(row)[:9])
+    through, origin, by, since, step, begun = tuple(row)[9:]
     training = Training(by=by, started_at=since, step=step) if by else None
     return Standing(file, stored, stored.among(usable), usable | calibrated, through, origin, training, begun)
 
@@ -151,7 +151,7 @@ async def change(connection: Connection, agent: str, rollout: Rollout) -> None:
     """After `standing(to_change=True)`."""
     await connection.execute(
         """UPDATE rollouts SET champion = $2, challenger = $3, canary = $4, assurances = $5, warming_up = $6,
-               earlier = $7, vetoed = $8, voids = $9
+               assessed = $7, earlier = $8, vetoed = $9, voids = $10
            WHERE agent = $1""",
         *(agent, *asdict(rollout).values()),
     )
@@ -165,6 +165,12 @@ async def in_force(database: Database, agent: str, basis: str) -> dict[str, Roll
 
 async def tenants_with_work(database: Database, agent: str) -> list[str]:
     return [row[0] for row in await database.read("SELECT tenants_to_learn_for($1)", agent)]
+
+
+async def last_assessed(connection: Connection, agent: str) -> int | None:
+    """None if the tenant has never had a label."""
+    number: int | None = await connection.fetchval("SELECT assessed FROM rollouts WHERE agent = $1", agent)
+    return number
 
 
 async def mark_stale(connection: Connection, agent: str) -> None:

@@ -3,7 +3,19 @@
 -- The definition whose tools the planner chose among. NULL for a label that speaks of every tool.
 ALTER TABLE labels ADD offered text;
 
-DROP FUNCTION assessments_begun;
+-- `Rollout.assessed`.
+ALTER TABLE rollouts ADD assessed bigint NOT NULL DEFAULT 0;
+
+DROP FUNCTION assessments_begun, live_rollouts;  -- Release 0.1 calls neither.
+CREATE FUNCTION live_rollouts(of_agent text, of_basis text)
+RETURNS TABLE (
+    tenant text, champion text, challenger text, canary double precision, assurances jsonb, warming_up boolean,
+    assessed bigint)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
+    SELECT usable.tenant, usable.champion, usable.challenger, usable.canary, r.assurances, r.warming_up, r.assessed
+    FROM rollouts_in_force(of_agent, of_basis) usable
+    JOIN rollouts r ON (r.agent, r.tenant) = (of_agent, usable.tenant)
+$$;
 
 -- For a worker that waits for another's training. NULL after a fault.
 ALTER TABLE rollouts ADD training_outcome text;
@@ -25,5 +37,5 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = twogear, pg_temp AS $$
         AND coalesce(family, uid) <> but
 $$;
 
-REVOKE ALL ON FUNCTION other_runs FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION other_runs TO twogear_app;
+REVOKE ALL ON FUNCTION live_rollouts, other_runs FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION live_rollouts, other_runs TO twogear_app;
