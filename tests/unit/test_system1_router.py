@@ -476,19 +476,21 @@ def test_examples_certify_nothing_however_many_they_are(fit):
 
 
 @pytest.mark.parametrize(
-    ("text", "assurance"),
+    ("text", "assurance", "familiar"),
     [
-        ("Might the courier have lost order A-1042?", "certified"),
-        ("Refund order A-1042, my cat sat on it", "certified"),
-        ("Reset my password", "certified"),
-        ("Reset my password at midnight", None),
+        ("Might the courier have lost order A-1042?", "certified", None),
+        ("Refund order A-1042, my cat sat on it", "certified", False),
+        ("Reset my password", "certified", True),
+        ("Reset my password at midnight", None, False),
     ],
 )
-def test_a_certificate_covers_reads_and_approved_calls_but_no_unfamiliar_write(shop, text, assurance):
+def test_a_certificate_covers_reads_and_approved_calls_but_no_unfamiliar_write(
+    shop, text, assurance, familiar
+):
     query = Query(AgentState(objective=text), certificate=Certificate(0.6, 200, 1, "planner"))
     (decision,) = shop.decide_many([query])
     assert (decision.assurance, decision.certified) == (assurance, bool(assurance))
-    assert decision.familiar == (text == "Reset my password")
+    assert decision.familiar is familiar
 
 
 def test_a_max_error_of_one_takes_a_best_guess_and_says_so(fit):

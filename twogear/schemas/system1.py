@@ -106,8 +106,11 @@ class Prediction:
     args: dict[str, Any]
     confidence: float
     """That the tool and every argument are right."""
-    familiar: bool
-    """Whether the tool's examples account for the whole request. If not, it may say more than the call does."""
+    familiar: bool | None
+    """Whether the tool's examples account for the whole request. If not, it may say more than the call does.
+
+    None: that was not asked, since the call is a certified read that needs no approval.
+    """
     inferred: bool
     """Whether a learned span gave an argument."""
     follow_up: bool
@@ -135,8 +138,8 @@ class Decision:
         return self.output.assurance
 
     @property
-    def familiar(self) -> bool:
-        return bool(self.prediction and self.prediction.familiar)
+    def familiar(self) -> bool | None:
+        return self.prediction.familiar if self.prediction else False
 
     @property
     def inferred(self) -> bool:

@@ -54,9 +54,11 @@ class _Case:
     doubt: str | None = None
     """Why there is no call, whatever the assurance."""
     arguments: Arguments | None = None
-    sureness: float = 1.0
-    """Of the tagger, about its part in the arguments."""
-    familiar: bool = False
+    confidence: float = 0.0
+    """That the tool and every argument are right."""
+    certificate: Certificate | None = None
+    certified: bool = False
+    familiar: bool | None = False
 
 
 class Router:
@@ -163,7 +165,12 @@ class Router:
         case.doubt = self._doubt_about_tool(case, known_step=known_step)
         if case.doubt is None:
             tool = self._tool(case)
-            case.arguments, case.sureness = self.heads.fill(tool, compiled, query.state.context)
+            case.arguments, sureness = self.heads.fill(tool, compiled, query.state.context)
+            case.confidence = round(case.reading.confidence * sureness, 4)
+            case.certificate = given = self._certificate_for(case)
+            case.certified = given is not None and given.covers(
+                tool.name, case.confidence, inferred=case.arguments.inferred, follow_up=compiled.is_follow_up
+            )
             if case.arguments.issues:
                 case.doubt = case.arguments.issues[0].code
             elif _repeats(tool, case.arguments.values, compiled):
@@ -185,6 +192,8 @@ class Router:
                 case.familiar = known.knows_write(
                     tool.name, without_values(compiled.words, spans, write=True)
                 )
+            elif case.certified and not tool.rules.needs_approval:
+                case.familiar = None  # It would change nothing, and can cost a second pass of the encoder.
             elif tool.name in known.tokens:
                 text = compiled.text
                 if spans or compiled.answers:
@@ -217,11 +226,11 @@ class Router:
             issues = arguments.issues if arguments else None
             output = self._output(query, doubt, reading.confidence, ranking, issues=issues or None)
             return Decision(output, likeliest=None if doubt in _UNREAD else reading.tool)
-        tool, confidence = self._tool(case), round(reading.confidence * case.sureness, 4)
+        tool = self._tool(case)
         prediction = Prediction(
             tool.name,
             arguments.values,
-            confidence,
+            case.confidence,
             case.familiar,
             arguments.inferred,
             case.compiled.is_follow_up,
@@ -256,15 +265,17 @@ class Router:
             return "no_matching_tool"
         return "ambiguous_intent" if reading.close and self.max_error < 1 else None
 
-    def _assurance(self, case: _Case, call: Prediction) -> tuple[Assurance | None, str | None]:
-        """The assurance that applies, or the reason why none does."""
-        given, opinion = case.query.certificate, None if call.follow_up else case.query.opinion
+    def _certificate_for(self, case: _Case) -> Certificate | None:
+        given, opinion = case.query.certificate, None if case.compiled.is_follow_up else case.query.opinion
         # What the calibration file showed of the local tool head says nothing of another.
         if given == "own" or (given and given == self.certificate):
-            given = opinion.certificate if opinion else self.certificate
-        if given and given.covers(
-            call.tool, call.confidence, inferred=call.inferred, follow_up=call.follow_up
-        ):
+            return opinion.certificate if opinion else self.certificate
+        return given
+
+    def _assurance(self, case: _Case, call: Prediction) -> tuple[Assurance | None, str | None]:
+        """The assurance that applies, or the reason why none does."""
+        given = case.certificate
+        if case.certified:
             return "certified", None
         if call.familiar and not call.inferred and call.confidence >= MORE_LIKELY_THAN_NOT:
             return "familiar", None

@@ -171,7 +171,7 @@ class _JobReplay:
                 if record.model_version in self._terms.promoted:
                     raise _Skipped("decisions_of_promoted_models")
                 made = self._decide(job, record)
-                if record.familiar is None and self._terms.as_recorded:
+                if record.familiar is None and record.assurance is None and self._terms.as_recorded:
                     # Release 0.1 vetoed by word lists, which are gone. What its model ranked first is still known.
                     return "decision", _of_ranking(record), _of_ranking(made)
                 return "decision", _of_decision(record), _of_decision(made)

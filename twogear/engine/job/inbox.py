@@ -100,7 +100,7 @@ def with_messages(text: str | None, messages: list[str]) -> str | None:
 def ask_for_approval(job: JobChange, call: Call, tool: Tool) -> None:
     state, verdict = job.state, call.verdict
     assert verdict is not None and verdict.terms is not None
-    unfamiliar = call.source == "system1" and call.route and call.route.familiar is False
+    unfamiliar = call.source == "system1" and call.route and call.route.assurance and not call.route.familiar
     why = verdict.message.rstrip(".") + _MAY_SAY_MORE if unfamiliar else verdict.message
     asked = Asked(
         item=state.next_id("item"),

@@ -83,7 +83,7 @@ async def save(
             call.tool,
             dumps(call.args).encode(),
             call.confidence,
-            call.familiar,
+            bool(call.familiar),
             call.inferred,
             call.follow_up,
         )

@@ -90,7 +90,9 @@ _ROWS_AT_ONCE = 2048
 
 
 def kernel_of(cosines: Floats) -> Floats:
-    return np.asarray(np.exp(_SHARPNESS * (cosines - 1)))
+    kernel = cosines - 1
+    kernel *= _SHARPNESS
+    return np.asarray(np.exp(kernel, out=kernel))
 
 
 def fit_kernel(vectors: Floats, labels: Labels, shares: Floats, classes: int) -> tuple[Labels, Floats]:

@@ -123,11 +123,12 @@ class Head:
     def _compare(self, vectors: Floats, nearest: Floats, kernel: Floats) -> None:
         """Sets, for each class, the cosine to its nearest row, and its kernel score."""
         classes, starts = self._first_rows
+        marks = self.landmarks if len(self.landmarks) < len(self.vectors) else slice(None)  # Spares a copy.
         for first in range(0, len(vectors), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
             cosines = vectors[rows] @ self.vectors.T
             nearest[rows, classes] = np.maximum.reduceat(cosines, starts, axis=1)
-            kernel[rows] = kernel_of(cosines[:, self.landmarks]) @ self.landmark_weights
+            kernel[rows] = kernel_of(cosines[:, marks]) @ self.landmark_weights
 
     def _compare_likeliest(
         self, vector: Floats, rankings: tuple[Floats, ...], nearest: Floats, kernel: Floats
