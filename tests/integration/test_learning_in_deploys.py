@@ -120,12 +120,17 @@ def test_a_model_that_comes_back_meets_the_labels_that_it_has_missed(world, desk
     async def in_shadow(self, ref):
         return replace(await in_force(self, ref), shadow=True)
 
+    async def up_to_date(self, ref):
+        await self.refresh()
+        return await in_force(self, ref)
+
+    set_constants(monkeypatch, vetting, LOOK_SECONDS=0)
     with deployed(desk, examples=RIGHT, sample=1) as other:
         monkeypatch.setattr(ModelSets, "of", in_shadow)
         until(lambda: other.run(CARD) and len(world.sql("SELECT FROM labels WHERE draw IS NOT NULL")) >= 8)
         assert desk.caught_up().champion.version != older
         assert withdrawn(world)[older] == []
-        monkeypatch.setattr(ModelSets, "of", in_force)
+        monkeypatch.setattr(ModelSets, "of", up_to_date)
         until(lambda: desk.first_decision(client.run(CARD))["model_version"] == older)
     assert "exchange_rate" not in desk.called
 
@@ -193,11 +198,11 @@ def test_one_tenants_scoring_holds_up_neither_anothers_jobs_nor_its_checks(world
     assert {client.wait(job.id).status for job in waiting} == {"completed"}
 
 
-def test_a_job_with_a_latency_budget_does_not_wait_for_the_scoring(desk, endless):
+def test_a_job_waits_for_the_scoring_no_longer_than_its_latency_budget(desk, endless):
     client = desk.start(examples=RIGHT, sample=0)
     client.label(client.run(TOP_UP).id, "top_up_limits")
     endless.add(("default", desk.caught_up().champion.version))
-    job = desk.start(examples=RIGHT, sample=0, latency_budget_ms=5000).run(TOP_UP)
+    job = desk.start(examples=RIGHT, sample=0, latency_budget_ms=1500).run(TOP_UP)
     assert (job.status, desk.first_decision(job)["escalation_reason"]) == ("completed", "latency_budget")
 
 

@@ -1,6 +1,7 @@
 """Asking System 1 for the next call, or for a value that a playbook needs."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -19,10 +20,7 @@ from twogear.store.journal import Edit
 
 # For so long a commit waits for a local decision, which would otherwise need a commit of its own.
 _WAIT_SECONDS = 0.05
-
-
-async def _pause(seconds: float, edit: Edit) -> None:
-    edit.job.pause = seconds
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 class Decider:
@@ -50,9 +48,7 @@ class Decider:
             try:
                 models = await models_of(edit.ref)
             except NotYet as wait:
-                if self._runtime.spec.system1.latency_budget_ms:
-                    return unless_stale(ticket, partial(self._record, "latency_budget", draft))
-                return unless_stale(ticket, partial(_pause, wait.retry_in))
+                return unless_stale(ticket, partial(self._wait_for_model, wait.waited, draft))
             router, began = models.router, time.perf_counter()
             own = replace(
                 draft, model_version=router.version, device=router.device, precision=router.precision
@@ -74,6 +70,13 @@ class Decider:
         if deciding.done() and not deciding.exception():
             return await deciding.result()(edit)
         return lambda: deciding
+
+    async def _wait_for_model(self, waited: float, draft: Decided, edit: Edit) -> None:
+        left = (self._runtime.spec.system1.latency_budget_ms or math.inf) / 1000 - waited
+        if left > 0:
+            edit.job.pause = min(max(waited / 3, _SHORTEST_PAUSE), _LONGEST_PAUSE, left)
+        else:
+            await self._record("latency_budget", draft, edit)
 
     async def _record(self, answer: Decision | Choice | str, draft: Decided, edit: Edit) -> None:
         if edit.switches.system1:

@@ -15,7 +15,7 @@ from twogear.serving.model_sets import ModelSet, ModelSets, NotYet
 
 # A job that waited for longer in its activity would keep other tenants' jobs from the worker.
 _PATIENCE_SECONDS = 0.5
-_LONGEST_PAUSE, _SHADOW_SECONDS = 30.0, 10.0
+_SHADOW_SECONDS = 10.0
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Vetting:
             assert attempt.work
             await asyncio.wait([attempt.work], timeout=max(0, attempt.began + _PATIENCE_SECONDS - now))
             if attempt.ended is None:
-                raise NotYet(min(max((now - attempt.began) / 3, _PATIENCE_SECONDS), _LONGEST_PAUSE))
+                raise NotYet(time.monotonic() - attempt.began)
         return models
 
     async def _vet(self, tenant: str, models: ModelSet, attempt: _Attempt) -> None:

@@ -31,8 +31,9 @@ _NO_ROLLOUT = Rollout()
 class NotYet(Exception):
     """The job's model may not act yet."""
 
-    def __init__(self, retry_in: float) -> None:
-        self.retry_in = retry_in
+    def __init__(self, waited: float) -> None:
+        self.waited = waited
+        """The seconds since its scoring began."""
 
 
 @dataclass(frozen=True)
