@@ -99,11 +99,6 @@ async def announce(connection: Connection, agent: str, model: FileModel, *, if_c
         await connection.execute("SELECT mark_rollouts_stale($1)", agent)
 
 
-async def file_version(connection: Connection, agent: str) -> str | None:
-    version: str | None = await connection.fetchval("SELECT version FROM file_models WHERE agent = $1", agent)
-    return version
-
-
 def _rollout(row: Sequence[Any]) -> Rollout:
     champion, challenger, canary, assurances, *rest = row
     by_version = {version: Assurance(**facts) for version, facts in assurances.items()}
