@@ -45,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=["onnx", "torch"], nargs="+", default=["onnx", "torch"])
     parser.add_argument("--encoder", help="a folder with MiniLM, if the cache does not hold it")
     parser.add_argument(
-        "--set", type=Path, help="a folder of tools.json, train, val and test.jsonl; else the shop's"
+        "--set", type=Path, help="a folder of tools.json, train, test and any val.jsonl; else the shop's"
     )
     parser.add_argument("--processes", type=int, default=1, help="decision processes that share the device")
     parser.add_argument("--rows", type=int, default=1000, help="the most rows to take of each file")
@@ -128,7 +128,9 @@ def _router(encoder: Encoder, arguments: Namespace) -> tuple[Router, list[str]]:
     if folder := arguments.set:
         entries = [entry_of(tool) for tool in read_tools(folder / "tools.json")]
         names = {entry["name"] for entry in entries}
-        splits = [read_examples(folder / f"{split}.jsonl", names) for split in ("train", "val", "test")]
+        train, test = (read_examples(folder / f"{split}.jsonl", names) for split in ("train", "test"))
+        calibration = folder / "val.jsonl"
+        splits = [train, read_examples(calibration, names) if calibration.exists() else [], test]
     else:
         lines = map(json.loads, _SHOP.read_bytes().splitlines())
         rows = [Example(row["text"], row["tool"]) for row in lines if row.keys() >= {"text", "tool"}]
